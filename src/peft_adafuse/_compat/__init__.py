@@ -1,0 +1,1 @@
+"""Private upstream names and version differences, one module per library."""

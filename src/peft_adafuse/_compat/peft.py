@@ -1,0 +1,22 @@
+"""What PEFT offers no public way to do."""
+
+from enum import Enum
+
+from peft import LoraModel, mapping
+from peft.tuners.tuners_utils import _get_in_out_features
+
+linear_features = _get_in_out_features
+tie_modules_to_save = LoraModel._add_modules_to_save_to_tie
+
+
+class TunerType(str, Enum):  # noqa: UP042 - the same bases as PeftType, so that it prints and compares alike
+    """Stands in for `PeftType`, which is closed. A plain string would crash Transformers' `delete_adapter`."""
+
+    ADAFUSE = "ADAFUSE"
+
+
+def register_tuner(config_class: type, tuner_class: type) -> None:
+    """Do what `register_peft_method` does; it refuses names outside `PeftType`."""
+    mapping.PEFT_TYPE_TO_CONFIG_MAPPING[TunerType.ADAFUSE] = config_class
+    mapping.PEFT_TYPE_TO_TUNER_MAPPING[TunerType.ADAFUSE] = tuner_class
+    mapping.PEFT_TYPE_TO_PREFIX_MAPPING[TunerType.ADAFUSE] = tuner_class.prefix  # type: ignore[attr-defined]

@@ -1,0 +1,180 @@
+"""The adapter's configuration, which is also the saved `adapter_config.json`."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from peft import LoraConfig, PeftConfig
+from peft.utils.other import get_pattern_key
+
+from ._compat.peft import TunerType
+
+FORMAT_VERSION = 1
+MAX_EXPERTS = 1024
+MAX_RANK = 1024
+
+_REPLACEMENTS = {
+    "init_lora_weights": "use `init_weights` (True or False)",
+    "bias": "list the modules whose biases should train in `modules_to_save`",
+    "lora_bias": "list the modules whose biases should train in `modules_to_save`",
+    "fan_in_fan_out": "leave it out: transposed layers are detected",
+    "target_parameters": "use `target_modules`: experts go on linear layers only",
+}
+
+
+def _accepts_lora_defaults(cls: type) -> type:
+    """Let a script keep the `LoraConfig` keywords that it leaves at their defaults."""
+    own = {f.name for f in dataclasses.fields(cls)}
+    lora_only = {f.name for f in dataclasses.fields(LoraConfig)} - own
+    generated = cls.__init__  # type: ignore[misc]
+
+    @functools.wraps(generated)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        for name in sorted(lora_only & kwargs.keys()):
+            value = kwargs.pop(name)
+            if value != getattr(LoraConfig(), name):
+                advice = _REPLACEMENTS.get(name, "leave it out, or use `LoraConfig`")
+                raise ValueError(f"AdaFuseConfig does not support `{name}={value!r}`; {advice}.")
+        generated(self, *args, **kwargs)
+
+    cls.__init__ = init  # type: ignore[misc]
+    return cls
+
+
+@_accepts_lora_defaults
+@dataclass
+class AdaFuseConfig(PeftConfig):
+    """A bank of LoRA experts on each target, and one router for all of them. Names shared with LoRA mean the same.
+
+    Args:
+        num_experts: Experts in each bank, at most 1,024.
+        top_k: Experts that the router picks for each token.
+        r: Rank of each expert, at most 1,024.
+        lora_alpha: An expert's output is scaled by `lora_alpha / r`.
+        lora_dropout: Dropout on the experts' input, in training.
+        use_rslora: Scale by `lora_alpha / sqrt(r)` instead.
+        target_modules: Name endings, or one regular expression. `None` and `"all-linear"` mean every linear layer
+            of the decoder blocks.
+        exclude_modules: Name endings, or one regular expression, to leave out.
+        layers_to_transform: The blocks that get experts; all by default.
+        layers_pattern: The name of the block list, for `layers_to_transform`.
+        rank_pattern: Ranks that differ from `r`, by module name or regular expression.
+        alpha_pattern: Likewise for `lora_alpha`.
+        modules_to_save: Other modules to train and save in full.
+        trainable_token_indices: Tokens whose embeddings train and are saved.
+        ensure_weight_tying: Keep tied embeddings tied when `modules_to_save` names one of them.
+        init_weights: `True` starts as the base model. `False` starts with random, non-zero experts.
+        expert_names: The names that `experts=` takes; `"0"`, `"1"`, ... by default.
+        expert_type: `"lora"`.
+        router_input: `"context"` reads the first linear input of block 0 that depends on earlier tokens;
+            `"token"` reads the first of all, which depends on the token alone.
+        router_aux_loss_coef: Weight of the balance loss, which is added in training mode only.
+        experts_frozen: Train the router alone.
+
+    The package fills in the remaining fields, in the copy at `model.peft_config[name]`; docs/format.md explains them.
+    """
+
+    num_experts: int = 8
+    top_k: int = 2
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    use_rslora: bool = False
+    target_modules: list[str] | set[str] | str | None = None
+    exclude_modules: list[str] | set[str] | str | None = None
+    layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
+    rank_pattern: dict[str, int] = field(default_factory=dict)
+    alpha_pattern: dict[str, float] = field(default_factory=dict)
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
+    ensure_weight_tying: bool = False
+    init_weights: bool = True
+    expert_names: list[str] | None = None
+    expert_type: Literal["lora"] = "lora"
+    router_input: Literal["context", "token"] = "context"
+    router_aux_loss_coef: float = 0.01
+    experts_frozen: bool = False
+
+    router_module: str | None = None
+    router_ready: bool = True
+    expert_ranks: dict[str, int | list[int]] | None = None
+    early_modules: list[str] = field(default_factory=list)
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.peft_type = TunerType.ADAFUSE
+        if isinstance(self.target_modules, list | tuple):
+            self.target_modules = set(self.target_modules)
+        if isinstance(self.exclude_modules, list | tuple):
+            self.exclude_modules = set(self.exclude_modules)
+        self.rank_pattern = self.rank_pattern or {}
+        self.alpha_pattern = self.alpha_pattern or {}
+        self._check()
+
+    @property
+    def _names(self) -> list[str]:
+        return self.expert_names or [str(index) for index in range(self.num_experts)]
+
+    def _rank_of(self, module: str) -> int:
+        return self.rank_pattern.get(get_pattern_key(self.rank_pattern.keys(), module), self.r)
+
+    def _scale_of(self, module: str) -> float:
+        alpha = self.alpha_pattern.get(get_pattern_key(self.alpha_pattern.keys(), module), self.lora_alpha)
+        rank = self._rank_of(module)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def _check(self) -> None:
+        if not isinstance(self.format_version, int) or not 1 <= self.format_version <= FORMAT_VERSION:
+            raise ValueError(
+                f"This adapter has `format_version` {self.format_version!r}, and this release of peft-adafuse reads "
+                f"up to {FORMAT_VERSION}. Upgrade peft-adafuse."
+            )
+        if self.task_type not in (None, "CAUSAL_LM"):
+            raise ValueError(f"AdaFuse adapts causal language models; `task_type={self.task_type!r}` is not supported.")
+        _check_count("num_experts", self.num_experts, MAX_EXPERTS)
+        _check_count("top_k", self.top_k, self.num_experts, "`num_experts`, ")
+        _check_count("r", self.r, MAX_RANK)
+        for pattern, rank in self.rank_pattern.items():
+            _check_count(f"rank_pattern[{pattern!r}]", rank, MAX_RANK)
+        for module, ranks in (self.expert_ranks or {}).items():
+            if isinstance(ranks, list) and (len(ranks) != self.num_experts or min(ranks) < 0):
+                raise ValueError(f"`expert_ranks[{module!r}]` must hold one rank, 0 or more, for each expert.")
+            _check_count(f"expert_ranks[{module!r}]", max(ranks) if isinstance(ranks, list) else ranks, MAX_RANK)
+        _check_number("lora_alpha", self.lora_alpha)
+        for pattern, alpha in self.alpha_pattern.items():
+            _check_number(f"alpha_pattern[{pattern!r}]", alpha)
+        _check_number("lora_dropout", self.lora_dropout, 0, 1)
+        _check_number("router_aux_loss_coef", self.router_aux_loss_coef, 0)
+        _check_option("init_weights", self.init_weights, (True, False))
+        _check_option("expert_type", self.expert_type, ("lora",))
+        _check_option("router_input", self.router_input, ("context", "token"))
+        names = self.expert_names
+        if names is not None and not (
+            isinstance(names, list | tuple)
+            and all(isinstance(name, str) and name for name in names)
+            and len(set(names)) == len(names) == self.num_experts
+        ):
+            raise ValueError(f"`expert_names` must list `num_experts` ({self.num_experts}) distinct names: {names!r}.")
+        if isinstance(self.target_modules, str) and self.layers_to_transform is not None:
+            raise ValueError("`layers_to_transform` cannot be used when `target_modules` is a string.")
+        if self.layers_pattern and self.layers_to_transform is None:
+            raise ValueError("`layers_pattern` needs `layers_to_transform`.")
+
+
+def _check_count(name: str, value: Any, most: int, limit_name: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
+        raise ValueError(f"`{name}` must be a whole number from 1 to {limit_name}{most}; got {value!r}.")
+
+
+def _check_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
+    if not isinstance(value, int | float) or not math.isfinite(value) or not least <= value <= most:
+        raise ValueError(f"`{name}` must be a finite number in [{least}, {most}]; got {value!r}.")
+
+
+def _check_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
+    if value not in options:
+        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, options))}; got {value!r}.")

@@ -1,0 +1,53 @@
+"""Keeps other calls away from base weights that `"merge_inplace"` is rewriting."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class WeightGuard:
+    """Many `generate` calls may read the weights, or one may write them.
+
+    Attributes:
+        writer: The thread that holds the model exclusively.
+        rewritten: Whether the weights differ from the base model's right now.
+        switches: Counts the rewrites, so that a plain forward pass can tell that one overlapped it.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._readers: list[int] = []
+        self.writer: int | None = None
+        self.rewritten = False
+        self.switches = 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return WeightGuard, ()
+
+    @contextmanager
+    def hold(self, exclusive: bool) -> Iterator[None]:
+        me = threading.get_ident()
+        with self._changed:
+            self.wait_for_writer()
+            if exclusive:
+                self._changed.wait_for(lambda: self.writer in (None, me) and set(self._readers) <= {me})
+                self.writer = me
+            self._readers.append(me)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._readers.remove(me)
+                if exclusive:
+                    self.writer = None
+                self._changed.notify_all()
+
+    def wait_for_writer(self) -> None:
+        me = threading.get_ident()
+        if self.writer == me and self.rewritten:
+            raise RuntimeError(
+                'The model was called during its own "merge_inplace" decoding, as `guidance_scale` does, while its '
+                'weights hold another token\'s experts. Use `adafuse_strategy="gather"`.'
+            )
+        with self._changed:
+            self._changed.wait_for(lambda: self.writer in (None, me))

@@ -1,0 +1,72 @@
+"""A pass through the blocks in plain PyTorch: training, prefill, and the stock decoding loop."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layer import AdaFuseLinear
+from ..routing.choice import Choice
+from ..routing.route import Route, choose_by_row
+from ..routing.router import Router
+
+
+class ForwardPass:
+    """
+    Attributes:
+        adapter: The active adapter; `None` runs the base model.
+        pinned: The caller's part of the route, which is all that layers ahead of the router get.
+        route: The route of all other layers; `pinned` until the router has run.
+        logits: The router's scores `[rows, tokens, experts]`, once it has run.
+        tokens: The input ids, if the decoder was given any.
+        mask: The decoder's attention mask.
+        expects_grad: Whether a layer that runs without gradients would lose the router's.
+    """
+
+    def __init__(self, adapter: str | None, choice: Choice, inputs: Tensor, mask: Any, dtype: torch.dtype) -> None:
+        self.adapter = adapter
+        self.choice = choice
+        self.rows, self.length = inputs.shape[:2]
+        self.tokens = None if inputs.is_floating_point() else inputs
+        self.mask = mask
+        self.needs_router = adapter is not None and choice.needs_router
+        self.pinned = self.route = choice.pinned_route(inputs.device, dtype) if adapter is not None else None
+        self.logits: Tensor | None = None
+        self.expects_grad = torch.is_grad_enabled()
+        self.switches_seen = 0
+
+    def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.needs_router and (router := layer.router(self.adapter)) is not None:
+            self._check_grad(router)
+            self._run_router(router, x)
+        y = layer.base_layer(x, *args, **kwargs)
+        if self.adapter is None or self.adapter not in layer.scaling:
+            return y
+        route = self.pinned if layer.early[self.adapter] else self.route
+        if route is None:
+            return y
+        self._check_grad(layer.adafuse_A[self.adapter])
+        return layer.add_experts(y, x, self.adapter, route)
+
+    def real_tokens(self, device: torch.device) -> Tensor:
+        """`[rows, tokens]`: false on padding."""
+        mask = self.mask
+        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= self.length:
+            return mask[:, -self.length :].to(device, torch.bool)
+        return torch.ones(self.rows, self.length, dtype=torch.bool, device=device)
+
+    def _run_router(self, router: Router, x: Tensor) -> None:
+        self.logits = logits = router(x.reshape(self.rows, -1, x.shape[-1]))
+        ids, weights = router.pick(logits)
+        if any(mix is not None for mix in self.choice.mixes):
+            pinned = (self.pinned.ids, self.pinned.weights) if self.pinned else (ids[..., :0], weights[..., :0])
+            ids, weights = choose_by_row(self.choice.routed_rows(x.device), (ids, weights), pinned)
+        self.route = Route.over_all(ids, weights, logits.shape[-1])
+
+    def _check_grad(self, module: Any) -> None:
+        if self.expects_grad and not torch.is_grad_enabled() and module.weight.requires_grad:
+            raise RuntimeError(
+                "An AdaFuse layer ran without gradients inside a forward pass that has them, so the router's gradient "
+                "would be wrong. If the blocks are wrapped in torch's reentrant checkpointing, pass "
+                "`use_reentrant=False`, or use `model.gradient_checkpointing_enable()`."
+            )

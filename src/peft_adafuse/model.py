@@ -1,0 +1,72 @@
+"""The tuner: puts an adapter into a base model, and takes it out."""
+
+from typing import Any, ClassVar
+
+from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
+from torch import nn
+
+from ._compat.peft import tie_modules_to_save
+from .config import AdaFuseConfig
+from .decoding.hook import install_generate, remove_generate
+from .hooks.state import ATTRIBUTE, State, find_state
+from .layer import AdaFuseLinear
+from .targets import find_blocks, plan
+
+
+class AdaFuseModel(BaseTuner):
+    """A causal language model with AdaFuse experts. Create it with `get_peft_model(model, AdaFuseConfig(...))`."""
+
+    prefix = "adafuse_"
+    tuner_layer_cls = AdaFuseLinear
+    target_module_mapping: ClassVar[dict[str, list[str]]] = {}
+
+    _add_modules_to_save_to_tie = tie_modules_to_save
+
+    def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            self.peft_config[adapter_name] = plan(model, self.peft_config[adapter_name])
+        except Exception:
+            del self.peft_config[adapter_name]
+            raise
+        if ATTRIBUTE not in vars(model):
+            prefix, blocks = find_blocks(model)
+            install_generate(State(model, model.get_submodule(prefix.rpartition(".")[0]), blocks))
+        super().inject_adapter(model, adapter_name, *args, **kwargs)
+
+    @staticmethod
+    def _check_target_module_exists(peft_config: AdaFuseConfig, key: str) -> Any:
+        if key == peft_config.router_module or key in (peft_config.expert_ranks or {}):
+            return True
+        verdict = check_target_module_exists(peft_config, key)
+        return False if verdict else verdict  # keeps PEFT's marker for an excluded module
+
+    def _create_and_replace(
+        self,
+        peft_config: AdaFuseConfig,
+        adapter_name: str,
+        target: nn.Module,
+        target_name: str,
+        parent: nn.Module,
+        current_key: str,
+        parameter_name: str | None = None,
+    ) -> None:
+        if not isinstance(target, AdaFuseLinear):
+            state = find_state(self.model)
+            target = AdaFuseLinear(target, state.channel).train(target.training)
+            target._disable_adapters = bool(state.layers) and state.layers[0].disable_adapters
+            state.layers.append(target)
+            setattr(parent, target_name, target)
+        target.update_layer(adapter_name, peft_config, current_key)
+
+    def _check_merge_allowed(self) -> None:
+        raise ValueError(
+            "An AdaFuse adapter picks experts for each token, so it has no single merged form. `generate` is already "
+            'fast without merging; `generate(adafuse_strategy="merge")` merges for one call.'
+        )
+
+    def unload(self) -> nn.Module:
+        """Return the base model, without experts, router or hooks."""
+        state = find_state(self.model)
+        remove_generate(state)
+        state.remove()
+        return super().unload()

@@ -1,0 +1,1 @@
+"""The arithmetic: PyTorch references, and the loader of the CUDA kernels."""

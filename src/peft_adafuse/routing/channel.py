@@ -1,0 +1,43 @@
+"""How a route reaches the layers."""
+
+import threading
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .choice import Choice
+from .record import Replay, RoutingRecord
+
+
+class Pass(Protocol):
+    """One run through the blocks. It holds the route, and decides how an adapted layer applies it."""
+
+    def linear(self, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
+
+
+class Channel(threading.local):
+    """What one thread is doing with one model. A shared attribute would mix up concurrent calls.
+
+    Attributes:
+        current: The pass that the layers are part of.
+        finished: The last pass, from the end of the blocks until the model adds its balance loss.
+        requested: `experts=` of the model's `forward`, on its way to the decoder.
+        generating: `experts=` of the `generate` call in progress.
+        decoding: Whether `current` is a decoding step that the forward hooks must leave alone.
+        records: The open `record_routing` contexts.
+        replay: A route to use in place of the router's.
+        report: What the last `generate` used.
+    """
+
+    def __init__(self) -> None:
+        self.current: Pass | None = None
+        self.finished: Any = None
+        self.requested: Choice | None = None
+        self.generating: Choice | None = None
+        self.decoding = False
+        self.records: tuple[RoutingRecord, ...] = ()
+        self.replay: Replay | None = None
+        self.report: Any = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Channel, ()

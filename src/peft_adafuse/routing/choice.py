@@ -1,0 +1,93 @@
+"""`experts=`: the caller's choice for each row, checked and turned into a route."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .route import Route
+
+Mix = tuple[tuple[int, float], ...]
+"""Pairs of an expert's index and its weight, in index order."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """
+    Attributes:
+        mixes: One for each row, or a single one for all. `None` leaves a row to the router.
+        per_row: Whether the caller gave a list.
+    """
+
+    mixes: tuple[Mix | None, ...]
+    per_row: bool
+    num_experts: int
+
+    @classmethod
+    def parse(cls, experts: Any, names: list[str]) -> "Choice":
+        per_row = isinstance(experts, list)
+        mixes = tuple(_parse_mix(entry, names) for entry in (experts if per_row else [experts]))
+        return cls(mixes, per_row, len(names))
+
+    @property
+    def needs_router(self) -> bool:
+        return None in self.mixes
+
+    @property
+    def width(self) -> int:
+        return max((len(mix or ()) for mix in self.mixes), default=0)
+
+    def check_rows(self, rows: int) -> None:
+        if self.per_row and len(self.mixes) != rows:
+            raise ValueError(f"`experts` has {len(self.mixes)} entries, but the batch has {rows} rows.")
+
+    def spread_over(self, rows: int) -> "Choice":
+        """Repeat each entry, as `generate` repeats a prompt for beams and `num_return_sequences`."""
+        repeats = max(rows // len(self.mixes), 1) if self.per_row else 1
+        return Choice(tuple(mix for mix in self.mixes for _ in range(repeats)), self.per_row, self.num_experts)
+
+    def routed_rows(self, device: torch.device) -> Tensor:
+        """`[rows or 1, 1, 1]`: true where the router decides."""
+        return _send([[[mix is None]] for mix in self.mixes], torch.bool, device)
+
+    def pinned_route(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Route | None:
+        """The pinned rows' route, with the router's rows left empty; `None` if it uses no expert."""
+        mixes = [dict(mix or ()) for mix in self.mixes]
+        used = sorted({index for mix in mixes for index in mix})
+        if not used:
+            return None
+        width = self.width
+        ids = [[list(mix) + [-1] * (width - len(mix))] for mix in mixes]
+        weights = [[list(mix.values()) + [0.0] * (width - len(mix))] for mix in mixes]
+        gates = [[[mix.get(index, 0.0) for index in used]] for mix in mixes]
+        adjacent = used[-1] - used[0] + 1 == len(used)
+        subset = slice(used[0], used[-1] + 1) if adjacent else _send(used, torch.long, device)
+        return Route(_send(ids, torch.long, device), _send(weights, dtype, device), _send(gates, dtype, device), subset)
+
+
+def _send(values: list, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work queued there."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def _parse_mix(entry: Any, names: list[str]) -> Mix | None:
+    if entry is None:
+        return ((0, 1.0),) if len(names) == 1 else None
+    if isinstance(entry, str):
+        entry = {entry: 1.0}
+    if not isinstance(entry, Mapping):
+        raise TypeError(
+            "`experts` takes an expert's name, a dict of names and weights, None for the router, or a list with one "
+            f"of these for each row; got the {type(entry).__name__} {entry!r}."
+        )
+    for name, weight in entry.items():
+        if name not in names:
+            shown = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+            raise ValueError(f"Unknown expert {name!r}. This adapter's experts are {shown}.")
+        if not isinstance(weight, Real) or not math.isfinite(weight):
+            raise ValueError(f"The weight of expert {name!r} must be a finite number; got {weight!r}.")
+    return tuple(sorted((names.index(name), float(weight)) for name, weight in entry.items() if weight))

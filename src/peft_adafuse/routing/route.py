@@ -1,0 +1,50 @@
+"""The route: which experts each token uses, and with what weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class Route:
+    """
+    Attributes:
+        ids: `[rows or 1, tokens or 1, width]`; -1 in an unused slot.
+        weights: The same shape; 0 in an unused slot.
+        gates: `[rows or 1, tokens or 1, experts]`: the weights spread over the experts in `subset`.
+        subset: The part of a bank that the route can touch; `None` for all of it.
+    """
+
+    ids: Tensor
+    weights: Tensor
+    gates: Tensor
+    subset: slice | Tensor | None = None
+
+    @classmethod
+    def over_all(cls, ids: Tensor, weights: Tensor, num_experts: int) -> "Route":
+        gates = weights.new_zeros(*ids.shape[:-1], num_experts).scatter_add(-1, ids.clamp(min=0), weights)
+        return cls(ids, weights, gates)
+
+    def select(self, bank: Tensor) -> Tensor:
+        """The experts of `bank` that `gates` refers to."""
+        if self.subset is None:
+            return bank
+        return bank[self.subset if isinstance(self.subset, slice) else self.subset.to(bank.device)]
+
+
+def widen(ids: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Append unused slots up to `width`."""
+    extra = (0, width - ids.shape[-1])
+    return functional.pad(ids, extra, value=-1), functional.pad(weights, extra)
+
+
+def choose_by_row(
+    routed: Tensor, learned: tuple[Tensor, Tensor], pinned: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The `learned` ids and weights where `routed` is true, and the `pinned` ones elsewhere."""
+    width = max(learned[0].shape[-1], pinned[0].shape[-1])
+    (ids, weights), (pinned_ids, pinned_weights) = widen(*learned, width), widen(*pinned, width)
+    routed = routed.to(ids.device)
+    return torch.where(routed, ids, pinned_ids.to(ids)), torch.where(routed, weights, pinned_weights.to(weights))

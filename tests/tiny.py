@@ -1,0 +1,61 @@
+"""Tiny random models, and the measure that tests compare with."""
+
+import torch
+from peft import get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from peft_adafuse import AdaFuseConfig
+
+VOCAB = 96
+_COMMON = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.1}
+_SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_LLAMA = {**_SIZES, "intermediate_size": 96, "num_key_value_heads": 2}
+
+FAMILIES = {
+    "llama": _LLAMA,
+    "mistral": {**_LLAMA, "sliding_window": 6},
+    "qwen2": _LLAMA,
+    "qwen3": {**_LLAMA, "head_dim": 32},
+    "gemma2": {**_LLAMA, "head_dim": 16, "sliding_window": 6},
+    "gemma3_text": {**_LLAMA, "head_dim": 16, "sliding_window": 6, "sliding_window_pattern": 2},
+    "phi3": _LLAMA,
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4},
+    "gpt_neox": {**_SIZES, "intermediate_size": 96},
+    "opt": {**_SIZES, "ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.1},
+    "falcon": _SIZES,
+    "mixtral": {**_LLAMA, "num_local_experts": 4},
+    "qwen2_moe": {
+        **_LLAMA,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 48,
+    },
+}
+
+
+def base_model(family="llama", dtype=torch.float32, device="cpu", seed=0, **overrides):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **{**_COMMON, **FAMILIES[family], **overrides})
+    return AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
+
+
+def adapt(base, seed=1, **config):
+    """Four random, non-zero experts of rank 4."""
+    torch.manual_seed(seed)
+    config = {"num_experts": 4, "r": 4, "lora_alpha": 6, "init_weights": False, "task_type": "CAUSAL_LM", **config}
+    return get_peft_model(base, AdaFuseConfig(**config)).eval()
+
+
+def batch(rows=2, length=7, device="cpu", padded=False, seed=2):
+    """With `padded`, row `i` starts with `i` padding tokens, as far as its length allows."""
+    ids = torch.randint(3, VOCAB, (rows, length), generator=torch.Generator().manual_seed(seed))
+    mask = torch.arange(length) >= (torch.arange(rows)[:, None] % length if padded else torch.zeros(rows, 1))
+    return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
+
+
+def distance(actual, expected):
+    """Relative error. NaN stays NaN, and so fails any `<`."""
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    assert actual.shape == expected.shape
+    return ((actual - expected).norm() / expected.norm()).item()
