@@ -2,9 +2,15 @@
 
 from ._compat.peft import register_tuner
 from .config import AdaFuseConfig
+from .decoding.hook import last_decode, release_caches
 from .hooks.state import record_routing
 from .model import AdaFuseModel
+from .saving.load import guard_loaders
+from .saving.save import guard_savers
+from .training import AdaFuseTrainerMixin
 
-__all__ = ["AdaFuseConfig", "AdaFuseModel", "record_routing"]
+__all__ = ["AdaFuseConfig", "AdaFuseModel", "AdaFuseTrainerMixin", "last_decode", "record_routing", "release_caches"]
 
 register_tuner(AdaFuseConfig, AdaFuseModel)
+guard_loaders()
+guard_savers()

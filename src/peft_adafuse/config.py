@@ -22,6 +22,21 @@ _REPLACEMENTS = {
     "fan_in_fan_out": "leave it out: transposed layers are detected",
     "target_parameters": "use `target_modules`: experts go on linear layers only",
 }
+_CONTAINERS: dict[str, Any] = {
+    "target_modules": set | str,
+    "exclude_modules": set | str,
+    "layers_to_transform": list | int,
+    "rank_pattern": dict,
+    "alpha_pattern": dict,
+    "modules_to_save": list | tuple | set,
+    "router_module": str,
+    "expert_ranks": dict,
+    "early_modules": list,
+}
+
+
+class ConfigError(ValueError):
+    """A configuration is invalid, or doesn't fit the base model. Loaders add the file's name to the message."""
 
 
 def _accepts_lora_defaults(cls: type) -> type:
@@ -36,7 +51,7 @@ def _accepts_lora_defaults(cls: type) -> type:
             value = kwargs.pop(name)
             if value != getattr(LoraConfig(), name):
                 advice = _REPLACEMENTS.get(name, "leave it out, or use `LoraConfig`")
-                raise ValueError(f"AdaFuseConfig does not support `{name}={value!r}`; {advice}.")
+                raise ConfigError(f"AdaFuseConfig does not support `{name}={value!r}`; {advice}.")
         generated(self, *args, **kwargs)
 
     cls.__init__ = init  # type: ignore[misc]
@@ -105,15 +120,17 @@ class AdaFuseConfig(PeftConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self.peft_type = TunerType.ADAFUSE
         if isinstance(self.target_modules, list | tuple):
             self.target_modules = set(self.target_modules)
         if isinstance(self.exclude_modules, list | tuple):
             self.exclude_modules = set(self.exclude_modules)
+        if isinstance(self.layers_to_transform, tuple | range):
+            self.layers_to_transform = list(self.layers_to_transform)
         self.rank_pattern = self.rank_pattern or {}
         self.alpha_pattern = self.alpha_pattern or {}
         self._check()
+        super().__post_init__()
 
     @property
     def _names(self) -> list[str]:
@@ -129,21 +146,22 @@ class AdaFuseConfig(PeftConfig):
 
     def _check(self) -> None:
         if not isinstance(self.format_version, int) or not 1 <= self.format_version <= FORMAT_VERSION:
-            raise ValueError(
+            raise ConfigError(
                 f"This adapter has `format_version` {self.format_version!r}, and this release of peft-adafuse reads "
                 f"up to {FORMAT_VERSION}. Upgrade peft-adafuse."
             )
         if self.task_type not in (None, "CAUSAL_LM"):
-            raise ValueError(f"AdaFuse adapts causal language models; `task_type={self.task_type!r}` is not supported.")
+            raise ConfigError(
+                f"AdaFuse adapts causal language models; `task_type={self.task_type!r}` is not supported."
+            )
+        for name, kind in _CONTAINERS.items():
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise ConfigError(f"`{name}` can't be the {type(value).__name__} {value!r}.")
         _check_count("num_experts", self.num_experts, MAX_EXPERTS)
         _check_count("top_k", self.top_k, self.num_experts, "`num_experts`, ")
         _check_count("r", self.r, MAX_RANK)
         for pattern, rank in self.rank_pattern.items():
             _check_count(f"rank_pattern[{pattern!r}]", rank, MAX_RANK)
-        for module, ranks in (self.expert_ranks or {}).items():
-            if isinstance(ranks, list) and (len(ranks) != self.num_experts or min(ranks) < 0):
-                raise ValueError(f"`expert_ranks[{module!r}]` must hold one rank, 0 or more, for each expert.")
-            _check_count(f"expert_ranks[{module!r}]", max(ranks) if isinstance(ranks, list) else ranks, MAX_RANK)
         _check_number("lora_alpha", self.lora_alpha)
         for pattern, alpha in self.alpha_pattern.items():
             _check_number(f"alpha_pattern[{pattern!r}]", alpha)
@@ -158,23 +176,42 @@ class AdaFuseConfig(PeftConfig):
             and all(isinstance(name, str) and name for name in names)
             and len(set(names)) == len(names) == self.num_experts
         ):
-            raise ValueError(f"`expert_names` must list `num_experts` ({self.num_experts}) distinct names: {names!r}.")
+            raise ConfigError(f"`expert_names` must list `num_experts` ({self.num_experts}) distinct names: {names!r}.")
         if isinstance(self.target_modules, str) and self.layers_to_transform is not None:
-            raise ValueError("`layers_to_transform` cannot be used when `target_modules` is a string.")
+            raise ConfigError("`layers_to_transform` cannot be used when `target_modules` is a string.")
         if self.layers_pattern and self.layers_to_transform is None:
-            raise ValueError("`layers_pattern` needs `layers_to_transform`.")
+            raise ConfigError("`layers_pattern` needs `layers_to_transform`.")
+        if self.expert_ranks is not None:
+            self._check_filled_in(self.expert_ranks)
+
+    def _check_filled_in(self, expert_ranks: dict[str, int | list[int]]) -> None:
+        if self.num_experts > 1 and self.router_module is None:
+            raise ConfigError("`router_module` is missing, and an adapter with several experts needs its router.")
+        for module, ranks in expert_ranks.items():
+            name = f"expert_ranks[{module!r}]"
+            if not isinstance(ranks, list):
+                _check_count(name, ranks, MAX_RANK)
+                if ranks != self._rank_of(module):
+                    raise ConfigError(
+                        f"`{name}` is {ranks}, but `r` and `rank_pattern` give {self._rank_of(module)}. To make a new "
+                        "adapter from another's configuration, set `expert_ranks=None`."
+                    )
+            elif len(ranks) == self.num_experts and all(isinstance(rank, int) and rank >= 0 for rank in ranks):
+                _check_count(name, max(ranks), MAX_RANK)
+            else:
+                raise ConfigError(f"`{name}` must hold one rank, 0 or more, for each expert.")
 
 
 def _check_count(name: str, value: Any, most: int, limit_name: str = "") -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
-        raise ValueError(f"`{name}` must be a whole number from 1 to {limit_name}{most}; got {value!r}.")
+        raise ConfigError(f"`{name}` must be a whole number from 1 to {limit_name}{most}; got {value!r}.")
 
 
 def _check_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
     if not isinstance(value, int | float) or not math.isfinite(value) or not least <= value <= most:
-        raise ValueError(f"`{name}` must be a finite number in [{least}, {most}]; got {value!r}.")
+        raise ConfigError(f"`{name}` must be a finite number in [{least}, {most}]; got {value!r}.")
 
 
 def _check_option(name: str, value: Any, options: tuple[Any, ...]) -> None:
     if value not in options:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, options))}; got {value!r}.")
+        raise ConfigError(f"`{name}` must be one of {', '.join(map(repr, options))}; got {value!r}.")

@@ -1,17 +1,33 @@
 """A linear layer with a bank of LoRA experts for each adapter, and in one layer of the model, the router."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from ._compat.peft import linear_features
+from . import tensor_parallel
+from ._compat.accelerate import offloaded_execution_device
 from .config import AdaFuseConfig
-from .ops.masked import add_masked_experts
+from .ops.masked import add_up_projection, down_projection, mask_experts
 from .routing.channel import Channel
 from .routing.route import Route
 from .routing.router import Router
+
+NO_MERGE = (
+    "An AdaFuse adapter picks experts for each token, so it has no single merged form. `generate` is already fast "
+    'without merging; `generate(adafuse_strategy="merge")` merges for one call.'
+)
+
+
+def linear_features(module: Any) -> tuple[int, int] | None:
+    """The input and output sizes of a linear layer of any kind, however its weight is packed or sharded."""
+    if isinstance(module, Conv1D):
+        return module.nx, module.nf
+    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
+    return sizes if all(isinstance(size, int) for size in sizes) else None  # type: ignore[return-value]
 
 
 class Bank(nn.Module):
@@ -23,9 +39,9 @@ class Bank(nn.Module):
         if bound:
             nn.init.uniform_(self.weight, -bound, bound)
 
-    def forward(self) -> Tensor:
-        """The stack. Being called lets the hooks of offloading and sharding libraries put it in place."""
-        return self.weight
+    def forward(self, x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """`product(x, stack)`. Offloading and sharding libraries keep the stack in place only during this call."""
+        return product(x, self.weight)
 
     def extra_repr(self) -> str:
         return "experts={}, rank={}, features={}".format(*self.weight.shape)
@@ -37,16 +53,18 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         scaling: Each adapter's factor on its experts' output.
         ranks: The true rank of each expert, for adapters whose banks are padded with zeros.
         early: Whether the layer runs before an adapter's router, and so takes experts from pinned routes only.
+        adapters: All of the model's adapters, with or without a part here. When the active one is deleted, each layer
+            picks the next from those it knows, and all must pick the same.
     """
 
     adapter_layer_names = ("adafuse_A", "adafuse_B", "adafuse_router")
-    other_param_names = ("adafuse_dropout", "scaling", "ranks", "early")
+    other_param_names = ("adafuse_dropout", "scaling", "ranks", "early", "adapters")
 
     def __init__(self, base_layer: nn.Module, channel: Channel) -> None:
         super().__init__()
         self.base_layer = base_layer
         self.channel = channel
-        self.in_features, self.out_features = linear_features(base_layer)
+        self.in_features, self.out_features = linear_features(base_layer)  # type: ignore[misc]
         self.adafuse_A = nn.ModuleDict()
         self.adafuse_B = nn.ModuleDict()
         self.adafuse_router = nn.ModuleDict()
@@ -54,6 +72,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         self.scaling: dict[str, float] = {}
         self.ranks: dict[str, tuple[int, ...]] = {}
         self.early: dict[str, bool] = {}
+        self.adapters: dict[str, None] = {}
         self.merged_adapters: list[str] = []
         self.frozen_peft_weight_names: dict[str, tuple[str, ...]] = {}
 
@@ -90,9 +109,42 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     def router(self, adapter: str | None) -> Router | None:
         return self.adafuse_router[adapter] if adapter in self.adafuse_router else None  # type: ignore  # noqa: SIM401
 
+    def weights_of(self, adapter: str) -> list[nn.Parameter]:
+        parts = (self.adafuse_A, self.adafuse_B, self.adafuse_router)
+        return [parameter for part in parts if adapter in part for parameter in part[adapter].parameters()]
+
     def add_experts(self, y: Tensor, x: Tensor, adapter: str, route: Route) -> Tensor:
         """Add the experts' output for `x` to the base layer's output `y`, differentiably."""
         if adapter in self.adafuse_dropout:
             x = self.adafuse_dropout[adapter](x)
-        a, b = route.select(self.adafuse_A[adapter]()), route.select(self.adafuse_B[adapter]())
-        return add_masked_experts(y, x, a, b, route.gates, self.scaling[adapter])
+        base = self.base_layer
+        split_input, split_output = x.shape[-1] != self.in_features, y.shape[-1] != self.out_features
+
+        def down(x: Tensor, bank: Tensor) -> Tensor:
+            a = route.select(bank)
+            if split_input:
+                return tensor_parallel.project_shard(base, x.to(y.dtype), a, down_projection)
+            return down_projection(x.to(y.dtype), a)
+
+        def up(hidden: Tensor, bank: Tensor) -> Tensor:
+            b = route.select(bank)
+            if split_output:
+                hidden, b = tensor_parallel.for_output_shard(base, hidden, b)
+            return add_up_projection(y, hidden, b, self.scaling[adapter])
+
+        return self.adafuse_B[adapter](mask_experts(self.adafuse_A[adapter](x, down), route.gates), up)
+
+    def whole_input(self, x: Tensor) -> Tensor:
+        """`x` with all its features: under tensor parallelism, a layer may be handed one rank's part."""
+        return x if x.shape[-1] == self.in_features else tensor_parallel.gather(self.base_layer, x, self.in_features)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        raise ValueError(NO_MERGE)
+
+    def unmerge(self) -> None:
+        raise ValueError(NO_MERGE)
+
+    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
+        """An offloaded weight is on the meta device between calls. Its experts stay where it runs."""
+        device = device or offloaded_execution_device(self.base_layer)
+        super()._move_adapter_to_device_of_base_layer(adapter_name, device)

@@ -1,16 +1,20 @@
 """The tuner: puts an adapter into a base model, and takes it out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
 from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
-from torch import nn
+from torch import Tensor, nn
 
 from ._compat.peft import tie_modules_to_save
 from .config import AdaFuseConfig
 from .decoding.hook import install_generate, remove_generate
-from .hooks.state import ATTRIBUTE, State, find_state
-from .layer import AdaFuseLinear
+from .hooks.state import ATTRIBUTE, NO_ADAPTER_NAMES, State, find_state
+from .layer import NO_MERGE, AdaFuseLinear
+from .saving.checks import check_weights
+from .saving.snapshot import Snapshot
 from .targets import find_blocks, plan
+from .tensor_parallel import copy_from_first_rank
 
 
 class AdaFuseModel(BaseTuner):
@@ -23,15 +27,25 @@ class AdaFuseModel(BaseTuner):
     _add_modules_to_save_to_tie = tie_modules_to_save
 
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        before = Snapshot(model)
         try:
             self.peft_config[adapter_name] = plan(model, self.peft_config[adapter_name])
-        except Exception:
+            if ATTRIBUTE not in vars(model):
+                prefix, blocks = find_blocks(model)
+                install_generate(State(model, model.get_submodule(prefix.rpartition(".")[0]), blocks))
+            layers = find_state(model).layers
+            for layer in layers:
+                if adapter_name in layer.adapters:  # a second `get_peft_model` replaces the adapter of that name
+                    layer.delete_adapter(adapter_name)
+            super().inject_adapter(model, adapter_name, *args, **kwargs)
+        except BaseException:
+            before.restore()
             del self.peft_config[adapter_name]
             raise
-        if ATTRIBUTE not in vars(model):
-            prefix, blocks = find_blocks(model)
-            install_generate(State(model, model.get_submodule(prefix.rpartition(".")[0]), blocks))
-        super().inject_adapter(model, adapter_name, *args, **kwargs)
+        names = [name for name, config in self.peft_config.items() if isinstance(config, AdaFuseConfig)]
+        for layer in layers:
+            layer.adapters = dict.fromkeys(names)
+        copy_from_first_rank(model, [parameter for layer in layers for parameter in layer.weights_of(adapter_name)])
 
     @staticmethod
     def _check_target_module_exists(peft_config: AdaFuseConfig, key: str) -> Any:
@@ -59,10 +73,19 @@ class AdaFuseModel(BaseTuner):
         target.update_layer(adapter_name, peft_config, current_key)
 
     def _check_merge_allowed(self) -> None:
-        raise ValueError(
-            "An AdaFuse adapter picks experts for each token, so it has no single merged form. `generate` is already "
-            'fast without merging; `generate(adafuse_strategy="merge")` merges for one call.'
-        )
+        raise ValueError(NO_MERGE)
+
+    def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> AbstractContextManager:
+        if kwargs.get("adapter_names") is not None:  # `PeftModel` would drop it
+            raise ValueError(NO_ADAPTER_NAMES)
+        return nullcontext()
+
+    @classmethod
+    def _remap_adapter_state_dict_for_load(
+        cls, model: nn.Module, config: AdaFuseConfig, adapter_name: str, state_dict: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
+        check_weights(find_state(model).model, adapter_name, state_dict)
+        return super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
 
     def unload(self) -> nn.Module:
         """Return the base model, without experts, router or hooks."""

@@ -3,9 +3,9 @@
 from enum import Enum
 
 from peft import LoraModel, mapping
-from peft.tuners.tuners_utils import _get_in_out_features
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
 
-linear_features = _get_in_out_features
 tie_modules_to_save = LoraModel._add_modules_to_save_to_tie
 
 
@@ -20,3 +20,12 @@ def register_tuner(config_class: type, tuner_class: type) -> None:
     mapping.PEFT_TYPE_TO_CONFIG_MAPPING[TunerType.ADAFUSE] = config_class
     mapping.PEFT_TYPE_TO_TUNER_MAPPING[TunerType.ADAFUSE] = tuner_class
     mapping.PEFT_TYPE_TO_PREFIX_MAPPING[TunerType.ADAFUSE] = tuner_class.prefix  # type: ignore[attr-defined]
+
+
+def auxiliary_keys(model: nn.Module, adapter: str) -> dict[str, list[str]]:
+    """For each module under `modules_to_save` or `trainable_token_indices`, the keys that `adapter` fills in it."""
+    return {
+        name: list(module.adapter_state_dict_load_map(adapter).values())
+        for name, module in model.named_modules()
+        if isinstance(module, AuxiliaryTrainingWrapper)
+    }

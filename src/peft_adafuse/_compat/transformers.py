@@ -1,11 +1,59 @@
 """Transformers' private names outside of generation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers.utils import PushToHubMixin
+
+from .wrapping import Call, wrap_method
 
 
 def wrap_checkpoint_function(block: nn.Module, wrap: Callable[[Callable], Callable]) -> None:
     """Replace the function that `block` checkpoints itself with, if it has one, by `wrap` of it."""
-    if (function := getattr(block, "_gradient_checkpointing_func", None)) is not None:
-        block._gradient_checkpointing_func = wrap(function)  # type: ignore[assignment]
+    function = getattr(block, "_gradient_checkpointing_func", None)
+    if function is not None and (wrapped := wrap(function)) is not function:
+        block._gradient_checkpointing_func = wrapped  # type: ignore[assignment]
+
+
+def is_pipeline_stage(model: nn.Module) -> bool:
+    return getattr(model, "_pp_stage", None) is not None
+
+
+def before_upload(prepare: Callable[[Any, str, str, str | None], None]) -> None:
+    """Call `prepare(pushed object, folder, repo, revision)` in `push_to_hub`, once the card has been rewritten."""
+
+    def upload(call: Call) -> Any:
+        prepare(call["self"], call["working_dir"], call["repo_id"], None if call["create_pr"] else call["revision"])
+        return call()
+
+    wrap_method(PushToHubMixin, "_upload_modified_files", upload)
+
+
+@contextmanager
+def adapter_weights_loaded_by(
+    model: Any, load: Callable[[dict[str, Tensor] | None, list[str]], bool]
+) -> Iterator[None]:
+    """Offer the weights that `model.load_adapter` found to `load(state_dict, files)`, which says if it took them."""
+    stock = model._load_pretrained_model
+
+    def offer(*, state_dict: Any, checkpoint_files: list[str], **others: Any) -> Any:
+        if not load(state_dict, checkpoint_files):
+            return stock(state_dict=state_dict, checkpoint_files=checkpoint_files, **others)
+        report, index = stock(state_dict={}, checkpoint_files=[], **{**others, "expected_keys": []})
+        report.missing_keys = set()
+        return report, index
+
+    model._load_pretrained_model = offer
+    try:
+        yield
+    finally:
+        del model._load_pretrained_model
+
+
+def trainer_sums_losses(trainer: Any, items_in_step: Any) -> bool:
+    """Whether `trainer` adds up the losses of a step's micro-batches, where it would otherwise average them."""
+    if (declared := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
+        return declared
+    return (trainer.model_accepts_loss_kwargs and items_in_step is not None) or trainer.compute_loss_func is not None

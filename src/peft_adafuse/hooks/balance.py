@@ -1,34 +1,105 @@
-"""The loss that keeps the router from sending every token to the same experts."""
+"""The loss that keeps the router from sending every token to the same experts, and where that loss goes."""
 
-from typing import Any
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._compat.threads import PerThread
+from ..config import AdaFuseConfig
 from .forward_pass import ForwardPass
 
 IGNORED_LABEL = -100
 
 
-def balance_loss(finished: ForwardPass, top_k: int) -> Tensor | None:
-    """`E * sum_e f_e * P_e` over the real tokens that the router routed; 1 when the load is even.
+class Load(NamedTuple):
+    """Sums over the real tokens that the router routed in one pass.
 
-    `f` is each expert's share of the choices, and `P` its mean probability.
+    Attributes:
+        choices: `[experts]`; a token gives `1 / top_k` to each expert that it picks.
+        probability: `[experts]`, of the full softmax.
     """
-    logits = finished.logits
-    if logits is None:
-        return None
-    counted = finished.real_tokens(logits.device).unsqueeze(-1) & finished.choice.routed_rows(logits.device)
-    total = counted.sum().clamp(min=1)
-    chosen = torch.zeros_like(logits).scatter(-1, logits.topk(top_k, dim=-1).indices, 1 / top_k)
-    share = torch.where(counted, chosen, 0).sum((0, 1)) / total
-    probability = torch.where(counted, logits.softmax(-1), 0).sum((0, 1)) / total
-    return logits.shape[-1] * (share * probability).sum()
+
+    tokens: Tensor
+    choices: Tensor
+    probability: Tensor
+    entropy: Tensor
+
+    @classmethod
+    def of(cls, finished: ForwardPass, logits: Tensor, top_k: int) -> "Load":
+        counted = finished.real_tokens(logits.device).unsqueeze(-1) & finished.choice.routed_rows(logits.device)
+        chosen = torch.zeros_like(logits).scatter(-1, logits.topk(top_k, dim=-1).indices, 1 / top_k)
+        probability = torch.where(counted, logits.softmax(-1), 0)
+        entropy = torch.special.entr(probability.detach()).sum()
+        return cls(counted.sum(), torch.where(counted, chosen, 0).sum((0, 1)), probability.sum((0, 1)), entropy)
+
+    @property
+    def loss(self) -> Tensor:
+        """`E * sum_e f_e * P_e`, for each expert's share of the choices `f` and mean probability `P`; 1 when even."""
+        tokens = self.tokens.clamp(min=1)
+        return len(self.choices) * (self.choices / tokens * self.probability / tokens).sum()
 
 
-def share_of_step(labels: Tensor, items_in_step: Any) -> Tensor | float:
+class _Collector(PerThread):
+    def __init__(self) -> None:
+        self.loads: list[Load] | None = None
+
+
+class Balance:
+    """Hands each training pass's balance loss to the model's `.loss`, or to a trainer that collects it; never both."""
+
+    def __init__(self) -> None:
+        self._collector = _Collector()
+        self._warned = False
+
+    @contextmanager
+    def collect(self) -> Iterator[list[Load]]:
+        """Take over the balance loss of this thread's passes. Those without gradients have none."""
+        previous, self._collector.loads = self._collector.loads, []
+        try:
+            yield self._collector.loads
+        finally:
+            self._collector.loads = previous
+
+    def measure(self, finished: ForwardPass, config: AdaFuseConfig) -> Tensor | None:
+        """What the model should add to its loss."""
+        if finished.logits is None or finished.route is None:
+            return None
+        if self._collector.loads is not None:
+            if torch.is_grad_enabled():
+                self._collector.loads.append(Load.of(finished, finished.logits, config.top_k))
+            return None
+        if not config.router_aux_loss_coef:
+            return None
+        loss = config.router_aux_loss_coef * Load.of(finished, finished.logits, config.top_k).loss
+        if not torch.compiler.is_compiling() and not self._warned and finished.logits.requires_grad:
+            self._warn_if_dropped(loss, finished.route.gates)
+        return loss
+
+    def _warn_if_dropped(self, loss: Tensor, gates: Tensor) -> None:
+        """A backward pass reaches the balance loss first, if it is going to, and the route after every layer."""
+        reached: list[bool] = []
+
+        def check(gradient: Tensor) -> None:
+            if not reached and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    "AdaFuse's balance loss is not part of the loss being trained, so the router may collapse onto a "
+                    "few experts. Subclass your trainer as `class MyTrainer(AdaFuseTrainerMixin, SFTTrainer)`, or "
+                    "train on the model's own `.loss`. `router_aux_loss_coef=0` turns it off.",
+                    stacklevel=1,
+                )
+
+        loss.register_hook(lambda gradient: reached.append(True))
+        gates.register_hook(check)
+
+
+def share_of_step(labels: Tensor, shifted: Tensor | None, items_in_step: Any, device: torch.device) -> Tensor | float:
     """This micro-batch's part of an optimizer step. `Trainer` sums such parts, and doesn't average them."""
     if items_in_step is None:
         return 1.0
-    count = (labels[..., 1:] != IGNORED_LABEL).sum()
-    return count / torch.as_tensor(items_in_step).to(count.device).clamp(min=1)
+    count = ((labels[..., 1:] if shifted is None else shifted) != IGNORED_LABEL).sum().to(device)
+    return count / torch.as_tensor(items_in_step).to(device).flatten()[0].clamp(min=1)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..routing.channel import Channel
+from ..routing.route import Route
 from .forward_pass import ForwardPass
 
 
@@ -28,7 +29,6 @@ class RoutedCheckpoint:
             return self.checkpoint(block, *args, **kwargs)
         entry = copy.copy(outer)
         entry.expects_grad = False
-        first: list[tuple[ForwardPass, type]] = []
 
         def run(*inputs: Any) -> tuple[Any, ...]:
             inner = copy.copy(entry)
@@ -39,19 +39,16 @@ class RoutedCheckpoint:
                 output = block(*inputs[:-1])
             finally:
                 self.channel.current = previous
-            if not first:
-                first.append((inner, type(output)))
-            results = tuple(output) if isinstance(output, tuple | list) else (output,)
-            if inner.logits is entry.logits or inner.route is None:
-                return (*results, None, None)
-            return (*results, inner.route.gates, inner.logits)
+            results = (*output, None) if isinstance(output, tuple | list) else (output,)  # told apart by length
+            if entry.logits is not None or inner.logits is None or inner.route is None:
+                return (*results, None, None, None, None)
+            return (*results, inner.route.ids, inner.route.weights.detach(), inner.route.gates, inner.logits)
 
-        *results, gates, logits = self.checkpoint(run, *args, entry.route and entry.route.gates, **kwargs)
-        inner, output_type = first[0]
-        first[0] = (entry, output_type)  # `run` lives in the autograd graph, and must not hold that graph in turn
-        if logits is not None and inner.route is not None:
-            outer.route, outer.logits = dataclasses.replace(inner.route, gates=gates), logits
-        return output_type(results) if issubclass(output_type, tuple | list) else results[0]
+        route = None if entry.route is None else entry.route.gates
+        *results, ids, weights, gates, logits = self.checkpoint(run, *args, route, **kwargs)
+        if logits is not None:
+            outer.route, outer.logits = Route(ids, weights, gates), logits
+        return tuple(results[:-1]) if len(results) > 1 else results[0]
 
 
 class RestoreRoute:

@@ -38,7 +38,7 @@ class ForwardPass:
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.needs_router and (router := layer.router(self.adapter)) is not None:
             self._check_grad(router)
-            self._run_router(router, x)
+            self._run_router(router, layer.whole_input(x))
         y = layer.base_layer(x, *args, **kwargs)
         if self.adapter is None or self.adapter not in layer.scaling:
             return y

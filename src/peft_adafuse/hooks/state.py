@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat.threads import PerThread
 from .._compat.transformers import wrap_checkpoint_function
 from ..config import AdaFuseConfig
 from ..layer import AdaFuseLinear
@@ -15,12 +16,24 @@ from ..routing.channel import Channel
 from ..routing.choice import Choice
 from ..routing.record import Replay, RoutingRecord
 from ..routing.route import Route
-from .balance import balance_loss, share_of_step
+from .balance import Balance, share_of_step
 from .checkpointing import RestoreRoute, RoutedCheckpoint
 from .exclusive import WeightGuard
 from .forward_pass import ForwardPass
 
 ATTRIBUTE = "_adafuse_state"
+NO_ADAPTER_NAMES = (
+    "AdaFuse doesn't take `adapter_names=`. To vary by row, pass a list as `experts=`; to change the whole adapter, "
+    "call `set_adapter(name)`."
+)
+
+
+class _ModelInputs(PerThread):
+    """What the model was called with. A multimodal model hands its decoder only embeddings and prepared masks."""
+
+    def __init__(self) -> None:
+        self.tokens: Tensor | None = None
+        self.mask: Any = None
 
 
 class State:
@@ -36,15 +49,18 @@ class State:
         self.model, self.decoder, self.blocks = model, decoder, blocks
         self.channel = Channel()
         self.guard = WeightGuard()
+        self.balance = Balance()
         self.layers: list[AdaFuseLinear] = []
         self.on_training: Callable[[], None] | None = None
+        self._inputs = _ModelInputs()
+        self._bare_blocks = list(blocks)  # `blocks` may later hold wrappers in their place
         self._model_arguments = list(inspect.signature(model.forward).parameters)
         self._decoder_arguments = list(inspect.signature(decoder.forward).parameters)
         self._handles = [
-            model.register_forward_pre_hook(self._take_experts, with_kwargs=True),
+            model.register_forward_pre_hook(self._start_call, with_kwargs=True),
             decoder.register_forward_pre_hook(self._start_pass, with_kwargs=True),
-            decoder.register_forward_hook(self._end_pass),
-            model.register_forward_hook(self._add_balance_loss, with_kwargs=True),
+            decoder.register_forward_hook(self._end_pass, always_call=True),
+            model.register_forward_hook(self._end_call, with_kwargs=True, always_call=True),
             *(block.register_forward_hook(RestoreRoute(self.channel)) for block in blocks),
         ]
         setattr(model, ATTRIBUTE, self)
@@ -53,7 +69,7 @@ class State:
         """Leave the model as it was before the first adapter."""
         for handle in self._handles:
             handle.remove()
-        for block in self.blocks:
+        for block in self._bare_blocks:
             wrap_checkpoint_function(block, lambda f: f.checkpoint if isinstance(f, RoutedCheckpoint) else f)
         delattr(self.model, ATTRIBUTE)
 
@@ -78,10 +94,14 @@ class State:
         adapter = self.active_adapter()
         return Choice(((),), False, 0) if adapter is None else Choice.parse(experts, self.config(adapter)._names)
 
-    def _take_experts(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def _start_call(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         if not self.channel.decoding:
+            if kwargs.get("adapter_names") is not None and self.active_adapter() is not None:
+                raise ValueError(NO_ADAPTER_NAMES)
             experts = kwargs.pop("experts", None)
             self.channel.requested = None if experts is None else self.choose(experts)
+            named = dict(zip(self._model_arguments, args, strict=False)) | kwargs
+            self._inputs.tokens, self._inputs.mask = named.get("input_ids"), named.get("attention_mask")
             self.channel.finished = None
         return args, kwargs
 
@@ -103,21 +123,24 @@ class State:
         choice.check_rows(len(inputs))
 
         adapter = self.active_adapter()
-        exact = self.layers and getattr(self.layers[0].weight, "dtype", None) == torch.float64
-        dtype = torch.float64 if exact else torch.float32
-        channel.current = started = ForwardPass(adapter, choice, inputs, named.get("attention_mask"), dtype)
+        weight = getattr(self.layers[0].base_layer, "weight", None) if self.layers else None
+        dtype = torch.float64 if isinstance(weight, Tensor) and weight.dtype == torch.float64 else torch.float32
+        mask = named.get("attention_mask") if self._inputs.mask is None else self._inputs.mask
+        channel.current = started = ForwardPass(adapter, choice, inputs, mask, dtype)
+        if started.tokens is None and self._inputs.tokens is not None and self._inputs.tokens.shape == inputs.shape[:2]:
+            started.tokens = self._inputs.tokens
         started.switches_seen = self.guard.switches
         if channel.replay is not None and adapter is not None:
             started.route = Route.over_all(*channel.replay.take(started.length, inputs.device), choice.num_experts)
             started.needs_router = False
-        if torch.is_grad_enabled() and decoder.training and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and decoder.training:
             self._prepare_training()
         return args, kwargs
 
     def _prepare_training(self) -> None:
-        if self.on_training is not None:
+        if self.on_training is not None and not torch.compiler.is_compiling():
             self.on_training()
-        for block in self.blocks:  # enabling checkpointing replaces the function, at any time
+        for block in self._bare_blocks:  # enabling checkpointing replaces the function, at any time
             wrap_checkpoint_function(
                 block, lambda f: f if isinstance(f, RoutedCheckpoint) else RoutedCheckpoint(f, self.channel)
             )
@@ -128,48 +151,59 @@ class State:
         if channel.decoding or not isinstance(finished, ForwardPass):
             return
         channel.current = None
-        channel.finished = finished if decoder.training else None
+        if output is None:  # the pass raised
+            return
         if finished.switches_seen != self.guard.switches:
             raise RuntimeError('Another thread began "merge_inplace" decoding during this forward pass. Repeat it.')
         if finished.needs_router and finished.logits is None and finished.adapter is not None:
             module = self.config(finished.adapter).router_module
             raise RuntimeError(f"The router reads the input of `{module}`, which this forward pass never called.")
         for record in channel.records:
-            record._add(*_route_by_token(finished), finished.tokens)
+            record._add(*_by_token(finished))
+        if decoder.training and finished.adapter is not None:
+            channel.finished = self.balance.measure(finished, self.config(finished.adapter))
 
-    def _add_balance_loss(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
-        if self.channel.decoding:
-            return output
-        finished = self.channel.finished
-        labels = (dict(zip(self._model_arguments, args, strict=False)) | kwargs).get("labels")
-        if finished is None or finished.adapter is None or labels is None:
-            return output
-        config = self.config(finished.adapter)
-        if not config.router_aux_loss_coef or (balance := balance_loss(finished, config.top_k)) is None:
-            return output
-        share = share_of_step(labels.to(balance.device), kwargs.get("num_items_in_batch"))
-        loss = output[0] + (config.router_aux_loss_coef * share * balance).to(output[0])
+    def _end_call(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None) -> Any:
+        """Add the balance loss. After an exception, torch calls this with no output."""
+        channel = self.channel
+        if channel.decoding:
+            return None
+        balance, channel.finished, channel.requested = channel.finished, None, None
+        self._inputs.tokens = self._inputs.mask = None
+        if output is None or balance is None:
+            return None
+        if (labels := (dict(zip(self._model_arguments, args, strict=False)) | kwargs).get("labels")) is None:
+            return None
+        share = share_of_step(labels, kwargs.get("shift_labels"), kwargs.get("num_items_in_batch"), balance.device)
+        loss = output[0] + (share * balance).to(output[0])
         if isinstance(output, tuple):
             return (loss, *output[1:])
         output["loss"] = loss
         return output
 
 
-def _route_by_token(finished: ForwardPass) -> tuple[Tensor, Tensor]:
-    """Ids and weights `[rows, tokens, width]`, empty on padding."""
+def _by_token(finished: ForwardPass) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Expert ids and weights `[rows, tokens, width]`, and token ids; all empty on padding."""
+    tokens = finished.tokens
+    if tokens is not None:
+        tokens = torch.where(finished.real_tokens(tokens.device), tokens, -1)
     shape = (finished.rows, finished.length)
     if (route := finished.route) is None:
-        return torch.full((*shape, 1), -1), torch.zeros(*shape, 1)
+        return torch.full((*shape, 1), -1), torch.zeros(*shape, 1), tokens
     real = finished.real_tokens(route.ids.device).unsqueeze(-1)
-    return torch.where(real, route.ids, -1), torch.where(real, route.weights, 0)
+    return torch.where(real, route.ids, -1), torch.where(real, route.weights, 0), tokens
+
+
+def optional_state(model: nn.Module) -> State | None:
+    """The state of a base model, a `PeftModel`, or a wrapper around either; `None` if it has no AdaFuse layers."""
+    return next((vars(module)[ATTRIBUTE] for module in model.modules() if ATTRIBUTE in vars(module)), None)
 
 
 def find_state(model: nn.Module) -> State:
-    """The state of a base model, a `PeftModel`, or a wrapper around either."""
-    for module in model.modules():
-        if (state := vars(module).get(ATTRIBUTE)) is not None:
-            return state
-    raise ValueError(f"This {type(model).__name__} has no AdaFuse adapter.")
+    """The state of a model that must have one."""
+    if (state := optional_state(model)) is None:
+        raise ValueError(f"This {type(model).__name__} has no AdaFuse adapter.")
+    return state
 
 
 @contextmanager

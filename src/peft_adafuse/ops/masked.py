@@ -15,8 +15,23 @@ def add_masked_experts(y: Tensor, x: Tensor, a: Tensor, b: Tensor, gates: Tensor
         b: `[experts, rank, out]`.
         gates: `[rows or 1, tokens or 1, experts]`, zero where a token doesn't use an expert.
     """
-    experts, rank, _ = a.shape
-    hidden = functional.linear(x.to(y.dtype), a.flatten(0, 1).to(y.dtype))
-    hidden = hidden.view(gates.shape[0], -1, experts, rank) * gates.to(y.device, hidden.dtype).unsqueeze(-1)
-    flat = y.reshape(-1, y.shape[-1])
-    return torch.addmm(flat, hidden.view(-1, experts * rank), b.flatten(0, 1).to(y.dtype), alpha=scale).view(y.shape)
+    return add_up_projection(y, mask_experts(down_projection(x.to(y.dtype), a), gates), b, scale)
+
+
+def down_projection(x: Tensor, a: Tensor) -> Tensor:
+    """Every expert's `x @ a[e].T`, side by side: `[..., experts * rank]`."""
+    return functional.linear(x, a.flatten(0, 1).to(x.dtype))
+
+
+def mask_experts(hidden: Tensor, gates: Tensor) -> Tensor:
+    """Weight each expert's part of `hidden`, giving `[rows * tokens, experts * rank]`."""
+    rows, _, experts = gates.shape
+    width = hidden.shape[-1]
+    by_expert = hidden.view(rows, -1, experts, width // experts)
+    return (by_expert * gates.to(hidden.device, hidden.dtype).unsqueeze(-1)).view(-1, width)
+
+
+def add_up_projection(y: Tensor, hidden: Tensor, b: Tensor, scale: float) -> Tensor:
+    """`y + scale * hidden @ b`, with the experts of `b` stacked."""
+    total = torch.addmm(y.reshape(-1, y.shape[-1]), hidden, b.flatten(0, 1).to(y.dtype), alpha=scale)
+    return total.view(y.shape).to(y.dtype)  # autocast may have narrowed it

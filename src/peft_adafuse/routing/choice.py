@@ -30,6 +30,8 @@ class Choice:
     @classmethod
     def parse(cls, experts: Any, names: list[str]) -> "Choice":
         per_row = isinstance(experts, list)
+        if per_row and not experts:
+            raise ValueError("`experts` is an empty list. Give one entry for each row, or `{}` for no experts.")
         mixes = tuple(_parse_mix(entry, names) for entry in (experts if per_row else [experts]))
         return cls(mixes, per_row, len(names))
 

@@ -1,12 +1,17 @@
 """A record of the routes that a model used, and the means to use them again."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import display
 from .route import widen
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class _Piece(NamedTuple):
@@ -34,6 +39,22 @@ class RoutingRecord:
     def weights(self) -> Tensor:
         """`[rows, tokens, width]`, on the CPU: the weights that go with `ids`."""
         return self._joined().weights
+
+    def show(self, tokenizer: Any) -> None:
+        """Print each row's text, coloured by each token's heaviest expert, in a terminal or a notebook.
+
+        Where there are no colours, as in a log file, the expert's name follows each run of tokens.
+        """
+        display.show(*self._joined(), self._expert_names, tokenizer)
+
+    def plot(self, labels: Sequence[str] | None = None) -> "Figure":
+        """A heat map of each expert's share of the weight, by row. It needs `peft-adafuse[plot]`.
+
+        Args:
+            labels: A name for each row, such as its task. Rows with the same name are added up.
+        """
+        ids, weights, _ = self._joined()
+        return display.plot(ids, weights, self._expert_names, labels)
 
     def _add(self, ids: Tensor, weights: Tensor, tokens: Tensor | None) -> None:
         """`tokens` is `[rows, tokens]`, or `None` when the model was given embeddings."""

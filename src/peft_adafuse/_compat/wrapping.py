@@ -1,0 +1,40 @@
+"""Wraps an upstream method, for the places where PEFT and Transformers offer no hook."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+_ORIGINAL = "_adafuse_original"
+
+
+def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Make a call of `owner.name` run `wrapper(call)`. Wrapping again replaces the earlier wrapper."""
+    found = inspect.getattr_static(owner, name)
+    function = found.__func__ if isinstance(found, classmethod) else found
+    original = getattr(function, _ORIGINAL, function)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(Call(original, args, kwargs))
+
+    setattr(wrapped, _ORIGINAL, original)
+    setattr(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)
+
+
+class Call:
+    """A call that hasn't been made yet. `call["name"]` is an argument, however it was passed."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
+        self._function = function
+        self._bound = inspect.signature(function).bind(*args, **kwargs)
+
+    def __getitem__(self, name: str) -> Any:
+        """The argument, or its default; `None` for a keyword that is neither given nor declared."""
+        given = {**self._bound.kwargs, **self._bound.arguments}
+        declared = self._bound.signature.parameters.get(name)
+        return given.get(name, declared and declared.default)
+
+    def __call__(self, **changed: Any) -> Any:
+        self._bound.arguments.update(changed)
+        return self._function(*self._bound.args, **self._bound.kwargs)

@@ -1,0 +1,102 @@
+"""Makes every loader name the file that it refuses, and leave the model as it was. Other adapters pass through."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from peft import PeftConfig, PeftModel, set_peft_model_state_dict
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+
+from .._compat.transformers import adapter_weights_loaded_by
+from .._compat.wrapping import Call, wrap_method
+from ..config import AdaFuseConfig, ConfigError
+from ..hooks.state import optional_state
+from .checks import KEY_PREFIX, WeightsError
+from .snapshot import Snapshot
+
+
+class LoadError(ValueError):
+    """A `ConfigError` or `WeightsError`, with the name of its file."""
+
+
+def guard_loaders() -> None:
+    wrap_method(PeftConfig, "from_pretrained", _read_config)
+    wrap_method(PeftModel, "from_pretrained", lambda call: _load_with_peft(call, call["model"]))
+    wrap_method(PeftModel, "load_adapter", lambda call: _load_with_peft(call, call["self"]))
+    wrap_method(PreTrainedModel, "load_adapter", _load_with_transformers)
+    wrap_method(PreTrainedModel, "add_adapter", _add_with_transformers)
+
+
+def _read_config(call: Call) -> Any:
+    try:
+        return call()
+    except ConfigError as error:
+        raise _naming(_folder(call["pretrained_model_name_or_path"], call["subfolder"]), error) from error
+
+
+def _load_with_peft(call: Call, model: nn.Module) -> Any:
+    with _all_or_nothing(model, call["adapter_name"], _folder(call["model_id"], call["subfolder"])):
+        return call()
+
+
+def _add_with_transformers(call: Call) -> Any:
+    if not isinstance(call["adapter_config"], AdaFuseConfig):
+        return call()
+    with _all_or_nothing(call["self"], call["adapter_name"] or "default", None):
+        return call()
+
+
+def _load_with_transformers(call: Call) -> Any:
+    """Send the weights through PEFT's loader. Transformers' own would skip our checks and unfreeze frozen experts."""
+    model, adapter = call["self"], call["adapter_name"] or "default"
+
+    def load(weights: dict[str, Tensor] | None, files: list[str]) -> bool:
+        if not _is_adafuse(model, adapter):
+            return False
+        if weights is None:
+            weights = {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
+        set_peft_model_state_dict(model, {key.removeprefix(KEY_PREFIX): t for key, t in weights.items()}, adapter)
+        return True
+
+    folder = _folder(call["peft_model_id"], (call["adapter_kwargs"] or {}).get("subfolder"))
+    with _all_or_nothing(model, adapter, folder), adapter_weights_loaded_by(model, load):
+        return call()
+
+
+@contextmanager
+def _all_or_nothing(model: nn.Module, adapter: str, folder: str | None) -> Iterator[None]:
+    before = Snapshot(model)
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, ConfigError) or _is_adafuse(model, adapter):
+            before.restore()
+            if folder is not None and isinstance(error, ConfigError | WeightsError | SafetensorError | KeyError):
+                raise _naming(folder, error) from error
+        raise
+
+
+def _is_adafuse(model: nn.Module, adapter: str) -> bool:
+    state = optional_state(model)
+    return state is not None and isinstance(getattr(state.model, "peft_config", {}).get(adapter), AdaFuseConfig)
+
+
+def _folder(source: Any, subfolder: str | None) -> str | None:
+    return None if source is None else os.path.join(source, subfolder) if subfolder else os.fspath(source)
+
+
+def _naming(folder: str | None, error: Exception) -> LoadError:
+    files = [os.path.join(folder or "", name) for name in (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)]
+    config, safetensors, pickled = files
+    weights = pickled if os.path.exists(pickled) and not os.path.exists(safetensors) else safetensors
+    cause = str(error)
+    if isinstance(error, SafetensorError):
+        cause = f"The file is truncated, or isn't in the safetensors format ({error})."
+    elif isinstance(error, KeyError):  # PEFT looks up `modules_to_save` before our checks run
+        cause = f"Some weights are missing: {error}."
+    return LoadError(f"Can't load {config if isinstance(error, ConfigError) else weights}. {cause}")

@@ -1,0 +1,62 @@
+"""Writes an adapter beside its destination and then moves it in, so that a failed save leaves the last one whole."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from torch import nn
+from transformers import PreTrainedModel
+
+from .._compat.transformers import before_upload
+from .._compat.wrapping import Call, wrap_method
+from .card import CARD_NAME, adafuse_configs, write_card
+
+
+def guard_savers() -> None:
+    wrap_method(PeftModel, "save_pretrained", _save)
+    wrap_method(PreTrainedModel, "save_pretrained", _save)
+    wrap_method(PeftModel, "create_or_update_model_card", _update_card)
+    before_upload(_write_hub_card)
+
+
+def _save(call: Call) -> Any:
+    model = call["self"]
+    if not adafuse_configs(model) or not call["is_main_process"] or os.path.isfile(call["save_directory"]):
+        return call()
+    destination = Path(call["save_directory"])
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="_saving-", dir=destination) as scratch:
+        staged = Path(scratch, destination.resolve().name)  # `push_to_hub=True` names the repo after the folder
+        staged.mkdir()
+        if (destination / CARD_NAME).is_file():
+            shutil.copy(destination / CARD_NAME, staged)
+        result = call(save_directory=str(staged))
+        write_card(model, staged, str(destination))
+        _move_files(staged, destination)
+    return result
+
+
+def _move_files(staged: Path, destination: Path) -> None:
+    moves = {file: destination / file.relative_to(staged) for file in staged.rglob("*") if file.is_file()}
+    for file, target in moves.items():
+        target.parent.mkdir(exist_ok=True)
+        with file.open("rb+") as written:
+            os.fsync(written.fileno())
+    for file, target in moves.items():
+        file.replace(target)
+        if target.name == WEIGHTS_NAME:  # loaders would prefer an older save's safetensors
+            target.with_name(SAFETENSORS_WEIGHTS_NAME).unlink(missing_ok=True)
+
+
+def _update_card(call: Call) -> None:
+    call()
+    write_card(call["self"], Path(call["output_dir"]), os.fspath(call["output_dir"]))
+
+
+def _write_hub_card(pushed: Any, folder: str, repo: str, revision: str | None) -> None:
+    if isinstance(pushed, nn.Module):
+        write_card(pushed, Path(folder), repo, revision, on_hub=True)
