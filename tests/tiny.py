@@ -2,7 +2,8 @@
 
 import torch
 from peft import get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from peft_adafuse import AdaFuseConfig
 
@@ -32,11 +33,27 @@ FAMILIES = {
         "shared_expert_intermediate_size": 48,
     },
 }
+_SIGLIP = {**_SIZES, "intermediate_size": 32, "image_size": 16, "patch_size": 8}
+_MAMBA = {"mamba_d_state": 4, "mamba_d_conv": 2, "use_mamba_kernels": False}
+IMAGE_TOKEN = VOCAB  # past the ids that `batch` draws
+
+# Not plain stacks of attention blocks: a hybrid whose first block is recurrent, and a model with a vision tower.
+OTHER_FAMILIES = {
+    "jamba": {**_LLAMA, **_MAMBA, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+    "gemma3": {
+        "text_config": {**_COMMON, **FAMILIES["gemma3_text"], "vocab_size": VOCAB + 8},
+        "vision_config": _SIGLIP,
+        "mm_tokens_per_image": 4,
+        "image_token_index": IMAGE_TOKEN,
+        "boi_token_index": VOCAB + 1,
+        "eoi_token_index": VOCAB + 2,
+    },
+}
 
 
 def base_model(family="llama", dtype=torch.float32, device="cpu", seed=0, **overrides):
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **{**_COMMON, **FAMILIES[family], **overrides})
+    config = AutoConfig.for_model(family, **{**_COMMON, **(FAMILIES | OTHER_FAMILIES)[family], **overrides})
     return AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
 
 
@@ -59,3 +76,36 @@ def distance(actual, expected):
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
     assert actual.shape == expected.shape
     return ((actual - expected).norm() / expected.norm()).item()
+
+
+def word_tokenizer():
+    """`"w7"` is token 7."""
+    words = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(3, VOCAB - 1)), "<unk>"]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+
+def labelled(inputs):
+    """Add labels for each token that follows a real one, so that left padding changes no loss."""
+    mask = inputs["attention_mask"]
+    return {**inputs, "labels": inputs["input_ids"].masked_fill((mask * mask.roll(1, 1)) == 0, -100)}
+
+
+def trainable(model, part="data"):
+    """The trainable weights, or with `"grad"` their gradients, as one vector."""
+    return torch.cat([getattr(p, part).flatten() for p in model.parameters() if p.requires_grad])
+
+
+def fingerprint(model):
+    """Everything about `model` that a refused call must leave as it was."""
+    return {
+        "modules": [
+            (name, id(module), module.training, len(module._forward_hooks), len(module._forward_pre_hooks))
+            for name, module in model.named_modules()
+        ],
+        "attributes": sorted(vars(model)),
+        "adapters": list(getattr(model, "peft_config", ())),
+        "weights": [(name, p.requires_grad, p.double().sum().item()) for name, p in model.named_parameters()],
+    }
