@@ -1,0 +1,92 @@
+// Every instruction that plain C++ can't express. No CUDA header is included, so NVRTC needs no toolkit.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define BY_CONST_REFERENCE __grid_constant__
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+
+#if IS_BF16
+#define ELEMENT_NAME "bf16"
+#else
+#define ELEMENT_NAME "f16"
+#endif
+
+DEVICE char* dynamic_shared() {
+  extern __shared__ uint4 memory[];
+  return reinterpret_cast<char*>(memory);
+}
+
+DEVICE float half_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds two values to the element type, `low` in the low half.
+DEVICE u32 round_pair(float low, float high) {
+  u32 pair;
+  asm("cvt.rn." ELEMENT_NAME "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// sm_80 has no bf16 multiply, so this adds -0.
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("fma.rn." ELEMENT_NAME "x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+  return product;
+}
+
+// c[16x8] += a[16x16] b[16x8]. With g = lane / 4 and t = lane % 4, a lane holds
+//   a0: (g, 2t..2t+1)   a1: (g+8, 2t..)   a2: (g, 2t+8..)   a3: (g+8, 2t+8..)
+//   b0: (2t..2t+1, g)   b1: (2t+8.., g)   c0, c1: (g, 2t..2t+1)   c2, c3: (g+8, 2t..)
+DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME ".f32 "
+               "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Starts a 16-byte copy into shared memory, of zeros unless `valid`.
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+  u32 address = static_cast<u32>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(valid ? 16 : 0)
+               : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// A barrier for a part of the block.
+template <int ID, int COUNT>
+DEVICE void barrier() {
+  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(COUNT) : "memory");
+}
+
+DEVICE int load_acquire(const int* counter) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+DEVICE void increment_release(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// Programmatic dependent launch (sm_90 on). A chained kernel may start while earlier ones still run. Until it has
+// called `await_earlier_kernels` it writes nothing, and reads only what they don't write.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

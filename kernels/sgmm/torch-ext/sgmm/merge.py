@@ -1,0 +1,93 @@
+"""Launches csrc/merge.cu."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import driver
+from .operands import TYPE_NAMES, Layer, address, aligned, ceil_div, is_bf16, structure
+
+_Segment = structure("source target left right ranks", "rank rows columns first_tile", "scale")
+_Args = structure("segments ids weights old_ids old_weights", "count")
+
+THREADS = 256
+TILE_ROWS = 512
+TILE_COLUMNS = 512
+
+
+class SegmentTable:
+    """Describes one merge of many layers, in device memory. It holds their addresses, and keeps them alive.
+
+    Args:
+        layers: Each with a weight and banks. For a weight stored as `[in, out]`, swap `a` and `b`.
+        targets: Where each merged weight goes; the layer's own weight to merge in place.
+        width: The slots of the routes that will be merged.
+        subtract: Whether each merge also takes an earlier route out.
+    """
+
+    def __init__(self, layers: Sequence[Layer], targets: Sequence[Tensor], width: int, subtract: bool) -> None:
+        self.width, self.subtract, self.count = width, subtract, len(layers)
+        self._alive = (layers, targets)
+        banks = [layer.a for layer in layers if layer.a is not None and layer.b is not None]
+        if not layers or len(banks) != len(layers) or any(layer.weight is None for layer in layers):
+            raise ValueError("sgmm_merge takes one or more layers, each with a weight and both banks.")
+        like, experts, max_rank = targets[0], len(banks[0]), max(bank.shape[1] for bank in banks)
+        tile_columns, shared_bytes = _fit((1 + subtract) * width * max_rank, driver.limits(like.device))
+
+        segments = (_Segment * len(layers))()
+        self.tiles = 0
+        for i, (layer, target, a) in enumerate(zip(layers, targets, banks, strict=True)):
+            (rows, columns), rank = target.shape, a.shape[1]
+            segments[i] = _Segment(
+                address(layer.weight, like, [rows, columns]),
+                address(target, like, [rows, columns]),
+                address(layer.b, like, [experts, rank, rows], banks[0].dtype),
+                address(a, like, [experts, rank, columns], banks[0].dtype),
+                address(layer.ranks, like, [experts], torch.int32),
+                *(rank, rows, columns, self.tiles, layer.scale),
+            )
+            self.tiles += ceil_div(rows, TILE_ROWS) * ceil_div(columns, tile_columns)
+        self.segments = torch.frombuffer(bytearray(segments), dtype=torch.uint8).to(like.device)
+        self.kernel = driver.Kernel.of(
+            "merge",
+            "sgmm_merge",
+            THREADS,
+            shared_bytes,
+            IS_BF16=is_bf16(like),
+            BANK=TYPE_NAMES[banks[0].dtype],
+            EXPERTS=experts,
+            RANK=max_rank,
+            WIDTH=width,
+            SUBTRACT=subtract,
+            ALIGNED=aligned([*targets, *(layer.weight for layer in layers)]),
+            TILE_ROWS=TILE_ROWS,
+            TILE_COLUMNS=tile_columns,
+        )
+
+
+def sgmm_merge(table: SegmentTable, route: tuple[Tensor, Tensor], old: tuple[Tensor, Tensor] | None = None) -> None:
+    """In one launch, set every target to its layer's weight plus the experts of `route`, minus those of `old`.
+
+    A route is int32 ids and fp32 weights, `[width]`.
+    """
+    if table.subtract != (old is not None):
+        raise ValueError("`old` goes with a table that was made with `subtract`, and only with that.")
+    like, shape = table.segments, [table.width]
+    args = _Args(like.data_ptr(), count=table.count)
+    args.ids, args.weights = address(route[0], like, shape, torch.int32), address(route[1], like, shape, torch.float32)
+    if old is not None:
+        args.old_ids = address(old[0], like, shape, torch.int32)
+        args.old_weights = address(old[1], like, shape, torch.float32)
+    driver.launch(table.kernel, (table.tiles, 1, 1), args, like.device)
+
+
+def _fit(terms: int, limits: driver.Limits) -> tuple[int, int]:
+    """The widest tile whose columns of all terms fit in shared memory, twice over if possible; and its bytes."""
+    columns = TILE_COLUMNS
+    while (size := ceil_div(terms, 16) * 16 * (2 * columns + 8)) > limits.shared_bytes // 2 and columns > 32:
+        columns //= 2
+    if size > limits.shared_bytes:
+        most = limits.shared_bytes // (2 * columns + 8) // 16 * 16
+        raise ValueError(f"A merge on this GPU can add up {most} ranks in all, and this one needs {terms}.")
+    return columns, size

@@ -1,0 +1,76 @@
+"""The SGMM kernels in PyTorch, with the same arguments. They serve CPUs, and dtypes that the kernels don't take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .masked import add_masked_experts
+
+
+class Operand(NamedTuple):
+    """A linear layer as SGMM sees it: live tensors, never copies.
+
+    Attributes:
+        weight: `[out, in]`; `None` for the experts-only form.
+        a: `[experts, rank, in]`; `None` for a layer without experts.
+        b: `[experts, rank, out]`.
+        ranks: int32 `[experts]`, the part of each expert that isn't zero padding.
+    """
+
+    weight: Tensor | None
+    bias: Tensor | None = None
+    a: Tensor | None = None
+    b: Tensor | None = None
+    ranks: Tensor | None = None
+    scale: float = 1.0
+
+
+class SegmentTable(NamedTuple):
+    layers: Sequence[Operand]
+    targets: Sequence[Tensor]
+    width: int
+    subtract: bool
+
+
+def new_counters(device: torch.device) -> None:
+    """PyTorch's operations need no memory to meet in."""
+
+
+def sgmm_linear(
+    x: Tensor,
+    layers: Sequence[Operand],
+    route: tuple[Tensor, Tensor] | None,
+    counters: None = None,
+    *,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """One layer's `W x + bias + experts(x)` for `x` of `[tokens, in]`, or without a weight, `residual + experts(x)`."""
+    (layer,) = layers
+    y = residual if layer.weight is None else functional.linear(x, layer.weight, layer.bias)
+    assert y is not None
+    if route is None or layer.a is None or layer.b is None:
+        return y
+    ids, weights = route
+    if x.is_cpu and len(x) == 1:  # the route is at hand, so the chosen experts can be read where they lie
+        vector, total = x[0].to(layer.a.dtype), y[0].to(layer.a.dtype)
+        for expert, weight in zip(ids.tolist()[0], weights.tolist()[0], strict=True):
+            if expert >= 0:
+                total = torch.addmv(total, layer.b[expert].T, layer.a[expert].mv(vector), alpha=weight * layer.scale)
+        return total.to(y.dtype).unsqueeze(0)
+    gates = weights.new_zeros(len(x), len(layer.a)).scatter_add(1, ids.long().clamp(min=0), weights)
+    return add_masked_experts(y, x, layer.a, layer.b, gates.unsqueeze(1), layer.scale)
+
+
+def sgmm_merge(table: SegmentTable, route: tuple[Tensor, Tensor], old: tuple[Tensor, Tensor] | None = None) -> None:
+    """Set every target to its layer's weight plus the experts of `route`, minus those of `old`; routes are `[width]`."""
+    ids, weights = route if old is None else (torch.cat([route[0], old[0]]), torch.cat([route[1], -old[1]]))
+    ids = ids.long().clamp(min=0)
+    for layer, target in zip(table.layers, table.targets, strict=True):
+        assert layer.weight is not None and layer.a is not None and layer.b is not None
+        dtype = torch.promote_types(target.dtype, torch.float32)
+        b = layer.b[ids].to(dtype) * (weights.to(dtype) * layer.scale)[:, None, None]
+        with torch.autocast(target.device.type, enabled=False):
+            target.copy_(torch.addmm(layer.weight.to(dtype), b.flatten(0, 1).T, layer.a[ids].flatten(0, 1).to(dtype)))

@@ -1,0 +1,63 @@
+"""Random operands, and what SGMM should make of them, worked out expert by expert in float64."""
+
+import torch
+
+from peft_adafuse.ops.reference import Operand
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+TOLERANCE = {BF16: 6e-3, FP16: 8e-4}  # about three roundings
+
+
+def randn(*shape, dtype, device, std=1.0):
+    return (torch.randn(*shape) * std).to(device, dtype)
+
+
+def random_layer(inputs, outputs, experts, rank, dtype, bank, device, bias=False, ragged=False):
+    """The experts weigh as much as the base. With `ragged`, ranks differ and the padding is NaN."""
+    weight = randn(outputs, inputs, dtype=dtype, device=device, std=inputs**-0.5)
+    offset = randn(outputs, dtype=dtype, device=device) if bias else None
+    if not rank:
+        return Operand(weight, offset)
+    a = randn(experts, rank, inputs, dtype=bank, device=device, std=inputs**-0.5)
+    b = randn(experts, rank, outputs, dtype=bank, device=device, std=rank**-0.5)
+    ranks = None
+    if ragged:
+        ranks = (rank - torch.arange(experts) * 3 % (rank + 1)).to(device, torch.int32)
+        padding = torch.arange(rank, device=device) >= ranks[:, None]
+        a[padding] = b[padding] = torch.nan
+    return Operand(weight, offset, a, b, ranks, 1.5)
+
+
+def random_route(tokens, width, experts, device, holes=False):
+    ids = torch.rand(tokens, experts).argsort(-1)[:, :width].int()
+    weights = torch.rand(tokens, width) + 0.2
+    if holes:
+        unused = torch.rand(tokens, width) < 0.3
+        ids[unused], weights[unused] = -1, 0
+        weights[:, 0] *= -1
+    return ids.contiguous().to(device), weights.to(device)
+
+
+def chosen_experts(layer, ids, weights):
+    """For each used slot: its factor, and its A and B without padding."""
+    for expert, weight in zip(ids.tolist(), weights.tolist(), strict=True):
+        if expert >= 0 and layer.a is not None:
+            rank = layer.a.shape[1] if layer.ranks is None else int(layer.ranks[expert])
+            yield weight * layer.scale, layer.a[expert, :rank].double(), layer.b[expert, :rank].double()
+
+
+def expected_output(layer, x, route):
+    y = x.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias.double())
+    for token in range(len(x)):
+        for factor, a, b in chosen_experts(layer, route[0][token], route[1][token]):
+            y[token] += factor * (b.T @ (a @ x[token].double()))
+    return y
+
+
+def expected_weight(layer, route):
+    return layer.weight.double() + sum(factor * b.T @ a for factor, a, b in chosen_experts(layer, *route))
+
+
+def rms_norm(x, gain, eps):
+    x = x.double()
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * gain.double()

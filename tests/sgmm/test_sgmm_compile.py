@@ -1,0 +1,96 @@
+"""NVRTC needs no GPU, so every kernel is compiled here for every supported architecture."""
+
+import concurrent.futures
+
+import pytest
+import torch
+from sgmm_cases import BF16, FP16, FP32
+
+from peft_adafuse.ops.reference import Operand
+
+# Multiprocessors, and the most shared memory of a block: A100, A10, L4, H100 and RTX 5090.
+CARDS = {(8, 0): (108, 166912), (8, 6): (72, 101376), (8, 9): (58, 101376), (9, 0): (132, 232448), (12, 0): (170, 101376)}
+
+
+@pytest.fixture
+def nvrtc(tmp_path, monkeypatch):
+    monkeypatch.setenv("ADAFUSE_KERNEL_CACHE", str(tmp_path / "cache"))
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    nvrtc.nvrtcVersion()
+    return nvrtc
+
+
+def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096, inner=11008):
+    """What a fused step, an experts-only layer and both merges would launch."""
+    kernels = []
+    monkeypatch.setattr(sgmm.driver, "limits", lambda device: sgmm.driver.Limits(capability, *CARDS[capability]))
+    monkeypatch.setattr(sgmm.driver, "launch", lambda kernel, *args: kernels.append(kernel))
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    def layer(inputs, outputs):
+        return Operand(empty(outputs, inputs), None, empty(8, 16, inputs, dtype=FP32), empty(8, 16, outputs, dtype=FP32))
+
+    x, counters = empty(tokens, hidden), sgmm.new_counters("cpu")
+    route, rows = (empty(tokens, 2, dtype=torch.int32), empty(tokens, 2, dtype=FP32)), empty(tokens, dtype=torch.bool)
+    square, wide = layer(hidden, hidden), layer(hidden, inner)
+    sgmm.sgmm_linear(x, [wide, wide], route, counters, norm=(empty(hidden), 1e-6), glu=True)
+    sgmm.sgmm_linear(x, [square], route, counters, residual=x)
+    if tokens == 1:
+        sgmm.sgmm_linear(x, [square._replace(weight=None)], route, counters, residual=x)
+        sgmm.route(x, empty(8, hidden, dtype=FP32), empty(8, dtype=FP32), 2, 1e-6, rows, route)
+        one = (route[0][0], route[1][0])
+        sgmm.sgmm_merge(sgmm.SegmentTable([square], [square.weight], 2, dtype == BF16), one, one if dtype == BF16 else None)
+        cache, position = (empty(1, 8, 64, 128),) * 2, empty(1, dtype=torch.long)
+        arguments = (empty(1, 48 * 128), cache, empty(1, 64, dtype=torch.bool), position[0], position, counters)
+        sgmm.attend(*arguments, rotary=(empty(64, dtype=FP32), 1.0), scale=1.0)
+    return kernels
+
+
+@pytest.mark.parametrize("capability", CARDS, ids="sm_{0[0]}{0[1]}".format)
+def test_every_kernel_compiles_and_fits(sgmm, nvrtc, monkeypatch, capability):
+    kernels = kernels_of_a_model(sgmm, monkeypatch, capability, 1, BF16)
+    kernels += kernels_of_a_model(sgmm, monkeypatch, capability, 1, FP16, hidden=67, inner=37)
+    kernels += kernels_of_a_model(sgmm, monkeypatch, capability, 64, BF16)
+    assert {kernel.source for kernel in kernels} == {path.stem for path in sgmm.compiler.SOURCES.glob("*.cu")}
+    for kernel in kernels:
+        assert kernel.shared_bytes <= CARDS[capability][1]
+        assert sgmm.compiler.compile_kernel(kernel.source, kernel.macros, capability).startswith(b"\x7fELF")
+
+
+def compile_router(sgmm):
+    macros = {"IS_BF16": 1, "IN": 64, "EXPERTS": 2, "TOP_K": 1, "ALIGNED": 1, "THREADS": 64}
+    return sgmm.compiler.compile_kernel("route", tuple(macros.items()), (8, 0))
+
+
+def test_the_cache_is_used_after_it_has_moved(sgmm, nvrtc, tmp_path, monkeypatch):
+    cubin = compile_router(sgmm)
+    monkeypatch.setenv("ADAFUSE_KERNEL_CACHE", str((tmp_path / "cache").rename(tmp_path / "moved")))
+    monkeypatch.delattr(sgmm.compiler, "_run_nvrtc")
+    assert compile_router(sgmm) == cubin
+
+
+@pytest.mark.parametrize("damage", [lambda entry: entry[:100], lambda entry: b"", lambda entry: entry[:-1] + b"?"])
+def test_a_corrupt_entry_is_replaced(sgmm, nvrtc, tmp_path, damage):
+    cubin = compile_router(sgmm)
+    (path,) = (tmp_path / "cache").iterdir()
+    entry = path.read_bytes()
+    path.write_bytes(damage(entry))
+    assert compile_router(sgmm) == cubin and path.read_bytes() == entry
+
+
+def test_concurrent_writers_leave_one_whole_entry(sgmm, nvrtc, tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        (cubin,) = set(pool.map(compile_router, [sgmm] * 8))
+    (path,) = (tmp_path / "cache").iterdir()
+    assert path.read_bytes().endswith(cubin)
+
+
+def test_a_home_that_cannot_be_written_warns_and_works(sgmm, nvrtc, tmp_path, monkeypatch):
+    (tmp_path / "home").write_text("a file, since permissions don't stop root")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ("ADAFUSE_KERNEL_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.warns(UserWarning, match="ADAFUSE_KERNEL_CACHE"):
+        assert compile_router(sgmm).startswith(b"\x7fELF")

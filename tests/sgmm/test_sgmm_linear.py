@@ -1,0 +1,134 @@
+import dataclasses
+
+import pytest
+import torch
+from sgmm_cases import BF16, FP16, FP32, TOLERANCE, expected_output, randn, random_layer, random_route, rms_norm
+from tiny import distance
+
+from peft_adafuse.ops import reference
+
+
+@dataclasses.dataclass
+class Case:
+    tokens: int
+    inputs: int
+    outputs: tuple
+    ranks: tuple = (16, 16, 16)
+    experts: int = 8
+    width: int = 2
+    dtype: torch.dtype = BF16
+    bank: torch.dtype = FP32
+    options: str = ""
+
+    def __str__(self):
+        return f"{self.tokens}x{self.inputs}x{self.outputs}-{self.options}".replace(" ", "")
+
+    def run(self, sgmm, device):
+        """The kernel's output, a function that computes it again, and the float64 answer."""
+        flags = self.options.split()
+        layers = [
+            random_layer(
+                self.inputs, out, self.experts, rank, self.dtype, self.bank, device, "bias" in flags, "ragged" in flags
+            )
+            for out, rank in zip(self.outputs, self.ranks, strict=False)
+        ]
+        x = randn(self.tokens, self.inputs, dtype=self.dtype, device=device, std=3 if "norm" in flags else 1)
+        route = random_route(self.tokens, self.width, self.experts, device, "holes" in flags)
+        if "same" in flags:
+            route = tuple(part[:1].repeat(self.tokens, 1) for part in route)
+        options = {"glu": "glu" in flags}
+        if "norm" in flags:
+            options["norm"] = (1 + randn(self.inputs, dtype=self.dtype, device=device, std=0.3), 0.5)
+        normed = rms_norm(x, *options["norm"]) if "norm" in flags else x
+        parts = [expected_output(layer, normed, route) for layer in layers]
+        expected = torch.nn.functional.silu(parts[0]) * parts[1] if "glu" in flags else torch.cat(parts, -1)
+        if "residual" in flags:
+            options["residual"] = randn(*expected.shape, dtype=self.dtype, device=device)
+            expected += options["residual"]
+        counters = sgmm.new_counters(device)
+
+        def launch():
+            y = sgmm.sgmm_linear(x, layers, route, counters, **options)
+            assert not counters.any()
+            return y
+
+        return launch(), launch, expected
+
+
+SMALL = [
+    Case(1, 2560, (48,)),
+    Case(1, 1, (1,), ranks=(1,), experts=1, width=1),
+    Case(1, 67, (37,), ranks=(5,), dtype=FP16, bank=FP16, options="bias residual"),
+    Case(2, 136, (40, 24, 19), ranks=(4, 0, 33), bank=BF16, options="norm bias ragged"),
+    Case(3, 1100, (21, 21), ranks=(3, 8), experts=3, options="norm glu bias"),
+    Case(7, 264, (40,), experts=40, width=5, options="holes ragged residual"),
+    Case(13, 1032, (40, 40), ranks=(4, 4), dtype=FP16, options="norm glu holes"),
+    Case(30, 328, (70, 40, 40), ranks=(3, 3, 3), options="norm same"),
+    Case(70, 776, (33,), ranks=(2,), experts=4, options="residual holes"),
+    Case(5, 72, (50,), ranks=(0,), options="norm"),
+]
+LARGE = [
+    *(Case(tokens, 4096, (4096, 1024, 1024), options="norm") for tokens in (1, 4, 16, 64)),
+    *(Case(tokens, 4096, (11008, 11008), bank=BF16, options="norm glu") for tokens in (1, 8, 32)),
+    *(Case(tokens, 11008, (4096,), dtype=FP16, options="residual") for tokens in (1, 50)),
+    Case(1, 4099, (4097,), ranks=(300,), options="bias ragged"),
+    Case(33, 2048, (8200,), ranks=(64,), experts=256, width=1, bank=BF16, options="ragged"),
+]
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_matches_float64_on_odd_shapes(sgmm, device, case):
+    y, again, expected = case.run(sgmm, device)
+    assert distance(y, expected) < TOLERANCE[case.dtype]
+    assert torch.equal(again(), y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LARGE, ids=str)
+def test_matches_float64_on_real_shapes_with_the_same_bits_every_time(sgmm, case):
+    y, again, expected = case.run(sgmm, torch.device("cuda", 0))
+    assert distance(y, expected) < TOLERANCE[case.dtype]
+    assert all(torch.equal(again(), y) for _ in range(20))
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_experts_only_form_adds_to_an_existing_output(sgmm, device, tokens):
+    layer = random_layer(200, 75, 4, 6, BF16, FP32, device)
+    x, route = randn(tokens, 200, dtype=BF16, device=device), random_route(tokens, 2, 4, device)
+    base = x @ layer.weight.T
+    y = sgmm.sgmm_linear(x, [layer._replace(weight=None)], route, sgmm.new_counters(device), residual=base)
+    assert distance(y, expected_output(layer, x, route)) < TOLERANCE[BF16]
+
+
+@pytest.mark.gpu
+def test_a_block_that_stops_waiting_computes_the_same_bits(sgmm, monkeypatch):
+    y, again, _ = Case(4, 1024, (512, 256), options="norm").run(sgmm, torch.device("cuda", 0))
+    choose = sgmm.tiling.choose_tiling
+    monkeypatch.setattr(sgmm.tiling, "choose_tiling", lambda *args: dataclasses.replace(choose(*args), patience=0))
+    monkeypatch.setattr(sgmm.linear, "_specialise", sgmm.linear._specialise.__wrapped__)
+    assert torch.equal(again(), y)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_reference_matches_float64(tokens):
+    layer = random_layer(33, 21, 6, 5, FP32, FP32, "cpu", bias=True)
+    x, route = torch.randn(tokens, 33), random_route(tokens, 4, 6, "cpu", holes=True)
+    expected = expected_output(layer, x, route)
+    assert distance(reference.sgmm_linear(x, [layer], route), expected) < 1e-6
+    base = x @ layer.weight.T + layer.bias
+    assert distance(reference.sgmm_linear(x, [layer._replace(weight=None)], route, residual=base), expected) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda layer: layer._replace(weight=layer.weight.T.contiguous().T),
+        lambda layer: layer._replace(weight=layer.weight.half()),
+        lambda layer: layer._replace(b=layer.b[..., :8].contiguous()),
+        lambda layer: layer._replace(b=None),
+    ],
+)
+def test_operands_that_would_be_misread_are_refused(sgmm, spoil):
+    layer = spoil(random_layer(16, 16, 2, 2, BF16, FP32, "cpu"))
+    with pytest.raises(ValueError, match=r"Expected a contiguous|both banks"):
+        sgmm.sgmm_linear(torch.ones(1, 16, dtype=BF16), [layer], random_route(1, 1, 2, "cpu"), sgmm.new_counters("cpu"))
