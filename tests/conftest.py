@@ -1,7 +1,13 @@
+import contextlib
 import os
+import types
 
+import emulator
 import pytest
 import torch
+
+from peft_adafuse.decoding import graph, pool
+from peft_adafuse.ops import loader
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -18,3 +24,38 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def sgmm():
+    """The kernel package."""
+    return loader.load_package()
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, sgmm, monkeypatch):
+    """Where the CUDA kernels run: on the GPU, or in the emulator on CPU tensors."""
+    if request.param == "cuda":
+        return torch.device("cuda", 0)
+    emulator.install(sgmm, monkeypatch)
+    monkeypatch.setattr(loader, "may_have_kernels", lambda device: True)
+    monkeypatch.setattr(loader, "kernels_for", lambda device: sgmm)
+    pretend_graphs(monkeypatch)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
+def graph_device(request, monkeypatch):
+    """Where steps are captured: on the GPU, or on the CPU with PyTorch's operations and no real graph."""
+    if request.param == "cuda":
+        return torch.device("cuda", 0)
+    pretend_graphs(monkeypatch)
+    return torch.device("cpu")
+
+
+def pretend_graphs(monkeypatch):
+    """Take the graph's path on the CPU, where a replay just runs the step again."""
+    monkeypatch.setattr(graph, "available", lambda device: True)
+    monkeypatch.setattr(graph, "capture", lambda work, device, retired: types.SimpleNamespace(replay=work))
+    monkeypatch.setattr(graph, "capture_stream", contextlib.nullcontext)
+    monkeypatch.setattr(pool, "memory_budget", lambda device: 1 << 30)

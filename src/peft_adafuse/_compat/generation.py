@@ -1,0 +1,132 @@
+"""The private parts of Transformers' `generate` that our decoding loop stands on."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import GenerationMixin
+from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerateDecoderOnlyOutput, GenerationMode
+
+_INPUT_NAMES = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE = "cache" if "cache" in _INPUT_NAMES else "past_key_values"
+"""The keyword for a cache. It was renamed between Transformers 5.17 and 5.27."""
+
+_LIBRARIES = ("peft_adafuse", "transformers", "peft", "accelerate", "trl", "kernels", "liger_kernel")
+
+
+class _Diversion(threading.local):
+    model: Any = None
+    handler: Callable[..., Any] | None = None
+
+
+_diversion = _Diversion()
+
+
+@contextlib.contextmanager
+def diverted(model: Any, handler: Callable[..., Any]) -> Iterator[None]:
+    """Have this thread's `model.generate` call `handler(stock_loop, input_ids, **arguments)` once it is set up.
+
+    `custom_generate=` is the public way to do this, but it drops the streamer, the tokenizer and the assistant.
+    """
+    previous = _diversion.model, _diversion.handler
+    _diversion.model, _diversion.handler = model, handler
+    try:
+        yield
+    finally:
+        _diversion.model, _diversion.handler = previous
+
+
+def _make_divertible(name: str) -> None:
+    stock = getattr(GenerationMixin, name)
+
+    @functools.wraps(stock)
+    def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _diversion.handler is None or _diversion.model is not self:
+            return stock(self, *args, **kwargs)
+        return _diversion.handler(functools.partial(stock, self), *args, **kwargs)
+
+    setattr(GenerationMixin, name, loop)
+
+
+for _name in {name for name in GENERATION_MODES_MAPPING.values() if hasattr(GenerationMixin, name)}:
+    _make_divertible(_name)
+
+
+def has_own_sampling_loop(model: Any) -> bool:
+    return type(model)._sample is not GenerationMixin._sample
+
+
+def unserved_mode(generation_config: Any, assistant: Any) -> str | None:
+    """The name of the decoding method, unless it is greedy search or sampling."""
+    mode = generation_config.get_generation_mode(assistant)
+    if generation_config.is_assistant:
+        mode = GenerationMode.ASSISTED_GENERATION
+    return None if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) else mode.value.replace("_", " ")
+
+
+def pad_token(generation_config: Any) -> Tensor:
+    return generation_config._pad_token_tensor
+
+
+def prefill(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def next_inputs(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)
+
+
+def advance(model: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Extend the mask and the positions by one token."""
+    return model._update_model_kwargs_for_generation({}, model_kwargs)
+
+
+def decoding_mode(model: Any) -> contextlib.AbstractContextManager:
+    """Transformers 5.17 gives a mixture-of-experts base another implementation while it decodes."""
+    return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
+
+
+def result(sequences: Tensor, scores: Any, logits: Any, cache: Any) -> Any:
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{CACHE: cache})
+
+
+def is_callers_cache(cache: Any) -> bool:
+    return getattr(cache, "_is_user_defined", False)
+
+
+def takes_static_cache(model: Any) -> bool:
+    return model._can_compile_fullgraph
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def peft_switches(module: nn.Module) -> tuple[Any, ...]:
+    """What `set_adapter` and `disable_adapter` change on any PEFT layer."""
+    attributes = vars(module)
+    return attributes.get("_disable_adapters"), str(attributes.get("_active_adapter"))
+
+
+def is_library_code(function: Any) -> bool:
+    """Whether a hook or a replaced `forward` was left by a library that we know to keep no per-token state in it."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return (getattr(function, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    hook = vars(module).get("_hf_hook")
+    return hook is not None and any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook]))
+
+
+def replaced_forward(module: nn.Module) -> Any:
+    """The `forward` set on this instance, if any, looking through Accelerate's wrappers."""
+    attributes = vars(module)
+    wrapped = attributes.get("_old_forward") if "_hf_hook" in attributes else attributes.get("_original_forward")
+    forward = wrapped or attributes.get("forward")
+    return None if getattr(forward, "__func__", None) is type(module).forward else forward

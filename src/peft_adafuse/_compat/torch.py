@@ -1,0 +1,98 @@
+"""PyTorch's private names, and the difference between its versions' CUDA graphs."""
+
+import contextlib
+import importlib.util
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+
+def forward_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    """Like `parameters(recurse=False)` and `buffers(recurse=False)`, which are several times slower."""
+    return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+class Graph(Protocol):
+    def replay(self) -> None: ...
+
+    def pool(self) -> Any:
+        """The private memory pool that holds the graph's tensors."""
+
+
+def capture(work: Callable[[], None], device: torch.device, retired: Graph | None = None) -> Graph:
+    """Record the kernels that `work` launches on the current stream.
+
+    Before 2.13, `torch.cuda.CUDAGraph` marks the device's random generator as capturing. Every other thread that draws
+    a number meanwhile fails, and after a failed capture all do, for good. So there we ask the driver ourselves.
+
+    Args:
+        retired: A graph that won't run again. Its pool is reused, as PyTorch frees one only when memory runs out.
+    """
+    pool = torch.cuda.graph_pool_handle() if retired is None else retired.pool()
+    if torch.__version__ < "2.13" and torch.version.cuda and importlib.util.find_spec("cuda"):
+        return _DriverGraph(work, device, pool)
+    return _capture_with_torch(work, device, pool)
+
+
+def _capture_with_torch(work: Callable[[], None], device: torch.device, pool: Any) -> Graph:
+    graph = torch.cuda.CUDAGraph()
+    try:
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        work()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):
+            graph.capture_end()
+        with contextlib.suppress(RuntimeError):  # `capture_end` skips this when the capture was invalid
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+        raise
+    graph.capture_end()
+    return graph
+
+
+class _DriverGraph:
+    """A CUDA graph whose tensors live in a private pool of PyTorch's allocator, as those of its own graphs do."""
+
+    def __init__(self, work: Callable[[], None], device: torch.device, pool: Any) -> None:
+        from cuda.bindings import driver
+
+        self.device, self._pool = device, pool
+        stream = torch.cuda.current_stream(device).cuda_stream
+        torch._C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+        weakref.finalize(self, torch._C._cuda_releasePool, device.index, pool).atexit = False
+        try:
+            _checked(*driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            work()
+        finally:
+            status, graph = driver.cuStreamEndCapture(stream)
+            torch._C._cuda_endAllocateToPool(device.index, pool)
+            if not int(status):
+                weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        _checked(status)
+        self.executable = _checked(*driver.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self.executable).atexit = False
+
+    def pool(self) -> Any:
+        return self._pool
+
+    def replay(self) -> None:
+        from cuda.bindings import driver
+
+        with torch.cuda.device(self.device):
+            _checked(*driver.cuGraphLaunch(self.executable, torch.cuda.current_stream().cuda_stream))
+
+
+def _checked(status: Any, value: Any = None) -> Any:
+    if int(status):
+        raise RuntimeError(f"CUDA reported {status!r}")
+    return value

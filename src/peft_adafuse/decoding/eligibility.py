@@ -1,0 +1,101 @@
+"""Which calls our loop, the merges and a CUDA graph can serve. Each `why_...` gives a reason against, or `None`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.pytorch_utils import Conv1D
+
+from .._compat import generation
+from .._compat.torch import forward_hooks, has_global_hooks, own_tensors
+from . import graph
+from .call import Call
+
+_GRAPH_INPUTS = {"input_ids", "attention_mask", "position_ids", generation.CACHE, "use_cache", "logits_to_keep"}
+
+
+def why_stock_loop(call: Call, input_ids: Tensor, arguments: dict[str, Any]) -> str | None:
+    config, cache = arguments["generation_config"], arguments.get(generation.CACHE)
+    if call.strategy == "off":
+        return 'the call asked for `adafuse_strategy="off"`'
+    if mode := generation.unserved_mode(config, arguments.get("assistant_model")):
+        return f"it uses {mode}"
+    if arguments.get("synced_gpus"):
+        return "it uses `synced_gpus`"
+    for option in ("output_attentions", "output_hidden_states"):
+        if getattr(config, option):
+            return f"it uses `{option}`"
+    if cache is None or not config.use_cache:
+        return "it uses no key-value cache"
+    if type(cache) is not DynamicCache or cache.offloading:
+        return f"it uses {'an offloaded' if getattr(cache, 'offloading', False) else 'a'} {type(cache).__name__}"
+    for layer in cache.layers:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            return f"its cache has a {type(layer).__name__}"
+    return _why_model_needs_stock_loop(call.state.model)
+
+
+def _why_model_needs_stock_loop(model: nn.Module) -> str | None:
+    if has_global_hooks():
+        return "a global forward hook is registered"
+    devices = set()
+    for name, module in model.named_modules():
+        name = name or type(model).__name__
+        tensors = own_tensors(module)
+        sharded = hasattr(type(module), "reshard") or type(module).__name__ == "FullyShardedDataParallel"
+        if sharded or any(hasattr(tensor, "device_mesh") or hasattr(tensor, "ds_id") for tensor in tensors):
+            return f"the weights of `{name}` are sharded"
+        if generation.is_offloaded(module):
+            return f"the weights of `{name}` are offloaded"
+        if not all(map(generation.is_library_code, forward_hooks(module))):
+            return f"`{name}` has a forward hook, which a CUDA graph would skip"
+        if (forward := generation.replaced_forward(module)) is not None and not generation.is_library_code(forward):
+            return f"`{name}` has had its `forward` replaced"
+        devices.update(tensor.device for tensor in tensors if isinstance(tensor, nn.Parameter))
+    return "the model is spread over several devices" if len(devices) > 1 else None
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether `module` is a product with an ordinary weight, which a kernel can do in its place."""
+    if type(module) not in (nn.Linear, Conv1D) or generation.replaced_forward(module) is not None:
+        return False
+    weight = module.weight
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() >= 2
+
+
+def check_mergeable(call: Call) -> None:
+    refusal = f'`adafuse_strategy="{call.strategy}"`'
+    if len(set(call.choice.mixes)) > 1:
+        raise ValueError(f'{refusal} needs one route for the whole batch, but `experts` differs by row. Use "gather".')
+    for layer in call.state.layers:
+        if call.adapter in layer.scaling and not is_plain_linear(layer.base_layer):
+            kinds = f"{type(layer.base_layer).__name__} with a {type(layer.weight).__name__}"
+            raise ValueError(f'{refusal} can\'t merge into a quantized or sharded base layer ({kinds}). Use "auto".')
+
+
+def why_no_graph(model: Any, inputs: dict[str, Any], device: torch.device) -> str | None:
+    """`inputs` are those that the stock loop would give the model for the first decoding step."""
+    if not graph.available(device):
+        return f"CUDA graphs and kernels don't run on {device.type}"
+    if extra := sorted(k for k, v in inputs.items() if k not in _GRAPH_INPUTS and v is not None and v is not False):
+        return f"each step takes `{extra[0]}`"
+    mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+    if any(part is not None and not (isinstance(part, Tensor) and part.ndim == 2) for part in (mask, positions)):
+        return "its mask or positions aren't two-dimensional"
+    layers = inputs[generation.CACHE].layers
+    if not layers or len({layer.get_seq_length() for layer in layers}) > 1 or not layers[0].get_seq_length():
+        return "its layers don't all cache every token"
+    rotary = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
+    if "'dynamic'" in rotary or "'longrope'" in rotary:
+        return "its rotary embedding changes with the length"
+    return None
+
+
+def why_no_generic_graph(model: Any) -> str | None:
+    if not generation.takes_static_cache(model):
+        return f"{type(model).__name__} doesn't support a static cache"
+    if (attention := generation.attention_implementation(model.config.get_text_config())) not in ("sdpa", "eager"):
+        return f'`attn_implementation="{attention}"` can\'t be captured with a padded cache'
+    return None

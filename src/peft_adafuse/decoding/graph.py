@@ -1,0 +1,67 @@
+"""Captures a step in a CUDA graph without disturbing other threads."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .._compat.torch import Graph, capture
+
+__all__ = ["DeviceConstants", "Graph", "available", "capture", "capture_stream"]
+
+_one_at_a_time = threading.RLock()
+
+
+def available(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@contextmanager
+def capture_stream(device: torch.device) -> Iterator[None]:
+    """Switch to the stream that graphs are captured on. Run a step here once first: libraries set up per stream."""
+    with _one_at_a_time, torch.cuda.device(device):
+        stream, callers = _stream(device), torch.cuda.current_stream()
+        stream.wait_stream(callers)
+        try:
+            with torch.cuda.stream(stream):
+                yield
+        finally:
+            callers.wait_stream(stream)
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # PyTorch deals out ordinary streams in turn, to other threads too
+
+
+class DeviceConstants(TorchFunctionMode):
+    """Keeps on the device the small constants that a model sends there on every step, which a graph can't do.
+
+    Falcon indexes with a list, and Transformers 5.17 builds eager attention's mask with `torch.tensor(0.0)`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: dict[str, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor and len(args) == 1 and isinstance(args[0], int | float):
+            return self._constant(args[0], **kwargs or {}).clone()
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple):
+            send: Callable[[Any], Any] = functools.partial(self._constant, device=args[0].device)
+            args = (args[0], tuple(send(part) if _is_int_list(part) else part for part in args[1]))
+        return func(*args, **kwargs or {})
+
+    def _constant(self, data: Any, **options: Any) -> Tensor:
+        if (key := repr((data, options))) not in self._known:
+            self._known[key] = torch.tensor(data, **options)
+        return self._known[key]
+
+
+def _is_int_list(index: Any) -> bool:
+    return isinstance(index, list) and bool(index) and all(type(item) is int for item in index)

@@ -1,0 +1,105 @@
+"""The ways to run a call's steps, fastest first."""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from .._compat import generation
+from ..ops import loader, reference
+from .call import Call
+from .eligibility import why_no_generic_graph, why_no_graph
+from .gather import HALF_TYPES, Gather
+from .merges import Merge, MergeInPlace
+from .pool import SessionPool
+from .recognise import why_not_fused
+
+MAX_KERNEL_ROWS = 256
+"""`sgmm_linear` reads the weights once for every 64 rows. Past this, `"auto"` prefers one PyTorch product."""
+
+
+class Path(NamedTuple):
+    ops: ModuleType
+    graph: bool
+    fused: bool = False
+
+
+class Plan:
+    """
+    Attributes:
+        paths: To try in order; the last needs no graph.
+        reasons: Why faster ones are missing.
+        engine_key: What, besides the model, decides the engine's tensors and launches.
+    """
+
+    def __init__(self, call: Call, pool: SessionPool, inputs: dict[str, Any], config: Any) -> None:
+        self.call, model, replay = call, call.state.model, call.state.channel.replay
+        keys = inputs[generation.CACHE].layers[0].keys
+        self.rows, self.device = len(inputs["input_ids"]), model.device
+        self.choice = call.choice.spread_over(self.rows)
+        self.replayed = replay is not None and call.adapter is not None
+        self.reasons: list[str] = []
+
+        top_k = 1 if call.adapter is None else call.state.config(call.adapter).top_k
+        widest = max(self.choice.width, replay.ids.shape[-1] if replay is not None else 0)
+        self.width = top_k if widest <= top_k else 1 << (widest - 1).bit_length()  # few widths, so few kernels
+        self.engine_class = self._engine_class()
+        changing = self.engine_class is not Gather and self.choice.needs_router
+        if changing and self.rows > 1:
+            raise ValueError(
+                f'`adafuse_strategy="{call.strategy}"` needs one route for the whole batch, but the router would '
+                f'choose for each of {self.rows} rows. Pin `experts=`, or use "gather".'
+            )
+        self.engine_key = (call.adapter, self.engine_class, changing, self.width)
+        compiles = config.compile_config is not None and not config.disable_compile and not call.merges
+        self.compile_options = config.compile_config.to_dict() if compiles else None
+
+        kind = self.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
+        no_graph = why_no_graph(model, inputs, self.device)
+        ops = self._choose_ops(pool, dtype)
+        self.paths: list[Path] = []
+        if self._allows(no_graph):
+            same_dtype = keys.dtype == dtype
+            if ops is not reference and self._allows(
+                why_not_fused(model, call.adapter, dtype) if same_dtype else f"its cache is in {keys.dtype}"
+            ):
+                self.paths.append(Path(ops, graph=True, fused=True))
+            if not (no_generic := why_no_generic_graph(model)):
+                self.paths.append(Path(ops, graph=True))
+                if call.strategy == "auto" and ops is not reference:
+                    self.paths.append(Path(reference, graph=True))
+            elif not self.paths:
+                self.reasons.append(no_generic)
+        # Launched from Python one by one, our kernels gain nothing over PyTorch's.
+        self.paths.append(Path(reference if call.strategy == "auto" else ops, graph=False))
+
+    def new_engine(self, path: Path) -> Gather:
+        return self.engine_class(self.call.state, self.call.adapter, path.ops, self.rows, self.width, self.device)
+
+    def _allows(self, objection: str | None) -> bool:
+        if objection:
+            self.reasons.append(objection)
+        return not objection
+
+    def _engine_class(self) -> type[Gather]:
+        if not self.call.merges or not self._allows("adapters are disabled" if self.call.adapter is None else None):
+            return Gather
+        return Merge if self.call.strategy == "merge" else MergeInPlace
+
+    def _choose_ops(self, pool: SessionPool, dtype: torch.dtype) -> ModuleType:
+        auto = self.call.strategy == "auto"
+        if not loader.may_have_kernels(self.device):
+            return reference
+        if dtype not in HALF_TYPES:
+            self.reasons.append(f"the kernels take bf16 and fp16, and the model computes in {dtype}")
+        elif auto and self.rows > MAX_KERNEL_ROWS:
+            self.reasons.append(f"the batch has more than {MAX_KERNEL_ROWS} rows")
+        elif not isinstance(found := loader.kernels_for(self.device), str):
+            return found
+        elif auto:
+            self.reasons.append(found)
+            pool.warn_once(found)
+        else:
+            raise RuntimeError(f'`adafuse_strategy="{self.call.strategy}"` can\'t run: {found}. Use "auto".')
+        return reference
