@@ -57,6 +57,10 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             picks the next from those it knows, and all must pick the same.
     """
 
+    _disable_adapters: bool
+    set_adapter: Callable[..., None]
+    delete_adapter: Callable[[str], None]
+
     adapter_layer_names = ("adafuse_A", "adafuse_B", "adafuse_router")
     other_param_names = ("adafuse_dropout", "scaling", "ranks", "early", "adapters")
 

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from ._compat.peft import tie_modules_to_save
 from .config import AdaFuseConfig
@@ -12,6 +13,7 @@ from .decoding.hook import install_generate, remove_generate
 from .hooks.state import ATTRIBUTE, NO_ADAPTER_NAMES, State, find_state
 from .layer import NO_MERGE, AdaFuseLinear
 from .saving.checks import check_weights
+from .saving.keys import own_keys, plain
 from .saving.snapshot import Snapshot
 from .targets import find_blocks, plan
 from .tensor_parallel import copy_from_first_rank
@@ -67,7 +69,7 @@ class AdaFuseModel(BaseTuner):
         if not isinstance(target, AdaFuseLinear):
             state = find_state(self.model)
             target = AdaFuseLinear(target, state.channel).train(target.training)
-            target._disable_adapters = bool(state.layers) and state.layers[0].disable_adapters
+            target._disable_adapters = bool(state.layers) and state.layers[0]._disable_adapters
             state.layers.append(target)
             setattr(parent, target_name, target)
         target.update_layer(adapter_name, peft_config, current_key)
@@ -85,7 +87,15 @@ class AdaFuseModel(BaseTuner):
         cls, model: nn.Module, config: AdaFuseConfig, adapter_name: str, state_dict: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         check_weights(find_state(model).model, adapter_name, state_dict)
-        return super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
+        own = own_keys(model.state_dict(), adapter_name)
+        return {own.get(plain(key), key): tensor for key, tensor in state_dict.items()}
+
+    @classmethod
+    def _get_adapter_state_dict(
+        cls, model: nn.Module, config: AdaFuseConfig, adapter_name: str, state_dict: dict[str, Tensor], **unused: Any
+    ) -> dict[str, Tensor]:
+        weights = {key: state_dict[key] for key in own_keys(state_dict, adapter_name).values()}
+        return {key: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for key, tensor in weights.items()}
 
     def unload(self) -> nn.Module:
         """Return the base model, without experts, router or hooks."""

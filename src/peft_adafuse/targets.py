@@ -39,8 +39,7 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
 
 def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
     """A copy of `config` that names every module with experts, and the router's. A saved config already does."""
-    config = copy.deepcopy(config)
-    config.__post_init__()
+    config.__post_init__()  # it may have been edited since it was made
     prefix, _ = find_blocks(model)
     linears = _linears(model, prefix)
     if config.expert_ranks is not None:
@@ -49,6 +48,7 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
                 raise ConfigError(f"The adapter is for another base model: this one has no linear layer `{name}`.")
         return config
 
+    config = copy.deepcopy(config)
     inputs = trace(model, linears, f"{prefix}.0.")
     unfit = {name: reason for name in linears if (reason := _why_unfit(model, name, inputs.get(name, [])))}
     usable = [name for name in inputs if name not in unfit]

@@ -38,7 +38,7 @@ def trace(model: Any, linears: dict[str, nn.Module], first_block: str) -> dict[s
     tokens = torch.tensor(_PROBE, device="cpu" if device.type == "meta" else device)
     handles = [module.register_forward_hook(note) for module in names]
     modes = {module: module.training for module in model.modules()}
-    adapted = {layer: layer.disable_adapters for layer in names if isinstance(layer, AdaFuseLinear)}
+    adapted = {layer: layer._disable_adapters for layer in names if isinstance(layer, AdaFuseLinear)}
     try:
         model.eval()
         for module in names:  # in eval mode, bitsandbytes repacks 4-bit CPU weights into a form that can't train

@@ -1,5 +1,6 @@
 """Transformers' private names outside of generation."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,7 +42,8 @@ def adapter_weights_loaded_by(
     def offer(*, state_dict: Any, checkpoint_files: list[str], **others: Any) -> Any:
         if not load(state_dict, checkpoint_files):
             return stock(state_dict=state_dict, checkpoint_files=checkpoint_files, **others)
-        report, index = stock(state_dict={}, checkpoint_files=[], **{**others, "expected_keys": []})
+        others["load_config"] = dataclasses.replace(others["load_config"], device_map=None)
+        report, index = stock(state_dict={}, checkpoint_files=[], **others)  # loads nothing, and makes the report
         report.missing_keys = set()
         return report, index
 

@@ -78,7 +78,8 @@ class State:
         if not self.layers or self.layers[0].disable_adapters:
             return None
         configs = getattr(self.model, "peft_config", {})
-        names = [name for name in self.layers[0].active_adapters if isinstance(configs.get(name), AdaFuseConfig)]
+        active: Any = self.layers[0].active_adapters
+        names = [name for name in active if isinstance(configs.get(name), AdaFuseConfig)]
         if len(names) > 1:
             raise ValueError(
                 f"The AdaFuse adapters {names} are both active, but a token has one route. Activate one with "

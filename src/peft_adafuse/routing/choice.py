@@ -41,7 +41,7 @@ class Choice:
 
     @property
     def width(self) -> int:
-        return max((len(mix or ()) for mix in self.mixes), default=0)
+        return max([0, *(len(mix or ()) for mix in self.mixes)])
 
     def check_rows(self, rows: int) -> None:
         if self.per_row and len(self.mixes) != rows:

@@ -1,16 +1,14 @@
 """Checks an adapter's weights against the model, before any is copied in."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
+from accelerate.utils import has_offloaded_params
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._compat.peft import auxiliary_keys
-
-KEY_PREFIX = "base_model.model."
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+from .keys import own_keys, plain
 
 
 class WeightsError(ValueError):
@@ -19,15 +17,14 @@ class WeightsError(ValueError):
 
 def check_weights(base: Any, adapter: str, weights: dict[str, Tensor]) -> None:
     """Raise unless `weights` fill all of `adapter`, and hold nothing else but saved embeddings."""
-    given = {_plain(key).removeprefix(KEY_PREFIX): tensor for key, tensor in weights.items()}
-    present = {_plain(key): tensor for key, tensor in base.state_dict().items()}
-    own = re.compile(rf"(.*\.adafuse_(?:A|B|router))\.{re.escape(adapter)}(\.weight|\.bias)")
-    required = {match[1] + match[2]: tensor for key, tensor in present.items() if (match := own.fullmatch(key))}
-    auxiliary = {_plain(f"{name}."): keys for name, keys in auxiliary_keys(base, adapter).items()}
+    given = {plain(key): tensor for key, tensor in weights.items()}
+    present = {plain(key): tensor for key, tensor in base.state_dict().items()}
+    required = {saved: present[key] for saved, key in own_keys(present, adapter).items()}
+    auxiliary = {plain(f"{name}."): keys for name, keys in auxiliary_keys(base, adapter).items()}
     required |= {name + key: present[name + key] for name, keys in auxiliary.items() for key in keys}
     embeddings = (base.get_input_embeddings(), base.get_output_embeddings())
     modules = base.named_modules(remove_duplicate=False)
-    optional = (*auxiliary, *(_plain(f"{name}.") for name, module in modules if module in embeddings))
+    optional = (*auxiliary, *(plain(f"{name}.") for name, module in modules if module in embeddings))
 
     if not any(".adafuse_" in key for key in given):
         raise WeightsError(f"These aren't the weights of an AdaFuse adapter: they hold {_some(given) or 'nothing'}.")
@@ -36,6 +33,10 @@ def check_weights(base: Any, adapter: str, weights: dict[str, Tensor]) -> None:
         raise WeightsError(f"{part} missing: {_some(missing)}.")
     if unknown := [key for key in given if key not in required and not key.startswith(optional)]:
         raise WeightsError(f"The adapter's configuration has no place for {_some(unknown)}.")
+    offloaded = [plain(f"{name}.") for name, module in base.named_modules() if has_offloaded_params(module)]
+    for prefix in optional:
+        if any(key.startswith(prefix) for key in given) and any(name.startswith(prefix) for name in offloaded):
+            raise WeightsError(f"The adapter has weights for `{prefix[:-1]}`, so `device_map` must not offload it.")
     for key, tensor in given.items():
         if (target := required.get(key, present.get(key))) is not None:
             _check_tensor(key, tensor, target)
@@ -51,10 +52,6 @@ def _check_tensor(key: str, tensor: Tensor, target: Tensor) -> None:
         raise WeightsError(f"`{key}` is {tensor.dtype}, where this model needs floating-point numbers.")
     if not (tensor.to_local() if isinstance(tensor, DTensor) else tensor).isfinite().all():
         raise WeightsError(f"`{key}` holds NaN or infinite values.")
-
-
-def _plain(key: str) -> str:
-    return _WRAPPERS.sub("", key)
 
 
 def _some(keys: Iterable[str]) -> str:

@@ -16,7 +16,8 @@ from .._compat.transformers import adapter_weights_loaded_by
 from .._compat.wrapping import Call, wrap_method
 from ..config import AdaFuseConfig, ConfigError
 from ..hooks.state import optional_state
-from .checks import KEY_PREFIX, WeightsError
+from .checks import WeightsError
+from .keys import KEY_PREFIX
 from .snapshot import Snapshot
 
 
@@ -26,7 +27,7 @@ class LoadError(ValueError):
 
 def guard_loaders() -> None:
     wrap_method(PeftConfig, "from_pretrained", _read_config)
-    wrap_method(PeftModel, "from_pretrained", lambda call: _load_with_peft(call, call["model"]))
+    wrap_method(PeftModel, "from_pretrained", _create_with_peft)
     wrap_method(PeftModel, "load_adapter", lambda call: _load_with_peft(call, call["self"]))
     wrap_method(PreTrainedModel, "load_adapter", _load_with_transformers)
     wrap_method(PreTrainedModel, "add_adapter", _add_with_transformers)
@@ -39,16 +40,45 @@ def _read_config(call: Call) -> Any:
         raise _naming(_folder(call["pretrained_model_name_or_path"], call["subfolder"]), error) from error
 
 
+def _create_with_peft(call: Call) -> Any:
+    model, given = _load_with_peft(call, call["model"]), call["config"]
+    if isinstance(given, AdaFuseConfig):  # PEFT promises that the model uses this very object
+        given.__dict__.update(vars(model.peft_config[call["adapter_name"]]))
+        model.peft_config[call["adapter_name"]] = given
+    return model
+
+
 def _load_with_peft(call: Call, model: nn.Module) -> Any:
     with _all_or_nothing(model, call["adapter_name"], _folder(call["model_id"], call["subfolder"])):
-        return call()
+        base = model.get_base_model() if isinstance(model, PeftModel) else model
+        offloaded = {"cpu", "disk"} & set((vars(base).get("hf_device_map") or {}).values())
+        if not offloaded or not _will_load_adafuse(call, model):
+            return call()
+        # Seeing the map, PEFT would place the whole model anew, which fails for weights on disk. Experts need no
+        # such thing: they stay on the device where their layer runs.
+        device_map = vars(base).pop("hf_device_map")
+        try:
+            return call()
+        finally:
+            base.hf_device_map = device_map
+
+
+def _will_load_adafuse(call: Call, model: nn.Module) -> bool:
+    if isinstance(model, PeftModel):
+        return optional_state(model) is not None
+    options = {name: call[name] for name in ("subfolder", "revision", "cache_dir", "token")}
+    return isinstance(call["config"] or PeftConfig.from_pretrained(call["model_id"], **options), AdaFuseConfig)
 
 
 def _add_with_transformers(call: Call) -> Any:
     if not isinstance(call["adapter_config"], AdaFuseConfig):
         return call()
-    with _all_or_nothing(call["self"], call["adapter_name"] or "default", None):
+    before = Snapshot(call["self"])
+    try:
         return call()
+    except BaseException:
+        before.restore()
+        raise
 
 
 def _load_with_transformers(call: Call) -> Any:

@@ -1,0 +1,21 @@
+"""The names of an adapter's weights, in a model and in a file.
+
+PEFT 0.21 finds them by module names, and so silently finds none once torch's checkpoint wrappers are in those names.
+"""
+
+import re
+from collections.abc import Iterable
+
+KEY_PREFIX = "base_model.model."
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+def plain(key: str) -> str:
+    """`key` as the bare base model would have it."""
+    return _WRAPPERS.sub("", key).removeprefix(KEY_PREFIX)
+
+
+def own_keys(model_keys: Iterable[str], adapter: str) -> dict[str, str]:
+    """The keys of `adapter`'s banks and router among `model_keys`, by their plain form without the adapter's name."""
+    own = re.compile(rf"(.*\.adafuse_(?:A|B|router))\.{re.escape(adapter)}(\.weight|\.bias)")
+    return {plain(match[1] + match[2]): key for key in model_keys if (match := own.fullmatch(key))}
