@@ -109,3 +109,22 @@ def fingerprint(model):
         "adapters": list(getattr(model, "peft_config", ())),
         "weights": [(name, p.requires_grad, p.double().sum().item()) for name, p in model.named_parameters()],
     }
+
+
+def one_sgd_step(**overrides):
+    """Settings for a trainer, under which the weights move by exactly minus the gradient of the first four rows."""
+    return {
+        "max_steps": 1,
+        "per_device_train_batch_size": 4,
+        "train_sampling_strategy": "sequential",
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "bf16": False,
+        "use_cpu": True,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        **overrides,
+    }
