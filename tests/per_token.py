@@ -16,7 +16,7 @@ class PerToken:
     def __init__(self, base, adapted, router=ROUTER, top_k=2, scale=1.5):
         self.base, self.router, self.top_k, self.scale = base.double().requires_grad_(False), router, top_k, scale
         self.weights = {
-            key.removeprefix("base_model.model."): tensor.detach().double().clone().requires_grad_()
+            key.removeprefix("base_model.model."): tensor.detach().cpu().double().clone().requires_grad_()
             for key, tensor in get_peft_model_state_dict(adapted, save_embedding_layers=False).items()
         }
         for name, module in base.named_modules():
@@ -39,6 +39,10 @@ class PerToken:
 
     def gradient_of(self, parameter_name):
         return self.weights[parameter_name.removeprefix("base_model.model.").replace(".default", "")].grad
+
+    def gradients(self, adapted):
+        """As one vector, in the order of `adapted`'s trainable weights."""
+        return torch.cat([self.gradient_of(n).flatten() for n, p in adapted.named_parameters() if p.requires_grad])
 
     def _route(self, row, token, x):
         weight, bias = (self.weights[f"{self.router}.adafuse_router.{part}"] for part in ("weight", "bias"))

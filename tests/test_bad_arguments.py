@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from tiny import adapt, base_model, batch, fingerprint
 
 from peft_adafuse import AdaFuseConfig, record_routing
@@ -138,3 +138,12 @@ def test_other_models_are_refused():
         get_peft_model(torch.nn.Sequential(torch.nn.Linear(2, 2)), AdaFuseConfig())
     with pytest.raises(ValueError, match="no AdaFuse adapter"), record_routing(base_model()):
         pass
+
+
+def test_an_unmerged_lora_is_refused():
+    base = base_model()
+    base.add_adapter(LoraConfig(), "lora")
+    before = fingerprint(base)
+    with pytest.raises(ValueError, match="Merge or unload"):
+        base.add_adapter(AdaFuseConfig())
+    assert fingerprint(base) == before

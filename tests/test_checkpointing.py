@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from peft import PeftModel
 from tiny import adapt, base_model, batch, distance, labelled, trainable
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointImpl,
@@ -80,6 +81,16 @@ def test_a_reference_pass_between_forward_and_backward():
         model(**batch(3, 4))
     loss.backward()
     assert distance(trainable(model, "grad"), trainable(expected, "grad")) < 1e-5
+
+
+def test_saving_and_loading_through_wrappers(tmp_path):
+    source, target = adapt(base_model()), adapt(base_model(), seed=7)
+    for model in (source, target):
+        by_torch(model, "DecoderLayer")
+    torch.compile(source).save_pretrained(tmp_path)
+    target.load_adapter(tmp_path, "default")
+    for model in (target, PeftModel.from_pretrained(base_model(), tmp_path)):
+        assert torch.equal(model(**batch()).logits, adapt(base_model())(**batch()).logits)
 
 
 def test_torchs_reentrant_wrapper_is_refused():
