@@ -15,10 +15,15 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __expf expf
+#define __sinf sinf
+#define __cosf cosf
+#define __syncwarp emulator::sync_warp
+#define __fdividef(a, b) ((a) / (b))
 
 using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
+using u64 = unsigned long long;
 struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
 struct Index { u32 x, y, z; };
@@ -27,7 +32,7 @@ static Index threadIdx, blockIdx, gridDim;
 namespace emulator {
 struct Copy { void* to; const void* from; int group; };
 struct Barrier { int arrived, round; };
-struct Thread { bool started, done; Barrier* awaited; int round, pending, groups; jmp_buf resume; Copy copies[512]; };
+struct Thread { bool started, done; const int* awaited; int round, pending, groups; jmp_buf resume; Copy copies[512]; };
 
 static Thread threads[THREADS];
 static Barrier block_barriers[16], warp_barriers[THREADS / 32];
@@ -38,19 +43,22 @@ static float tile_a[THREADS / 32][16][16], tile_b[THREADS / 32][8][16];
 alignas(16) static char shared_memory[SHARED_BYTES + 16];
 alignas(16) static char stacks[THREADS][(1 << 16) + 320];
 
+inline void sleep_while(const int& counter, int value) {
+  Thread& thread = threads[threadIdx.x];
+  thread.awaited = &counter, thread.round = value;
+  if (counter == value && !_setjmp(thread.resume)) _longjmp(scheduler, 1);
+}
 inline void wait(Barrier& barrier, int count) {
   int round = barrier.round;
-  if (++barrier.arrived == count) barrier = {0, round + 1}, progress++;
-  Thread& thread = threads[threadIdx.x];
-  thread.awaited = &barrier, thread.round = round;
-  if (barrier.round == round && !_setjmp(thread.resume)) _longjmp(scheduler, 1);
+  if (++barrier.arrived == count) barrier = {0, round + 1};
+  sleep_while(barrier.round, round);
 }
 inline void sync_warp() { wait(warp_barriers[threadIdx.x / 32], 32); }
 
 static void (*body)();
 inline void enter() {
   body();
-  threads[threadIdx.x].done = true, progress++;
+  threads[threadIdx.x].done = true;
   _longjmp(scheduler, 1);
 }
 
@@ -66,11 +74,12 @@ inline bool run_block() {
       Thread& thread = threads[threadIdx.x];
       if (thread.done) continue;
       all_done = false;
-      if (thread.started && thread.awaited->round == thread.round) continue;
+      if (thread.started && *thread.awaited == thread.round) continue;
+      progress++;
       if (_setjmp(scheduler)) continue;
       if (thread.started) _longjmp(thread.resume, 1);
       static ucontext_t context;
-      thread.started = true, progress++;
+      thread.started = true;
       getcontext(&context);
       context.uc_stack.ss_sp = stacks[threadIdx.x], context.uc_stack.ss_size = sizeof stacks[0];
       makecontext(&context, enter, 0);
@@ -103,7 +112,9 @@ inline u32 narrow(float value) {
 
 inline float __uint_as_float(u32 bits) { return emulator::bits_as<float>(bits); }
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
-inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+inline int __ffsll(u64 bits) { return __builtin_ffsll(bits); }
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
+inline void atomicOr(u64* bits, u64 more) { *bits |= more; }
 template <class T> inline T __ldcg(const T* address) { return *address; }
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
 inline void __threadfence() {}
@@ -114,12 +125,15 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   for (int i = 0; i < 4; i++) result |= u32(((i64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7)) & 0xff) << 8 * i;
   return result;
 }
-inline float __shfl_xor_sync(u32, float value, int step) {
-  emulator::exchange[threadIdx.x] = emulator::bits_as<u32>(value);
+inline u32 __shfl_sync(u32, u32 bits, int lane) {
+  emulator::exchange[threadIdx.x] = bits;
   emulator::sync_warp();
-  value = __uint_as_float(emulator::exchange[threadIdx.x ^ step]);
+  bits = emulator::exchange[threadIdx.x / 32 * 32 + lane];
   emulator::sync_warp();
-  return value;
+  return bits;
+}
+inline float __shfl_xor_sync(u32 lanes, float value, int step) {
+  return __uint_as_float(__shfl_sync(lanes, emulator::bits_as<u32>(value), threadIdx.x % 32 ^ step));
 }
 inline u32 __ballot_sync(u32, bool vote) {
   emulator::exchange[threadIdx.x] = vote;
@@ -138,17 +152,32 @@ inline u32 multiply_pairs(u32 a, u32 b) {
   return round_pair(half_of(a, 0) * half_of(b, 0), half_of(a, 1) * half_of(b, 1));
 }
 
+template <int DEPTH>
+inline void multiply_tiles(float (&c)[4]) {
+  using namespace emulator;
+  int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  sync_warp();
+  for (int k = 0; k < DEPTH; k++)
+    for (int i = 0; i < 4; i++) c[i] += tile_a[warp][g + i / 2 * 8][k] * tile_b[warp][2 * t + i % 2][k];
+  sync_warp();
+}
 inline void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   using namespace emulator;
   u32 a[4] = {a0, a1, a2, a3}, b[2] = {b0, b1};
   int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 8; i++) tile_a[warp][g + i / 2 % 2 * 8][i / 4 * 8 + 2 * t + i % 2] = half_of(a[i / 2], i % 2);
   for (int i = 0; i < 4; i++) tile_b[warp][g][i / 2 * 8 + 2 * t + i % 2] = half_of(b[i / 2], i % 2);
-  sync_warp();
-  for (int k = 0; k < 16; k++)
-    for (int i = 0; i < 4; i++) c[i] += tile_a[warp][g + i / 2 * 8][k] * tile_b[warp][2 * t + i % 2][k];
-  sync_warp();
+  multiply_tiles<16>(c);
 }
+inline void mma_tf32(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  using namespace emulator;
+  u32 a[4] = {a0, a1, a2, a3}, b[2] = {b0, b1};
+  int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) tile_a[warp][g + i % 2 * 8][i / 2 * 4 + t] = __uint_as_float(a[i]);
+  for (int i = 0; i < 2; i++) tile_b[warp][g][i * 4 + t] = __uint_as_float(b[i]);
+  multiply_tiles<8>(c);
+}
+inline u32 round_to_tf32(float value) { return (emulator::bits_as<u32>(value) + 0x1000) & ~0x1fffu; }
 
 // A copy poisons its target at once and lands as late as it may, so a missing wait or barrier shows as NaN.
 inline void copy_async(void* shared, const void* global, bool valid) {
@@ -169,6 +198,16 @@ inline void await_copies() {
     else memset(copy.to, 0, 16);
   }
   thread.pending = kept;
+}
+
+struct Signal { short count, arrived; int round; };
+inline void set_up(Signal& signal, int count) { signal = {short(count), 0, 0}; }
+inline void arrive(Signal& signal) {
+  if (++signal.arrived == signal.count) signal.arrived = 0, signal.round++;
+}
+inline void arrive_after_copies(Signal& signal) { commit_copies(), await_copies<0>(), arrive(signal); }
+inline void await_round(Signal& signal, u32 parity) {
+  if (signal.round % 2 == parity) emulator::sleep_while(signal.round, signal.round);
 }
 
 template <int ID, int COUNT>

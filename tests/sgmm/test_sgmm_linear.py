@@ -66,6 +66,7 @@ SMALL = [
     Case(30, 328, (70, 40, 40), ranks=(3, 3, 3), options="norm same"),
     Case(70, 776, (33,), ranks=(2,), experts=4, options="residual holes"),
     Case(5, 72, (50,), ranks=(0,), options="norm"),
+    Case(2, 520, (400,), ranks=(100,), experts=3, options="ragged"),
 ]
 LARGE = [
     *(Case(tokens, 4096, (4096, 1024, 1024), options="norm") for tokens in (1, 4, 16, 64)),

@@ -5,7 +5,7 @@ from tiny import distance
 
 from peft_adafuse.ops import reference
 
-ALIGNED = [(64, 48, 16), (520, 530, 16), (8, 16, 3)]
+ALIGNED = [(64, 48, 16), (520, 536, 16), (8, 16, 3)]
 ODD = [(1, 1, 1), (67, 531, 5), (515, 19, 9)]
 
 

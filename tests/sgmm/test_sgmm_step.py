@@ -69,6 +69,7 @@ def check_attention(sgmm, device, rows, query_heads, key_heads, dim, length, win
     "case",
     [
         (1, 1, 1, 128, 1300, None, False, BF16),
+        (3, 1, 1, 24, 2200, None, False, BF16),
         (2, 4, 2, 16, 0, None, False, FP16),
         (3, 14, 2, 80, 150, 40, True, BF16),
         (1, 12, 1, 256, 600, None, True, FP16),

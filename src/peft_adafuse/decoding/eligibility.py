@@ -71,7 +71,7 @@ def check_mergeable(call: Call) -> None:
         raise ValueError(f'{refusal} needs one route for the whole batch, but `experts` differs by row. Use "gather".')
     for layer in call.state.layers:
         if call.adapter in layer.scaling and not is_plain_linear(layer.base_layer):
-            kinds = f"{type(layer.base_layer).__name__} with a {type(layer.weight).__name__}"
+            kinds = f"{type(layer.base_layer).__name__} with a {type(getattr(layer.base_layer, 'weight', None)).__name__}"
             raise ValueError(f'{refusal} can\'t merge into a quantized or sharded base layer ({kinds}). Use "auto".')
 
 

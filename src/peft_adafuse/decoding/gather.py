@@ -40,7 +40,7 @@ class Gather:
         self.operands = {layer: _operand(layer, adapter) for layer in state.layers if adapter in layer.scaling}
         self.routers = {layer: router for layer in state.layers if (router := layer.router(adapter)) is not None}
         self.early = {layer for layer in self.operands if adapter is not None and layer.early[adapter]}
-        exact = any(layer.weight.dtype == torch.float64 for layer in self.operands)
+        exact = state.model.dtype == torch.float64
         self._weight_dtype = torch.float64 if exact else torch.float32
         self.route, self.pinned = self._empty_route(rows, width), self._empty_route(rows, width)
         self.routed = torch.zeros(rows, dtype=torch.bool, device=device)
@@ -92,8 +92,9 @@ class Gather:
         return self._adapted(layer, operand, x, *args, **kwargs)
 
     def run_router(self, router: Router, x: Tensor) -> None:
-        if self._takes(x) and router.weight.dtype == torch.float32 and not torch.compiler.is_compiling():
-            self.ops.route(x.contiguous(), router.weight, router.bias, router.top_k, NORM_EPS, self.routed, self.route)
+        if self._takes(x) and not torch.compiler.is_compiling():
+            weight, bias = router.weight.float(), router.bias.float()
+            self.ops.route(x.contiguous(), weight, bias, router.top_k, NORM_EPS, self.routed, self.route)
         else:
             _fill(self.route, choose_by_row(self.routed[:, None], router.pick(router(x)), self.route))
         self._chained = False  # a chained kernel reads the route before the kernel ahead of it has ended

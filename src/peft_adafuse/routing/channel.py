@@ -1,10 +1,10 @@
 """How a route reaches the layers."""
 
-import threading
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from .._compat.threads import PerThread
 from .choice import Choice
 from .record import Replay, RoutingRecord
 
@@ -15,12 +15,12 @@ class Pass(Protocol):
     def linear(self, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
 
 
-class Channel(threading.local):
+class Channel(PerThread):
     """What one thread is doing with one model. A shared attribute would mix up concurrent calls.
 
     Attributes:
         current: The pass that the layers are part of.
-        finished: The last pass, from the end of the blocks until the model adds its balance loss.
+        finished: The last pass's balance loss, from the end of the blocks until the model adds it.
         requested: `experts=` of the model's `forward`, on its way to the decoder.
         generating: `experts=` of the `generate` call in progress.
         decoding: Whether `current` is a decoding step that the forward hooks must leave alone.
@@ -38,6 +38,3 @@ class Channel(threading.local):
         self.records: tuple[RoutingRecord, ...] = ()
         self.replay: Replay | None = None
         self.report: Any = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Channel, ()

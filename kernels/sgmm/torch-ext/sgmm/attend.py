@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import driver
-from .operands import COUNTERS, address, is_bf16, structure
+from .operands import COUNTERS, address, ceil_div, is_bf16, structure
 
 _Args = structure(
     "qkv keys values mask length positions frequency query_gain key_gain out partials counters",
@@ -14,7 +14,8 @@ _Args = structure(
 
 SPLIT_KEYS = 512
 """A stretch shorter than this isn't worth the extra trip through memory that joining the splits takes."""
-PREFETCH_KEYS = 512
+FEW, MANY = (4, 3), (2, 2)
+WAVES = 2
 MAX_SPLITS = 32
 _FIRST_COUNTER = 2  # sgmm_linear uses those before
 
@@ -54,8 +55,11 @@ def attend(
         raise ValueError(f"Can't attend with {query_heads} query heads and {key_heads} key heads of size {dim}.")
     heads = max(n for n in range(1, 9) if query_heads // key_heads % n == 0)
     blocks, multiprocessors = query_heads // heads, driver.limits(qkv.device).multiprocessors
-    splits = max(1, min(MAX_SPLITS, min(2 * multiprocessors, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
-    warps = 8 if rows * blocks <= 2 * multiprocessors or dim > 128 else 4
+    splits = max(1, min(MAX_SPLITS, min(WAVES * multiprocessors, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
+    warps, stages = FEW if rows * blocks <= 2 * multiprocessors else MANY
+    tile_bytes = 32 * (ceil_div(dim, 64) * 128 + 40)
+    other_bytes = 2 * (heads + 3) * dim + 8 * (warps + 1) * heads + 32
+    stages = max(1, min(stages, (driver.limits(qkv.device).shared_bytes // 2 - 512 - other_bytes) // (warps * tile_bytes)))
 
     out = qkv.new_empty(rows, query_heads * dim)
     partials = qkv.new_empty(rows, query_heads, splits, dim + 2, dtype=torch.float32)
@@ -77,7 +81,7 @@ def attend(
         "attend",
         "attend",
         32 * warps,
-        2 * (heads + 1) * dim + 4 * (warps + 1) * heads * (dim + 2) + 4,
+        warps * stages * tile_bytes + other_bytes,
         IS_BF16=is_bf16(qkv),
         DIM=dim,
         QUERY_HEADS=query_heads,
@@ -86,8 +90,8 @@ def attend(
         HEAD_NORM=head_norm is not None,
         SPLITS=splits,
         SPLIT_KEYS=SPLIT_KEYS,
-        PREFETCH_KEYS=PREFETCH_KEYS,
-        BLOCKS_PER_SM=(16 if dim <= 128 else 8) // warps,
+        STAGES=stages,
+        BLOCKS_PER_SM=2,
     )
     driver.launch(kernel, (blocks, rows, splits), args, qkv.device, chained)
     return out

@@ -3,36 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import driver, tiling
 from .operands import COUNTERS, TYPE_NAMES, Layer, address, aligned, ceil_div, is_bf16, structure
+from .tiling import Problem
 
 MAX_TOKENS = 64
-"""More tokens than this take several launches."""
+MAX_SLOTS = 1024
+"""More tokens, or more slots of all tokens together, take several launches."""
 
 _Layer = structure("weight bias a b ranks", "rank", "scale")
-_Args = structure("x gain residual y ids weights hidden counters", "tokens", "eps", first=[("layers", _Layer * 3)])
-
-
-class _Problem(NamedTuple):
-    bf16: bool
-    tokens: int
-    inputs: int
-    outputs: tuple[int, ...]
-    in_aligned: bool
-    out_aligned: bool
-    base: bool
-    norm: bool
-    glu: bool
-    residual: bool
-    bank: str
-    experts: int
-    rank: int
-    width: int
+_Args = structure("x gain residual y ids weights partials counters", "tokens", "eps", first=[("layers", _Layer * 3)])
 
 
 def sgmm_linear(
@@ -52,16 +36,15 @@ def sgmm_linear(
 
     Args:
         x: `[tokens, in]`.
-        route: int32 ids and fp32 weights, `[tokens, width]`; id -1 marks an unused slot.
+        route: int32 ids and fp32 weights, `[tokens, width]`. A token's ids differ, but for -1 in unused slots.
         counters: From `new_counters`.
         norm: The gain and epsilon of an RMS norm to apply to `x` first.
         glu: Return `silu(first layer) * second layer`.
         residual: Added to the result.
     """
-    problem = _describe(x, layers, route, None if norm is None else norm[0], glu, residual is not None)
-    total = problem.outputs[0] if glu else sum(problem.outputs)
-    y = x.new_empty(len(x), total)
-    args = _Args(counters=address(counters, x, [COUNTERS], torch.int32))
+    gain, eps = norm or (None, 0.0)
+    problem = _describe(x, layers, route, gain, glu, residual is not None)
+    args = _Args(counters=address(counters, x, [COUNTERS], torch.int32), gain=address(gain, x, x.shape[1:]), eps=eps)
     bank_dtype = next((layer.a.dtype for layer in layers if layer.a is not None), None)
     for i, (layer, out) in enumerate(zip(layers, problem.outputs, strict=True)):
         rank = 0 if layer.a is None else layer.a.shape[1]
@@ -74,87 +57,86 @@ def sgmm_linear(
             rank,
             layer.scale,
         )
-    if norm is not None:
-        args.gain, args.eps = address(norm[0], x, [problem.inputs]), norm[1]
 
-    for start in range(0, len(x), MAX_TOKENS):
-        part = slice(start, start + MAX_TOKENS)
-        args.tokens = tokens = min(MAX_TOKENS, len(x) - start)
+    kernel, blocks, splits = _specialise(problem, driver.limits(x.device))
+    y = x.new_empty(len(x), problem.outputs[0] if glu else sum(problem.outputs))
+    partials = x.new_empty(len(layers), splits, problem.in_use, problem.tokens, problem.rank, dtype=torch.float32)
+    args.partials = partials.data_ptr()
+    for start in range(0, len(x), problem.tokens):
+        part = slice(start, start + problem.tokens)
+        args.tokens = tokens = min(problem.tokens, len(x) - start)
         args.x, args.y = address(x[part], x, [tokens, problem.inputs]), y[part].data_ptr()
         if residual is not None:
-            args.residual = address(residual[part], x, [tokens, total])
+            args.residual = address(residual[part], x, [tokens, y.shape[1]])
         if route is not None and problem.width:
             args.ids = address(route[0][part], x, [tokens, problem.width], torch.int32)
             args.weights = address(route[1][part], x, [tokens, problem.width], torch.float32)
-            hidden = x.new_empty(len(layers), problem.tokens, problem.width, problem.rank, dtype=torch.float32)
-            args.hidden = hidden.data_ptr()
-        kernel, blocks = _specialise(problem, driver.limits(x.device))
         driver.launch(kernel, (blocks, 1, 1), args, x.device, chained)
     return y
 
 
 def _describe(
-    x: Tensor, layers: Sequence[Layer], route: tuple[Tensor, Tensor] | None, gain: Tensor | None, glu: bool, residual: bool
-) -> _Problem:
+    x: Tensor,
+    layers: Sequence[Layer],
+    route: tuple[Tensor, Tensor] | None,
+    gain: Tensor | None,
+    glu: bool,
+    residual: bool,
+) -> Problem:
     banks = [layer.a for layer in layers if layer.a is not None]
     width = route[0].shape[-1] if banks and route is not None else 0
     base = all(layer.weight is not None for layer in layers)
     if not 1 <= len(layers) <= 3 or any((layer.a is None) != (layer.b is None) for layer in layers):
         raise ValueError("sgmm_linear takes one to three layers, each with both banks or neither.")
-    if not base and (gain is not None or not width or any(layer.weight is not None or layer.a is None for layer in layers)):
+    if not base and (gain is not None or not width or any(la.weight is not None or la.a is None for la in layers)):
         raise ValueError("The experts-only form needs a route and banks in every layer, and takes no weight or norm.")
+    if width > MAX_SLOTS:
+        raise ValueError(f"A route can have {MAX_SLOTS} slots, and this one has {width}.")
     outputs = tuple(len(layer.weight) if base else layer.b.shape[-1] for layer in layers)  # type: ignore
     if glu and (len(outputs) != 2 or outputs[0] != outputs[1]):
         raise ValueError(f"`glu` takes two layers of one size; got {outputs}.")
-    return _Problem(
+    return Problem(
         bf16=is_bf16(x),
-        tokens=min(MAX_TOKENS, 1 << (len(x) - 1).bit_length()),
+        tokens=min(MAX_TOKENS, 1 << (len(x) - 1).bit_length(), MAX_SLOTS >> max(0, width - 1).bit_length()),
         inputs=x.shape[1],
         outputs=outputs,
-        in_aligned=aligned([x, gain, *banks, *(layer.weight for layer in layers)]),
-        out_aligned=aligned(layer.b for layer in layers),
+        aligned=aligned([x, gain, *banks, *(layer.weight for layer in layers)]),
         base=base,
         norm=gain is not None,
         glu=glu,
         residual=residual,
         bank=TYPE_NAMES[banks[0].dtype] if banks else "float",
         experts=len(banks[0]) if banks else 0,
-        rank=max((bank.shape[1] for bank in banks), default=0),
+        rank=ceil_div(max((bank.shape[1] for bank in banks), default=0), 8) * 8,
         width=width,
     )
 
 
 @functools.cache
-def _specialise(problem: _Problem, limits: driver.Limits) -> tuple[driver.Kernel, int]:
-    """The kernel, and its number of blocks."""
-    pairs, outputs = problem.tokens * problem.width, problem.outputs
-    banks = len(outputs) * min(pairs, problem.experts)
-    tiles = tiling.choose_tiling(problem.tokens, sum(outputs), banks * problem.rank, problem.base, limits)
-    blocks = ceil_div(outputs[0], tiles.rows // 2) if problem.glu else sum(ceil_div(n, tiles.rows) for n in outputs)
-    jobs = banks * ceil_div(problem.rank, tiles.job_ranks)
-    warps = tiles.row_warps * tiles.column_warps + (tiles.expert_warps if problem.width else 0)
+def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel, int, int]:
+    """The kernel, its number of blocks, and the parts that it computes each `A x` in."""
+    tiles = tiling.choose_tiling(problem, limits)
     kernel = driver.Kernel.of(
         "linear",
         "sgmm_linear",
-        32 * warps,
-        tiles.shared_bytes(problem.tokens, problem.base, problem.width > 0),
+        32 * (tiles.row_warps * tiles.column_warps + tiles.loader_warps + (4 if problem.width else 0)),
+        tiles.shared_bytes(problem),
         IS_BF16=problem.bf16,
         TOKENS=problem.tokens,
         IN=problem.inputs,
-        LAYERS=len(outputs),
-        **{f"OUT{i}": out for i, out in enumerate((*outputs, 0, 0)[:3])},
-        IN_ALIGNED=problem.in_aligned,
-        OUT_ALIGNED=problem.out_aligned,
+        LAYERS=len(problem.outputs),
+        **{f"OUT{i}": out for i, out in enumerate((*problem.outputs, 0, 0)[:3])},
+        IN_ALIGNED=problem.aligned,
         BASE=problem.base,
         NORM=problem.norm,
         GLU=problem.glu,
         RESIDUAL=problem.residual,
         BANK=problem.bank,
         EXPERTS=problem.experts,
+        IN_USE=problem.in_use,
         RANK=problem.rank,
         WIDTH=problem.width,
-        BY_EXPERT=pairs > problem.experts,
-        JOB_BLOCKS=min(jobs, blocks, limits.multiprocessors * tiles.blocks_per_sm),  # those that start together
+        JOB_BLOCKS=tiling.job_blocks(tiles, problem, limits),
         **{name.upper(): value for name, value in dataclasses.asdict(tiles).items()},
     )
-    return kernel, blocks
+    return kernel, problem.blocks(tiles.tiles * tiles.rows), tiles.splits

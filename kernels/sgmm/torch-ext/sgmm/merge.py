@@ -13,7 +13,8 @@ _Args = structure("segments ids weights old_ids old_weights", "count")
 
 THREADS = 256
 TILE_ROWS = 512
-TILE_COLUMNS = 512
+STAGES = 3
+BLOCKS_PER_SM = 2
 
 
 class SegmentTable:
@@ -28,12 +29,12 @@ class SegmentTable:
 
     def __init__(self, layers: Sequence[Layer], targets: Sequence[Tensor], width: int, subtract: bool) -> None:
         self.width, self.subtract, self.count = width, subtract, len(layers)
-        self._alive = (layers, targets)
+        self.layers, self.targets = layers, targets
         banks = [layer.a for layer in layers if layer.a is not None and layer.b is not None]
         if not layers or len(banks) != len(layers) or any(layer.weight is None for layer in layers):
             raise ValueError("sgmm_merge takes one or more layers, each with a weight and both banks.")
         like, experts, max_rank = targets[0], len(banks[0]), max(bank.shape[1] for bank in banks)
-        tile_columns, shared_bytes = _fit((1 + subtract) * width * max_rank, driver.limits(like.device))
+        tile_rows, shared_bytes = _fit((1 + subtract) * width * max_rank, driver.limits(like.device))
 
         segments = (_Segment * len(layers))()
         self.tiles = 0
@@ -47,7 +48,7 @@ class SegmentTable:
                 address(layer.ranks, like, [experts], torch.int32),
                 *(rank, rows, columns, self.tiles, layer.scale),
             )
-            self.tiles += ceil_div(rows, TILE_ROWS) * ceil_div(columns, tile_columns)
+            self.tiles += ceil_div(rows, tile_rows) * ceil_div(columns, 2 * THREADS)
         self.segments = torch.frombuffer(bytearray(segments), dtype=torch.uint8).to(like.device)
         self.kernel = driver.Kernel.of(
             "merge",
@@ -60,9 +61,10 @@ class SegmentTable:
             RANK=max_rank,
             WIDTH=width,
             SUBTRACT=subtract,
-            ALIGNED=aligned([*targets, *(layer.weight for layer in layers)]),
-            TILE_ROWS=TILE_ROWS,
-            TILE_COLUMNS=tile_columns,
+            ALIGNED=aligned([*targets, *(part for layer in layers for part in (layer.weight, layer.a, layer.b))]),
+            TILE_ROWS=tile_rows,
+            STAGES=STAGES,
+            BLOCKS_PER_SM=BLOCKS_PER_SM,
         )
 
 
@@ -83,11 +85,11 @@ def sgmm_merge(table: SegmentTable, route: tuple[Tensor, Tensor], old: tuple[Ten
 
 
 def _fit(terms: int, limits: driver.Limits) -> tuple[int, int]:
-    """The widest tile whose columns of all terms fit in shared memory, twice over if possible; and its bytes."""
-    columns = TILE_COLUMNS
-    while (size := ceil_div(terms, 16) * 16 * (2 * columns + 8)) > limits.shared_bytes // 2 and columns > 32:
-        columns //= 2
+    """The tallest tile for which several blocks fit a multiprocessor, or else the lowest; and the size of `Shared`."""
+    rows, fixed, padded = TILE_ROWS, STAGES * THREADS * 32 + 128, ceil_div(terms, 16) * 16
+    while (size := fixed + padded * (2 * rows + 24)) > (limits.shared_bytes + 1024) // BLOCKS_PER_SM - 1024 and rows > 8:
+        rows //= 2
     if size > limits.shared_bytes:
-        most = limits.shared_bytes // (2 * columns + 8) // 16 * 16
+        most = (limits.shared_bytes - fixed) // (2 * rows + 24) // 16 * 16
         raise ValueError(f"A merge on this GPU can add up {most} ranks in all, and this one needs {terms}.")
-    return columns, size
+    return rows, size

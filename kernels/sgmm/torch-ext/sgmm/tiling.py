@@ -1,11 +1,48 @@
 """How `sgmm_linear` divides its work. docs/kernels.md has the measurements behind the constants."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from .driver import Limits
 from .operands import ceil_div
 
-_STATIC_SHARED_BYTES = 1024
+MAX_STAGES = 12
+MAX_SPLITS = 16
+
+
+class Problem(NamedTuple):
+    """What a launch computes, as far as the compiler needs to know.
+
+    Attributes:
+        tokens: Rounded up to a power of two, at most 64.
+        base: Whether there are base weights to stream.
+        rank: The largest among the layers, rounded up to a multiple of 8.
+        width: Slots of the route; 0 without experts.
+    """
+
+    bf16: bool
+    tokens: int
+    inputs: int
+    outputs: tuple[int, ...]
+    aligned: bool
+    base: bool
+    norm: bool
+    glu: bool
+    residual: bool
+    bank: str
+    experts: int
+    rank: int
+    width: int
+
+    @property
+    def in_use(self) -> int:
+        """The most experts that one launch can use."""
+        return min(self.experts, self.tokens * self.width)
+
+    def blocks(self, block_rows: int) -> int:
+        if self.glu:
+            return ceil_div(self.outputs[0], block_rows // 2)
+        return sum(ceil_div(out, block_rows) for out in self.outputs)
 
 
 @dataclass(frozen=True)
@@ -13,67 +50,85 @@ class Tiling:
     """The macros of csrc/linear.cu that affect speed alone.
 
     Attributes:
-        rows: Output rows of a block.
-        stage_columns: Columns of W that a block stages at a time.
+        rows: Rows of W in a stage; a block owns `tiles` times as many.
         row_warps: The base warps form a grid of `row_warps` by `column_warps`.
-        trigger_step: The step at which the next kernel may start; -1 for at once.
-        job_ranks: Rows of A in a job.
-        job_pairs: Tokens that a job multiplies at a time.
-        patience: Polls before a block stops waiting for the others; each takes about half a microsecond.
+        blocks_per_sm: With 2, the next kernel's blocks load their first stages while this one's run.
+        splits: Jobs along a row of A, each of `split_columns` columns.
+        patience: Polls before a block stops waiting for the others; each takes about a microsecond.
     """
 
     rows: int
     stage_columns: int
-    stages: int
     row_warps: int
     column_warps: int
     blocks_per_sm: int
-    expert_warps: int = 4
-    trigger_step: int = -1
-    job_ranks: int = 1
-    job_pairs: int = 4
-    job_unroll: int = 2
-    expand_unroll: int = 8
+    loader_warps: int = 2
+    tiles: int = 1
+    stages: int = MAX_STAGES
+    splits: int = 1
+    split_columns: int = 128
+    job_unroll: int = 4
     patience: int = 1 << 15
+    prefetch: int = 1
 
-    def shared_bytes(self, tokens: int, base: bool, experts: bool) -> int:
-        """The size of `Shared` in csrc/linear.cu, with room for a norm's gain."""
-        delta = 4 * self.rows * (tokens if experts else 1)
-        stages = self.stages * (self.rows + tokens + 1) * (self.stage_columns + 32) * 2
-        sums = 4 * self.column_warps * tokens * (self.rows + 5)
-        return delta + (max(stages, sums) if base else 0)
-
-
-def choose_tiling(tokens: int, rows: int, jobs: int, base: bool, limits: Limits) -> Tiling:
-    """
-    Args:
-        tokens: A power of two, at most 64.
-        rows: Output rows of all layers together.
-        jobs: Rows of A that the launch may read.
-        base: Whether there are base weights to stream.
-    """
-    if not base:
-        return Tiling(32, 128, 2, 1, 4, 2, job_unroll=4 if tokens <= 4 else 2)
-    if tokens <= 4:
-        tiling = Tiling(16, 512, 3, 1, 4, 3)
-    elif tokens <= 16:
-        tiling = Tiling(32, 256, 3, 1, 4, 2)
-    elif ceil_div(rows, 64) > limits.multiprocessors:
-        tiling = Tiling(64, 128, 4, 2, 4, 1, expand_unroll=16)
-    else:
-        tiling = Tiling(32, 256, 4, 1, 8, 1, expand_unroll=16)
-    if tokens > 4 and jobs > limits.multiprocessors * tiling.blocks_per_sm:
-        tiling = replace(tiling, job_ranks=2)
-    return _fit(tiling, tokens, limits)
+    def shared_bytes(self, problem: Problem) -> int:
+        """The size of `Shared` in csrc/linear.cu."""
+        tokens, block_rows = problem.tokens, self.tiles * self.rows
+        stages = self.stages * (self.rows + tokens + problem.norm) * (self.stage_columns + 32) * 2
+        sums = 4 * self.column_warps * tokens * (block_rows + 5)
+        base = (max(stages, sums) if self.tiles == 1 else stages + sums) + 16 * self.stages
+        size = base * problem.base + 4 * block_rows + 64
+        if problem.width:
+            hidden = max(4 * tokens * (min(128, problem.in_use * problem.rank) + 8), 2048)
+            lists = 12 * problem.experts + 16 * problem.in_use + 8 * tokens * problem.width
+            size += 4 * tokens * (block_rows + 8) + hidden + lists
+        return size
 
 
-def _fit(tiling: Tiling, tokens: int, limits: Limits) -> Tiling:
-    """Shrink a tiling for a GPU with less shared memory than the H100 it was tuned on."""
-    while True:
-        needed = tiling.shared_bytes(tokens, True, True) + _STATIC_SHARED_BYTES
-        if fitting := (limits.shared_bytes + 1024) // (needed + 1024):
-            return replace(tiling, blocks_per_sm=min(tiling.blocks_per_sm, fitting))
-        if tiling.stages > 2:
+def choose_tiling(problem: Problem, limits: Limits) -> Tiling:
+    return complete(_preferred(problem, limits), problem, limits)
+
+
+def _preferred(problem: Problem, limits: Limits) -> Tiling:
+    if not problem.base:
+        return Tiling(32, 128, 1, 4, 2, loader_warps=0)
+    if problem.tokens <= 2:
+        return Tiling(16, 1024, 1, 4, 1)
+    if problem.tokens <= 8:
+        return Tiling(32, 512, 2, 4, 1, prefetch=0)
+    if problem.tokens <= 16:
+        return Tiling(32, 256, 2, 4, 1, loader_warps=4, prefetch=0)
+    if problem.blocks(64) > limits.multiprocessors:
+        return Tiling(96, 128, 2, 2, 1, loader_warps=4, prefetch=0)
+    return Tiling(32, 256, 2, 4, 1, loader_warps=4, prefetch=0)
+
+
+def complete(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
+    """Give each multiprocessor one block if registers allow, and as many stages as shared memory does."""
+    while tiling.stage_columns >= 2 * problem.inputs and tiling.stage_columns > 128:
+        tiling = replace(tiling, stage_columns=tiling.stage_columns // 2)
+    most_tiles = 16 if problem.tokens <= 16 else 1
+    waves = ceil_div(problem.blocks(most_tiles * tiling.rows), limits.multiprocessors)
+    fits = (n for n in range(1, most_tiles + 1) if problem.blocks(n * tiling.rows) <= waves * limits.multiprocessors)
+    tiling = replace(tiling, tiles=next(fits))
+    while tiling.shared_bytes(problem) > (limits.shared_bytes + 1024) // tiling.blocks_per_sm - 1024:
+        if tiling.stages > 2 + (tiling.blocks_per_sm > 1):
             tiling = replace(tiling, stages=tiling.stages - 1)
+        elif tiling.blocks_per_sm > 1:
+            tiling = replace(tiling, blocks_per_sm=1, stages=MAX_STAGES)
+        elif tiling.tiles > 1:
+            tiling = replace(tiling, tiles=tiling.tiles - 1, stages=MAX_STAGES)
         else:
-            tiling = replace(tiling, stage_columns=tiling.stage_columns // 2, column_warps=tiling.column_warps // 2)
+            tiling = replace(tiling, stage_columns=64, column_warps=2, rows=16, row_warps=1, loader_warps=1, stages=3)
+            break
+    if not problem.width:
+        return tiling
+    row_groups = len(problem.outputs) * problem.in_use * problem.rank // 8
+    splits = max(1, min(MAX_SPLITS, job_blocks(tiling, problem, limits) // row_groups))
+    split_columns = ceil_div(problem.inputs, splits * 128) * 128
+    return replace(tiling, splits=ceil_div(problem.inputs, split_columns), split_columns=split_columns)
+
+
+def job_blocks(tiling: Tiling, problem: Problem, limits: Limits) -> int:
+    """Jobs go to the blocks that start together."""
+    return min(problem.blocks(tiling.tiles * tiling.rows), limits.multiprocessors)

@@ -21,42 +21,48 @@ struct Args {
   float scale, rotary_scale, eps;
 };
 
+constexpr double TWO_PI = 6.283185307179586;
 constexpr int WARPS = THREADS / 32;
 constexpr int BLOCKS_PER_KEY_HEAD = QUERY_HEADS / KEY_HEADS / HEADS;
 constexpr int KEY_CHUNKS = ceil_div(DIM, 32), VALUE_CHUNKS = ceil_div(DIM, 64), TURNS = ceil_div(DIM / 2, 32);
 
-// A softmax over a part of the keys: the highest score, the sum of exp(score - top), and the values weighted by those.
+// 16 keys and values. The pitches spread each product's reads over the 32 banks.
+struct alignas(16) Tile {
+  Element keys[16][VALUE_CHUNKS * 64 + 32], values[16][VALUE_CHUNKS * 64 + 8];
+};
+
+// A softmax over a part of the keys is its highest score, the sum of exp(score - top), and the values weighted by those.
 // There is one for each warp, and a last one for the new token.
 struct Shared {
+  union {
+    Tile tiles[WARPS][STAGES];
+    float weighted[WARPS][HEADS][DIM];
+  };
   Element rotated[HEADS + 1][DIM];  // the queries, then the new key
-  float weighted[WARPS + 1][HEADS][DIM], top[WARPS + 1][HEADS], sum[WARPS + 1][HEADS];
+  float new_value[DIM], top[WARPS + 1][HEADS], sum[WARPS + 1][HEADS];
   bool is_last;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attend.py must allow for the whole of Shared");
 
-// A lane's share of 16 keys and values, laid out as the two products need them.
-struct Tile {
-  Octet keys[2][KEY_CHUNKS], values[4][VALUE_CHUNKS];
-  bool visible[4];
-};
+DEVICE void fetch_tile(Tile& tile, const Element* keys, const Element* values, int first, int end) {
+  if (first < end) {
+#pragma unroll
+    for (int pass = 0; pass < ceil_div(2 * DIM, 32); pass++) {
+      int i = pass * 32 + threadIdx.x % 32, slot = i / (DIM / 8), d = i % (DIM / 8) * 8;
+      if (DIM % 16 && slot >= 16) break;
+      copy_async(&tile.keys[slot][d], keys + i64(first) * DIM + i * 8, first + slot < end);
+      copy_async(&tile.values[slot][d], values + i64(first) * DIM + i * 8, first + slot < end);
+    }
+  }
+  commit_copies();
+}
 
-DEVICE Tile load_tile(const Element* keys, const Element* values, const bool* mask, int first, int end) {
-  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  Tile tile;
+// A bit for each of the 16 keys from `first`.
+DEVICE u32 visible_keys(const bool* mask, int first, int end) {
+  u32 bits = 0;
 #pragma unroll
-  for (int i = 0; i < 2 * KEY_CHUNKS; i++) {
-    int slot = first + i / KEY_CHUNKS * 8 + g, d = i % KEY_CHUNKS * 32 + t * 8;
-    tile.keys[i / KEY_CHUNKS][i % KEY_CHUNKS] = load<8, true, FRESH>(keys + i64(slot) * DIM + d, slot < end ? DIM - d : 0);
-  }
-#pragma unroll
-  for (int i = 0; i < 4; i++) {
-    int slot = first + i / 2 * 8 + 2 * t + i % 2;
-    tile.visible[i] = slot < end && mask[slot];
-#pragma unroll
-    for (int c = 0; c < VALUE_CHUNKS; c++)
-      tile.values[i][c] = load<8, true, FRESH>(values + i64(slot) * DIM + c * 64 + g * 8, slot < end ? DIM - c * 64 - g * 8 : 0);
-  }
-  return tile;
+  for (int i = 0; i < 16; i++) bits |= u32(mask[most(0, least(first + i, end - 1))] & (first + i < end)) << i;
+  return bits;
 }
 
 // Lane (g, t) holds head g, and in `weighted[c][j][i]` its dimension 64c + 16t + 8i + j.
@@ -64,23 +70,23 @@ struct Softmax {
   float top = LOWEST, sum = 0.f, weighted[VALUE_CHUNKS][8][2] = {};
 };
 
-DEVICE void absorb(Softmax& softmax, const Tile& tile, const Shared& shared, float scale) {
+DEVICE void absorb(Softmax& softmax, const Tile& tile, u32 visible, const Octet (&query)[KEY_CHUNKS], float scale) {
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   float products[2][4] = {};
 #pragma unroll
-  for (int c = 0; c < KEY_CHUNKS; c++) {
-    Octet query = load<8, true>(&shared.rotated[least(g, HEADS - 1)][c * 32 + t * 8], DIM - c * 32 - t * 8);
+  for (int c = 0; c < KEY_CHUNKS; c++)
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      int k = i / 2 * 2;
-      const u32* key = tile.keys[i % 2][c].words;
-      mma(products[i % 2], query.words[k], 0, query.words[k + 1], 0, key[k], key[k + 1]);
+    for (int half = 0; half < 2; half++) {
+      Octet key = load<8, true>(&tile.keys[half * 8 + g][c * 32 + t * 8], DIM - c * 32 - t * 8);
+#pragma unroll
+      for (int k = 0; k < 4; k += 2)
+        mma(products[half], query[c].words[k], 0, query[c].words[k + 1], 0, key.words[k], key.words[k + 1]);
     }
-  }
+  auto key_of = [&](int i) { return i / 2 * 8 + 2 * t + i % 2; };
   float scores[4], top = softmax.top;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    scores[i] = tile.visible[i] ? products[i / 2][i % 2] * scale : LOWEST;
+    scores[i] = visible >> key_of(i) & 1 ? products[i / 2][i % 2] * scale : LOWEST;
     top = fmaxf(top, scores[i]);
   }
   top = max_lanes<4>(top);
@@ -88,19 +94,23 @@ DEVICE void absorb(Softmax& softmax, const Tile& tile, const Shared& shared, flo
   softmax.top = top;
   softmax.sum *= decay;
 #pragma unroll
-  for (int i = 0; i < 4; i++) softmax.sum += scores[i] = tile.visible[i] ? __expf(scores[i] - top) : 0.f;
+  for (int i = 0; i < 4; i++) softmax.sum += scores[i] = visible >> key_of(i) & 1 ? __expf(scores[i] - top) : 0.f;
   u32 near = round_pair(scores[0], scores[1]), far = round_pair(scores[2], scores[3]);
 #pragma unroll
-  for (int c = 0; c < VALUE_CHUNKS; c++)
+  for (int c = 0; c < VALUE_CHUNKS; c++) {
+    Octet values[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) values[i] = load<8, true>(&tile.values[key_of(i)][c * 64 + g * 8], DIM - c * 64 - g * 8);
 #pragma unroll
     for (int j = 0; j < 8; j++) {
       u32 halves = j % 2 ? 0x7632 : 0x5410;
       float added[4] = {};
-      mma(added, near, 0, far, 0, __byte_perm(tile.values[0][c].words[j / 2], tile.values[1][c].words[j / 2], halves),
-          __byte_perm(tile.values[2][c].words[j / 2], tile.values[3][c].words[j / 2], halves));
+      mma(added, near, 0, far, 0, __byte_perm(values[0].words[j / 2], values[1].words[j / 2], halves),
+          __byte_perm(values[2].words[j / 2], values[3].words[j / 2], halves));
 #pragma unroll
       for (int i = 0; i < 2; i++) softmax.weighted[c][j][i] = softmax.weighted[c][j][i] * decay + added[i];
     }
+  }
 }
 
 DEVICE void publish(const Softmax& softmax, Shared& shared) {
@@ -134,6 +144,7 @@ DEVICE void rotate(const Element* from, const Element* gain, float eps, const fl
 
 // Adds up the blocks' results for each head, always in the same order.
 DEVICE void join_splits(const float* partials, Element* out, int splits) {
+#pragma unroll 1
   for (int i = threadIdx.x; i < HEADS * DIM; i += THREADS) {
     const float* parts = partials + i / DIM * SPLITS * (DIM + 2);
     float top = LOWEST, sum = 0.f, weighted = 0.f;
@@ -166,31 +177,35 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attend(cons
   i64 head_offset = (i64(row) * KEY_HEADS + key_head) * p.capacity * DIM;
   Element *keys = p.keys + head_offset, *values = p.values + head_offset;
   const bool* mask = p.mask + i64(row) * p.capacity;
-  for (int i = (begin + 16 * WARPS) * DIM + threadIdx.x * 32; i < least(end, begin + PREFETCH_KEYS) * DIM; i += THREADS * 32)
-    prefetch_to_l2(keys + i), prefetch_to_l2(values + i);
+  constexpr int STRIDE = 16 * WARPS;
+  int first = begin + warp * 16;
+#pragma unroll 1
+  for (int stage = 0; stage < STAGES; stage++) fetch_tile(shared.tiles[warp][stage], keys, values, first + stage * STRIDE, end);
+  u32 visible = visible_keys(mask, first + lane * STRIDE, end);  // a lane holds that of one of the next 32 tiles
   float cosine[TURNS], sine[TURNS];
 #pragma unroll
   for (int i = 0; i < TURNS; i++) {
-    sincosf(float(p.positions[row]) * p.frequency[least(lane + i * 32, DIM / 2 - 1)], &sine[i], &cosine[i]);
-    sine[i] *= p.rotary_scale, cosine[i] *= p.rotary_scale;
+    double angle = float(p.positions[row]) * p.frequency[least(lane + i * 32, DIM / 2 - 1)];  // rounded as PyTorch does
+    float small_angle = angle - rint(angle * (1 / TWO_PI)) * TWO_PI;
+    sine[i] = __sinf(small_angle) * p.rotary_scale, cosine[i] = __cosf(small_angle) * p.rotary_scale;
   }
-  Tile tile = load_tile(keys, values, mask, begin + warp * 16, end);
 
   await_earlier_kernels();
   const Element* queries = p.qkv + i64(row) * (QUERY_HEADS + 2 * KEY_HEADS) * DIM;
   const Element *new_key = queries + (QUERY_HEADS + key_head) * DIM, *new_value = new_key + KEY_HEADS * DIM;
-  static_assert(DIM <= THREADS);
-  Element value = threadIdx.x < DIM ? read_fresh(new_value + threadIdx.x) : Element{};
+  int own_dims = threadIdx.x * 8;
+  Octet value = load<8, true, FRESH>(new_value + own_dims, DIM - own_dims);
   for (int head = warp; head <= HEADS; head += WARPS)
     rotate(head < HEADS ? queries + (first_head + head) * DIM : new_key, head < HEADS ? p.query_gain : p.key_gain, p.eps,
            cosine, sine, shared.rotated[head]);
   __syncthreads();
 
-  if (threadIdx.x < DIM) {
-    for (int head = 0; head < HEADS; head++) shared.weighted[WARPS][head][threadIdx.x] = split ? 0.f : to_float(value);
+  if (own_dims < DIM) {
+#pragma unroll
+    for (int i = 0; i < 8; i++) shared.new_value[own_dims + i] = split ? 0.f : value[i];
     if (split == 0 && blockIdx.x % BLOCKS_PER_KEY_HEAD == 0) {
-      keys[i64(length) * DIM + threadIdx.x] = shared.rotated[HEADS][threadIdx.x];
-      values[i64(length) * DIM + threadIdx.x] = value;
+      store<true>(keys + i64(length) * DIM + own_dims, load<8, true>(&shared.rotated[HEADS][own_dims], 8), 8);
+      store<true>(values + i64(length) * DIM + own_dims, value, 8);
     }
   }
   for (int head = warp; head < HEADS; head += WARPS) {
@@ -200,18 +215,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attend(cons
     if (lane == 0) shared.top[WARPS][head] = split ? LOWEST : product * p.scale, shared.sum[WARPS][head] = split == 0;
   }
 
+  Octet query[KEY_CHUNKS];
+#pragma unroll
+  for (int c = 0; c < KEY_CHUNKS; c++) {
+    int d = c * 32 + lane % 4 * 8;
+    query[c] = load<8, true>(&shared.rotated[least(lane / 4, HEADS - 1)][d], DIM - d);
+  }
   Softmax softmax;
 #pragma unroll 1
-  for (int first = begin + warp * 16; first < end;) {
-    absorb(softmax, tile, shared, p.scale);
-    first += 16 * WARPS;
-    if (first < end) tile = load_tile(keys, values, mask, first, end);
+  for (u32 turn = 0; first < end; turn++, first += STRIDE) {
+    if (turn && turn % 32 == 0) visible = visible_keys(mask, first + lane * STRIDE, end);
+    Tile& tile = shared.tiles[warp][turn % STAGES];
+    await_copies<STAGES - 1>();
+    __syncwarp();
+    absorb(softmax, tile, __shfl_sync(ALL_LANES, visible, turn % 32), query, p.scale);
+    __syncwarp();
+    fetch_tile(tile, keys, values, first + STAGES * STRIDE, end);
   }
+  __syncthreads();  // the results take the tiles' place
   publish(softmax, shared);
   __syncthreads();
 
   Element* out = p.out + (i64(row) * QUERY_HEADS + first_head) * DIM;
   float* partials = p.partials + (i64(row) * QUERY_HEADS + first_head) * SPLITS * (DIM + 2);
+#pragma unroll 1
   for (int i = threadIdx.x; i < HEADS * DIM; i += THREADS) {
     int head = i / DIM, d = i % DIM;
     float top = LOWEST, sum = 0.f, weighted = 0.f;
@@ -221,7 +248,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attend(cons
     for (int part = 0; part <= WARPS; part++) {
       float share = __expf(shared.top[part][head] - top);
       sum += share * shared.sum[part][head];
-      weighted += share * shared.weighted[part][head][d];
+      weighted += share * (part < WARPS ? shared.weighted[part % WARPS][head][d] : shared.new_value[d]);
     }
     if (splits == 1) {
       out[i] = to_element(weighted / sum);

@@ -81,6 +81,13 @@ DEVICE void store(Element* to, const Octet& octet, int count) {
   }
 }
 
+// Starts to copy eight values to shared memory, as `load` would read them. Without VECTORS it finishes, too.
+template <bool VECTORS>
+DEVICE void stage_octet(Element* to, const Element* from, int count) {
+  if constexpr (VECTORS) copy_async(to, from, count > 0);
+  else store<true>(to, load<8, false, FRESH>(from, count), 8);
+}
+
 // Over each aligned group of LANES lanes; every lane gets the result.
 template <int LANES = 32>
 DEVICE float sum_lanes(float value) {

@@ -20,31 +20,32 @@ struct Args {
   Element* y;               // [tokens, OUT]
   const int* ids;           // [tokens, WIDTH]
   const float* weights;     // [tokens, WIDTH]
-  float* hidden;            // [LAYERS, TOKENS * WIDTH, RANK]
+  float* partials;          // of A x: [LAYERS, SPLITS, IN_USE, TOKENS, RANK], RANK being a multiple of 8
   int* counters;            // [2], zero before and after
   int tokens;
   float eps;
 };
 
-constexpr int OUT = GLU ? OUT0 : OUT0 + OUT1 + OUT2;
-constexpr int TILE_OUT = GLU ? ROWS / 2 : ROWS;  // a GLU tile holds the same rows of both layers
-constexpr int BLOCKS = GLU ? ceil_div(OUT0, TILE_OUT) : ceil_div(OUT0, ROWS) + ceil_div(OUT1, ROWS) + ceil_div(OUT2, ROWS);
+// A block's threads are these, in this order, then the expert warps.
+constexpr int MULTIPLIERS = 32 * ROW_WARPS * COLUMN_WARPS, LOADERS = 32 * LOADER_WARPS;
 
-struct Row {
-  int layer, index;
+// A block owns SPAN adjacent outputs of one layer; with GLU, the same ones of both.
+constexpr int BLOCK_ROWS = TILES * ROWS, SPANS = GLU ? 2 : 1, SPAN = BLOCK_ROWS / SPANS;
+constexpr int OUT = GLU ? OUT0 : OUT0 + OUT1 + OUT2;
+constexpr int END0 = ceil_div(OUT0, SPAN), END1 = END0 + ceil_div(OUT1, SPAN);
+constexpr int BLOCKS = GLU ? END0 : END1 + ceil_div(OUT2, SPAN);
+
+struct Span {
+  int layer, first;
   int size;    // of the layer's output
-  int column;  // of y
+  int column;  // of y, for `first`
+  DEVICE int rows() const { return size - first; }  // less than SPAN in a layer's last block
 };
 
-// Where row `i` of this block's tile lies. `index` may pass `size` in a layer's last tile.
-DEVICE Row locate(int i) {
+DEVICE Span own_span(int index) {
   int block = blockIdx.x;
-  if constexpr (GLU) {
-    int index = block * TILE_OUT + i % TILE_OUT;
-    return {i / TILE_OUT, index, OUT0, index};
-  }
-  constexpr int END0 = ceil_div(OUT0, ROWS), END1 = END0 + ceil_div(OUT1, ROWS);
+  if constexpr (GLU) return {index, block * SPAN, OUT0, block * SPAN};
   int layer = (OUT1 && block >= END0) + (OUT2 && block >= END1);
-  int index = (block - (layer == 0 ? 0 : layer == 1 ? END0 : END1)) * ROWS + i;
-  return {layer, index, layer == 0 ? OUT0 : layer == 1 ? OUT1 : OUT2, index + (layer > 0) * OUT0 + (layer > 1) * OUT1};
+  int first = (block - (layer == 0 ? 0 : layer == 1 ? END0 : END1)) * SPAN;
+  return {layer, first, layer == 0 ? OUT0 : layer == 1 ? OUT1 : OUT2, first + (layer > 0) * OUT0 + (layer > 1) * OUT1};
 }

@@ -1,213 +1,295 @@
-// The expert warps of `sgmm_linear`. They run beside the warps that stream the base weights, in fp32:
-//   shrink: hidden = weight * scale * A x, split into jobs over the first JOB_BLOCKS blocks
-//   expand: delta = B hidden, for the block's own rows, once every job is done
+// The expert warps of `sgmm_linear`. They run beside the warps that stream the base weights:
+//   shrink: A x, as jobs of 8 rows of one A by SPLIT_COLUMNS columns, dealt out over the first JOB_BLOCKS blocks
+//   expand: delta = B (weight * scale * A x), for the block's own rows, once every job is done
+// With the memory system saturated a load takes microseconds, so each stage issues all that it can before it waits.
+// Most of this code runs once, at the pace of instruction fetches, so every other loop stays rolled.
 #pragma once
 #include "linear_args.cuh"
 
-constexpr int EXPERT_THREADS = 32 * EXPERT_WARPS;
+constexpr int EXPERT_WARPS = 4, EXPERT_THREADS = 32 * EXPERT_WARPS;
 constexpr int PAIRS = TOKENS * WIDTH;  // of a token and one of its slots
+constexpr int RANK_GROUPS = RANK / 8;
+constexpr int JOBS_PER_EXPERT = LAYERS * RANK_GROUPS * SPLITS;
+constexpr int TERMS = least(128, IN_USE * RANK);  // ranks of the experts in use that are expanded at a time
 
-// A job takes JOB_RANKS rows of one A. With few tokens it serves one pair; with many, all the pairs of one expert.
-constexpr int CANDIDATES = BY_EXPERT ? EXPERTS : PAIRS;
-constexpr int RANK_GROUPS = ceil_div(RANK, JOB_RANKS);
-constexpr int JOBS = LAYERS * CANDIDATES * RANK_GROUPS;
-constexpr int PAIRS_AT_ONCE = BY_EXPERT ? JOB_PAIRS : 1;
+// The experts that some token uses, at most IN_USE, are listed in order. An expert's index there is its place.
+struct ExpertShared {
+  float delta[TOKENS][BLOCK_ROWS + 8];
+  union {
+    alignas(16) u32 hidden[TOKENS][TERMS + 8];
+    float shrunk[EXPERT_WARPS][16][8];
+  };
+  u64 users[EXPERTS];  // a bit for each token
+  int place[EXPERTS], listed[IN_USE], ranks[LAYERS][IN_USE], count;
+  int ids[PAIRS];
+  float weights[PAIRS];
+  bool complete;
+};
 
 DEVICE void sync_expert_warps() { barrier<2, EXPERT_THREADS>(); }
 
-DEVICE int expert_of(const Args& p, int pair) {
-  int expert = pair < p.tokens * WIDTH ? p.ids[pair] : -1;
-  return expert < EXPERTS ? expert : -1;
+DEVICE void list_experts(const Args& p, ExpertShared& shared, int thread) {
+#pragma unroll 1
+  for (int i = thread; i < TOKENS * (BLOCK_ROWS + 8); i += EXPERT_THREADS) (&shared.delta[0][0])[i] = 0.f;
+#pragma unroll 1
+  for (int expert = thread; expert < EXPERTS; expert += EXPERT_THREADS) shared.users[expert] = 0;
+  sync_expert_warps();
+#pragma unroll 1
+  for (int pair = thread; pair < PAIRS; pair += EXPERT_THREADS) {
+    bool present = pair < p.tokens * WIDTH;
+    int expert = present ? p.ids[pair] : -1;
+    shared.weights[pair] = present ? p.weights[pair] : 0.f;
+    shared.ids[pair] = expert = expert < EXPERTS ? expert : -1;
+    if (expert >= 0) atomicOr(&shared.users[expert], 1ull << (pair / WIDTH));
+  }
+  sync_expert_warps();
+  if (thread < 32) {
+    int count = 0;
+#pragma unroll 1
+    for (int expert = thread; expert - thread < EXPERTS; expert += 32) {
+      bool used = expert < EXPERTS && shared.users[expert];
+      u32 votes = __ballot_sync(ALL_LANES, used);
+      if (used) shared.listed[shared.place[expert] = count + __popc(votes & ((1u << thread) - 1))] = expert;
+      count += __popc(votes);
+    }
+    if (thread == 0) shared.count = count;
+  }
+  sync_expert_warps();
+#pragma unroll 1
+  for (int i = thread; i < LAYERS * IN_USE; i += EXPERT_THREADS) {
+    const Layer& layer = p.layers[i / IN_USE];
+    int place = i % IN_USE, rank = place < shared.count ? layer.rank : 0;
+    shared.ranks[i / IN_USE][place] = rank && layer.ranks ? least(layer.ranks[shared.listed[place]], rank) : rank;
+  }
+  sync_expert_warps();
 }
 
-DEVICE int true_rank(const Layer& layer, int expert) {
-  if (expert < 0 || !layer.a) return 0;
-  return layer.ranks ? least(layer.ranks[expert], layer.rank) : layer.rank;
-}
-
-// The candidate's expert, or -1 if no token uses it. A whole warp calls this.
-DEVICE int candidate_expert(const Args& p, int candidate, int lane) {
-  if constexpr (!BY_EXPERT) return expert_of(p, candidate);
-  bool used = false;
-  for (int pair = lane; pair < PAIRS; pair += 32) used |= expert_of(p, pair) == candidate;
-  return __ballot_sync(ALL_LANES, used) ? candidate : -1;
+DEVICE float* partials_of(const Args& p, int layer, int split, int place, int token) {
+  return p.partials + i64(((layer * SPLITS + split) * IN_USE + place) * TOKENS + token) * RANK;
 }
 
 struct Job {
-  int layer, candidate, first_rank;
+  int layer, place, split, first_rank;
   int ranks;  // at most 0 if there is nothing to do
   const BANK* a;
+  DEVICE int begin() const { return split * SPLIT_COLUMNS; }
+  DEVICE int end() const { return least(IN, begin() + SPLIT_COLUMNS); }
 };
 
-DEVICE Job describe(const Args& p, int job, int lane) {
-  int first_rank = job % RANK_GROUPS * JOB_RANKS, candidate = job / RANK_GROUPS % CANDIDATES;
-  int index = job / (RANK_GROUPS * CANDIDATES), expert = candidate_expert(p, candidate, lane);
-  const Layer& layer = p.layers[index];
-  int ranks = least(JOB_RANKS, true_rank(layer, expert) - first_rank);
-  return {index, candidate, first_rank, ranks, layer.a + (i64(expert) * layer.rank + first_rank) * IN};
+DEVICE Job describe(const Args& p, const ExpertShared& shared, int index) {
+  int first_rank = index / SPLITS % RANK_GROUPS * 8, place = index / JOBS_PER_EXPERT;
+  int layer = index / (SPLITS * RANK_GROUPS) % LAYERS;
+  const BANK* a = p.layers[layer].a + (i64(shared.listed[place]) * p.layers[layer].rank + first_rank) * IN;
+  return {layer, place, index % SPLITS, first_rank, least(8, shared.ranks[layer][place] - first_rank), a};
 }
 
 // The banks and the route don't depend on the kernel before, so they can be on their way while it runs.
-DEVICE void prefetch_banks(const Args& p, int thread) {
-  int lane = thread % 32;
-  for (int index = blockIdx.x; blockIdx.x < JOB_BLOCKS && index < JOBS; index += JOB_BLOCKS) {
-    Job job = describe(p, index, lane);
-    constexpr int STEP = 64 / sizeof(BANK);
-    for (int i = thread * STEP; i < job.ranks * IN; i += EXPERT_THREADS * STEP) prefetch_to_l2(job.a + i);
-  }
-  constexpr int SECTOR = least(32 / sizeof(BANK), TILE_OUT), SECTORS = ROWS / SECTOR;
-  for (int candidate = thread / 32; candidate < CANDIDATES; candidate += EXPERT_WARPS) {
-    int expert = candidate_expert(p, candidate, lane);
-    for (int i = lane; i < RANK * SECTORS; i += 32) {
-      Row row = locate(i % SECTORS * SECTOR);
-      const Layer& layer = p.layers[row.layer];
-      if (i / SECTORS < true_rank(layer, expert) && row.index < row.size)
-        prefetch_to_l2(layer.b + (i64(expert) * layer.rank + i / SECTORS) * row.size + row.index);
-    }
+DEVICE void prefetch_a(const Args& p, const ExpertShared& shared, int thread) {
+  constexpr int STEP = 64 / sizeof(BANK);
+#pragma unroll 1
+  for (int index = blockIdx.x; blockIdx.x < JOB_BLOCKS && index < shared.count * JOBS_PER_EXPERT; index += JOB_BLOCKS) {
+    Job job = describe(p, shared, index);
+#pragma unroll 1
+    for (int column = job.begin() + thread % 16 * STEP; thread / 16 < job.ranks && column < job.end(); column += 16 * STEP)
+      prefetch_to_l2(job.a + thread / 16 * IN + column);
   }
 }
 
-// One job's rows of A against the tokens of `pairs`, of which unused ones are -1.
-DEVICE void shrink_pairs(const Args& p, const Job& job, const int (&pairs)[PAIRS_AT_ONCE], int thread) {
-  __shared__ float partial[EXPERT_WARPS][PAIRS_AT_ONCE][JOB_RANKS];
-  float sums[PAIRS_AT_ONCE][JOB_RANKS] = {};
+DEVICE void prefetch_b(const Args& p, const ExpertShared& shared, int thread) {
+  constexpr int STEP = 64 / sizeof(BANK), PIECES = ceil_div(SPAN, STEP);
 #pragma unroll 1
-  for (int start = thread * 8; start < IN; start += JOB_UNROLL * EXPERT_THREADS * 8) {
-    Pack<BANK, 8> a[JOB_UNROLL][JOB_RANKS];
-    Octet x[JOB_UNROLL][PAIRS_AT_ONCE], gain[JOB_UNROLL];
+  for (int i = thread; i < shared.count * RANK * SPANS * PIECES; i += EXPERT_THREADS) {
+    Span span = own_span(i / PIECES % SPANS);
+    const Layer& layer = p.layers[span.layer];
+    int row = i % PIECES * STEP, r = i / (PIECES * SPANS) % RANK, place = i / (PIECES * SPANS * RANK);
+    if (r < shared.ranks[span.layer][place] && row < span.rows())
+      prefetch_to_l2(layer.b + (i64(shared.listed[place]) * layer.rank + r) * span.size + span.first + row);
+  }
+}
+
+// The index of the n-th set bit, or -1.
+DEVICE int nth_bit(u64 bits, int n) {
+#pragma unroll 1
+  for (; n > 0; n--) bits &= bits - 1;
+  return __ffsll(bits) - 1;
+}
+
+// One job, for the first 16 tokens in `users`. The warps share out its columns.
+DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 users, int thread) {
+  constexpr int HALVES = TOKENS > 8 ? 2 : 1, BATCH = least(JOB_UNROLL, SPLIT_COLUMNS / EXPERT_THREADS);
+  int g = thread % 32 / 4, t = thread % 4, tokens[2] = {nth_bit(users, g), HALVES > 1 ? nth_bit(users, g + 8) : -1};
+  float sums[4] = {};
+#pragma unroll 1
+  for (int start = job.begin(); start < job.end(); start += BATCH * EXPERT_THREADS) {
+    Pack<BANK, 8> a[BATCH];
+    Octet x[BATCH][2] = {}, gain[BATCH];
 #pragma unroll
-    for (int u = 0; u < JOB_UNROLL; u++) {
-      int column = start + u * EXPERT_THREADS * 8, left = IN - column;
-#pragma unroll
-      for (int r = 0; r < JOB_RANKS; r++) a[u][r] = load<8, IN_ALIGNED>(job.a + r * IN + column, r < job.ranks ? left : 0);
-#pragma unroll
-      for (int i = 0; i < PAIRS_AT_ONCE; i++)
-        x[u][i] = load<8, IN_ALIGNED, FRESH>(p.x + pairs[i] / WIDTH * IN + column, pairs[i] >= 0 ? left : 0);
+    for (int u = 0; u < BATCH; u++) {
+      int column = start + (thread / 32 * BATCH + u) * 32 + t * 8, left = job.end() - column;
+      a[u] = load<8, IN_ALIGNED>(job.a + g * IN + column, g < job.ranks ? left : 0);
       if constexpr (NORM) gain[u] = load<8, IN_ALIGNED>(p.gain + column, left);
+#pragma unroll
+      for (int i = 0; i < HALVES; i++)
+        x[u][i] = load<8, IN_ALIGNED, FRESH>(p.x + tokens[i] * IN + column, tokens[i] >= 0 ? left : 0);
     }
 #pragma unroll
-    for (int u = 0; u < JOB_UNROLL; u++)
+    for (int u = 0; u < BATCH; u++) {
+      u32 pairs[4];
 #pragma unroll
-      for (int k = 0; k < 8; k++)
+      for (int k = 0; k < 8; k += 2)
+        pairs[k / 2] = NORM ? round_pair(a[u][k] * gain[u][k], a[u][k + 1] * gain[u][k + 1]) : round_pair(a[u][k], a[u][k + 1]);
 #pragma unroll
-        for (int r = 0; r < JOB_RANKS; r++) {
-          float factor = NORM ? a[u][r][k] * gain[u][k] : a[u][r][k];
-#pragma unroll
-          for (int i = 0; i < PAIRS_AT_ONCE; i++) sums[i][r] += factor * x[u][i][k];
-        }
-  }
-  int mine = -1;
-#pragma unroll
-  for (int i = 0; i < PAIRS_AT_ONCE; i++) {
-    if (thread / JOB_RANKS == i) mine = pairs[i];
-#pragma unroll
-    for (int r = 0; r < JOB_RANKS; r++) {
-      float sum = sum_lanes(sums[i][r]);
-      if (thread % 32 == 0) partial[thread / 32][i][r] = sum;
+      for (int k = 0; k < 4; k += 2)
+        mma(sums, x[u][0].words[k], x[u][1].words[k], x[u][0].words[k + 1], x[u][1].words[k + 1], pairs[k], pairs[k + 1]);
     }
   }
-  float factor = mine >= 0 ? p.weights[mine] * p.layers[job.layer].scale : 0.f;
+#pragma unroll
+  for (int i = 0; i < 4; i++) shared.shrunk[thread / 32][g + i / 2 * 8][2 * t + i % 2] = sums[i];
   sync_expert_warps();
-  if (int r = thread % JOB_RANKS; mine >= 0 && r < job.ranks) {
+  if (int token = nth_bit(users, thread / 8); token >= 0) {
     float sum = 0.f;
 #pragma unroll
-    for (int warp = 0; warp < EXPERT_WARPS; warp++) sum += partial[warp][thread / JOB_RANKS][r];
-    p.hidden[(job.layer * PAIRS + mine) * RANK + job.first_rank + r] = sum * factor;
+    for (int warp = 0; warp < EXPERT_WARPS; warp++) sum += shared.shrunk[warp][thread / 8][thread % 8];
+    partials_of(p, job.layer, job.split, job.place, token)[job.first_rank + thread % 8] = sum;
   }
   sync_expert_warps();
-}
-
-DEVICE void shrink(const Args& p, const Job& job, int thread) {
-  if (job.ranks <= 0) return;
-  int pairs[PAIRS_AT_ONCE];
-  if constexpr (!BY_EXPERT) {
-    pairs[0] = job.candidate;
-    shrink_pairs(p, job, pairs, thread);
-    return;
-  }
-  int scanned = 0;
-  u32 matches = 0;  // among the last 32 pairs scanned
-  while (true) {
-#pragma unroll
-    for (int i = 0; i < PAIRS_AT_ONCE; i++) {
-      for (; !matches && scanned < PAIRS; scanned += 32)
-        matches = __ballot_sync(ALL_LANES, expert_of(p, scanned + thread % 32) == job.candidate);
-      pairs[i] = matches ? scanned - 32 + __ffs(matches) - 1 : -1;
-      matches &= matches - 1;
-    }
-    if (pairs[0] < 0) return;
-    shrink_pairs(p, job, pairs, thread);
-  }
 }
 
 // Does this block's jobs and waits for the others'. CUDA doesn't promise that those blocks run while this one does,
 // so after PATIENCE polls it does every job itself. That writes the same bits, and nothing can hang.
-DEVICE void complete_hidden(const Args& p, int thread) {
-  __shared__ bool complete;
-  bool has_jobs = blockIdx.x < JOB_BLOCKS;
+DEVICE void complete_jobs(const Args& p, ExpertShared& shared, int thread) {
+  int jobs = shared.count * JOBS_PER_EXPERT, owners = least(jobs, JOB_BLOCKS);
+  bool is_owner = blockIdx.x < owners;
 #pragma unroll 1
   for (bool alone = false;; alone = true) {
 #pragma unroll 1
-    for (int job = alone ? 0 : has_jobs ? blockIdx.x : JOBS; job < JOBS; job += alone ? 1 : JOB_BLOCKS)
-      shrink(p, describe(p, job, thread % 32), thread);
-    if (alone) return;
-    if (thread == 0) {
-      if (has_jobs) increment_release(p.counters);
-      int polls = 0;
-      while (polls < PATIENCE && load_acquire(p.counters) < JOB_BLOCKS) polls++;
-      complete = polls < PATIENCE;
-    }
-    sync_expert_warps();
-    if (complete) return;
-  }
-}
-
-// A thread takes four rows for one token. Where that leaves threads idle, they share its slots and ranks.
-DEVICE void expand(const Args& p, float (*delta)[ROWS], int thread) {
-  constexpr int QUADS = ROWS / 4, ITEMS = TOKENS * QUADS, PARTS = least(32, most(1, EXPERT_THREADS / ITEMS));
-  constexpr int SLOT_PARTS = least(PARTS, power_of_two_from(WIDTH)), RANK_PARTS = PARTS / SLOT_PARTS;
-  constexpr int BATCH = least(EXPAND_UNROLL, ceil_div(RANK, RANK_PARTS));
-  int part = thread % PARTS;
+    for (int index = alone ? 0 : is_owner ? blockIdx.x : jobs; index < jobs; index += alone ? 1 : JOB_BLOCKS) {
+      Job job = describe(p, shared, index);
 #pragma unroll 1
-  for (int item = thread / PARTS; item < ITEMS; item += EXPERT_THREADS / PARTS) {
-    int token = item / QUADS;
-    Row row = locate(item % QUADS * 4);
-    const Layer& layer = p.layers[row.layer];
-    float sums[4] = {};
-#pragma unroll 1
-    for (int slot = part / RANK_PARTS; slot < WIDTH; slot += SLOT_PARTS) {
-      int pair = token * WIDTH + slot, expert = expert_of(p, pair), rank = true_rank(layer, expert);
-      const BANK* b = layer.b + i64(expert) * layer.rank * row.size + row.index;
-      const float* hidden = p.hidden + (row.layer * PAIRS + pair) * RANK;
-#pragma unroll 1
-      for (int first = part % RANK_PARTS; first < rank; first += BATCH * RANK_PARTS) {
-        Pack<BANK, 4> columns[BATCH];
-        float factors[BATCH];
-#pragma unroll
-        for (int u = 0; u < BATCH; u++) {
-          int r = first + u * RANK_PARTS;
-          columns[u] = load<4, OUT_ALIGNED>(b + r * row.size, r < rank ? row.size - row.index : 0);
-          factors[u] = r < rank ? hidden[r] : 0.f;
-        }
-#pragma unroll
-        for (int u = 0; u < BATCH; u++)
-#pragma unroll
-          for (int i = 0; i < 4; i++) sums[i] += factors[u] * columns[u][i];
+      for (u64 users = job.ranks > 0 ? shared.users[shared.listed[job.place]] : 0; users;) {
+        shrink(p, shared, job, users, thread);
+        int next = TOKENS > 16 ? nth_bit(users, 16) : -1;
+        users = next < 0 ? 0 : users >> next << next;
       }
     }
+    if (alone) return;
+    if (thread == 0 && is_owner) increment_release(p.counters);
+    if (PREFETCH >= 2) prefetch_b(p, shared, thread);
+    if (thread == 0) {
+      int polls = 0;
+#pragma unroll 1
+      while (polls < PATIENCE && load_acquire(p.counters) < owners) polls++;
+      shared.complete = polls < PATIENCE;
+    }
+    sync_expert_warps();
+    if (shared.complete) return;
+  }
+}
+
+// Adds up the splits of A x into `hidden`, for TERMS terms from `first_term`. A term is place * RANK + rank.
+DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int first_term, int thread) {
+  constexpr int QUADS = RANK / 4, ITEMS = PAIRS * QUADS;
+  constexpr int BATCH = least(ceil_div(ITEMS, EXPERT_THREADS), most(1, 16 / SPLITS));
+  sync_expert_warps();
+#pragma unroll 1
+  for (int i = thread; i < sizeof shared.hidden / 16; i += EXPERT_THREADS) reinterpret_cast<uint4*>(shared.hidden)[i] = {};
+  sync_expert_warps();
+#pragma unroll 1
+  for (int start = thread; start < ITEMS; start += BATCH * EXPERT_THREADS) {
+    Pack<float, 4> parts[BATCH][SPLITS];
+    int terms[BATCH];
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      float sum = sum_lanes<PARTS>(sums[i]);
-      if (part == 0) delta[token][item % QUADS * 4 + i] = sum;
+    for (int u = 0; u < BATCH; u++) {
+      int item = start + u * EXPERT_THREADS, pair = item / QUADS, r = item % QUADS * 4;
+      int expert = item < ITEMS ? shared.ids[pair] : -1, place = expert >= 0 ? shared.place[expert] : 0;
+      int term = place * RANK + r - first_term;
+      terms[u] = expert >= 0 && r < shared.ranks[layer][place] && term < TERMS ? term : -1;
+#pragma unroll
+      for (int split = 0; split < SPLITS; split++)
+        parts[u][split] = load<4, true, FRESH>(partials_of(p, layer, split, place, pair / WIDTH) + r, terms[u] >= 0 ? 4 : 0);
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH * 4; i++) {
+      int u = i / 4, pair = (start + u * EXPERT_THREADS) / QUADS;
+      float sum = 0.f;
+#pragma unroll
+      for (int split = 0; split < SPLITS; split++) sum += parts[u][split][i % 4];
+      if (terms[u] >= 0)
+        shared.hidden[pair / WIDTH][terms[u] + i % 4] = round_to_tf32(sum * shared.weights[pair] * p.layers[layer].scale);
+    }
+  }
+  sync_expert_warps();
+}
+
+// A lane's share of B for eight rows: of each eight terms, numbers 2t and 2t + 1, in row g.
+struct Strip {
+  BANK values[TERMS / 8][2];
+};
+
+DEVICE Strip load_strip(const Args& p, const ExpertShared& shared, const Span& span, int first_term, int row, int thread) {
+  const Layer& layer = p.layers[span.layer];
+  row += thread % 32 / 4;
+  Strip strip = {};
+#pragma unroll
+  for (int group = 0; group < TERMS / 8; group++) {
+    int term = first_term + group * 8, place = least(term / RANK, IN_USE - 1), r = term - place * RANK + thread % 4 * 2;
+    int rank = row < least(SPAN, span.rows()) ? shared.ranks[span.layer][place] : 0;
+    const BANK* b = layer.b + (i64(shared.listed[place]) * layer.rank + r) * span.size + span.first + row;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      if (r + i < rank) strip.values[group][i] = b[i * span.size];
+  }
+  return strip;
+}
+
+DEVICE void expand_strip(ExpertShared& shared, const Strip& strip, int row, int thread) {
+  constexpr int TOKEN_TILES = ceil_div(TOKENS, 16);
+  int g = thread % 32 / 4, t = thread % 4;
+  float sums[TOKEN_TILES][4] = {};
+#pragma unroll
+  for (int group = 0; group < TERMS / 8; group++) {
+    u32 even = round_to_tf32(to_float(strip.values[group][0])), odd = round_to_tf32(to_float(strip.values[group][1]));
+#pragma unroll
+    for (int m = 0; m < TOKEN_TILES; m++) {
+      uint2 near = *reinterpret_cast<const uint2*>(&shared.hidden[least(m * 16 + g, TOKENS - 1)][group * 8 + 2 * t]);
+      uint2 far = TOKENS > 8 ? *reinterpret_cast<const uint2*>(&shared.hidden[m * 16 + g + 8][group * 8 + 2 * t]) : near;
+      mma_tf32(sums[m], near.x, far.x, near.y, far.y, even, odd);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < TOKEN_TILES * 4; i++)
+    if (int token = i / 2 * 8 + g; token < TOKENS) shared.delta[token][row + 2 * t + i % 2] += sums[i / 4][i % 4];
+}
+
+DEVICE void expand(const Args& p, ExpertShared& shared, int thread) {
+  constexpr int STRIDE = EXPERT_WARPS * 8, BATCH = least(ceil_div(SPAN, STRIDE), most(1, 128 / TERMS));
+#pragma unroll 1
+  for (int index = 0; index < SPANS; index++) {
+    Span span = own_span(index);
+#pragma unroll 1
+    for (int first_term = 0; first_term < IN_USE * RANK && first_term < shared.count * RANK; first_term += TERMS) {
+#pragma unroll 1
+      for (int start = 0; start < SPAN; start += BATCH * STRIDE) {
+        int row = start + thread / 32 * 8;
+        Strip strips[BATCH];
+#pragma unroll
+        for (int u = 0; u < BATCH; u++) strips[u] = load_strip(p, shared, span, first_term, row + u * STRIDE, thread);
+        if (start == 0) gather_hidden(p, shared, span.layer, first_term, thread);
+#pragma unroll
+        for (int u = 0; u < BATCH; u++)
+          if (row + u * STRIDE < SPAN) expand_strip(shared, strips[u], index * SPAN + row + u * STRIDE, thread);
+      }
     }
   }
 }
 
-DEVICE void run_experts(const Args& p, float (*delta)[ROWS], int thread) {
-  prefetch_banks(p, thread);
+DEVICE void run_experts(const Args& p, ExpertShared& shared, int thread) {
+  list_experts(p, shared, thread);
+  if (PREFETCH == 1 || PREFETCH == 2) prefetch_a(p, shared, thread);
+  if (PREFETCH == 1) prefetch_b(p, shared, thread);
   await_earlier_kernels();
-  complete_hidden(p, thread);
+  complete_jobs(p, shared, thread);
   int passed = thread == 0 ? atomicAdd(p.counters + 1, 1) : -1;
-  expand(p, delta, thread);
+  expand(p, shared, thread);
   if (passed == BLOCKS - 1) p.counters[0] = p.counters[1] = 0;  // no block will poll again
 }

@@ -1,7 +1,8 @@
 // sgmm_merge: target = source + sum over slots of weight * scale * left^T right, for every segment of a table.
 //
-// A block owns TILE_ROWS x TILE_COLUMNS of one segment, and keeps its columns of `right` in shared memory. Each warp
-// sweeps 16 rows at a time from left to right, loading the next span of weights before it works on this one.
+// A block owns TILE_ROWS rows of one segment, 64 columns for each warp. A warp keeps its columns of `right` in
+// registers and sweeps down eight rows at a time, with the next STAGES - 1 such steps on their way into shared memory.
+// Results go back through there too, so that eight adjacent lanes always move 128 adjacent bytes.
 #include "common.cuh"
 
 struct Segment {
@@ -23,30 +24,32 @@ struct Args {
   int count;
 };
 
-constexpr int WARPS = THREADS / 32;
+constexpr int TILE_COLUMNS = 2 * THREADS;
 constexpr int TERMS = (1 + SUBTRACT) * WIDTH * RANK, DEPTH_STEPS = ceil_div(TERMS, 16);
-constexpr int GROUPS = TILE_COLUMNS / 32, SPAN_GROUPS = least(GROUPS, 4), SPANS = GROUPS / SPAN_GROUPS;
-constexpr int DEPTH_UNROLL = DEPTH_STEPS <= 8 ? DEPTH_STEPS : 1;
+constexpr int DEPTH_UNROLL = DEPTH_STEPS <= 4 ? DEPTH_STEPS : 1;  // more than that of `right` goes to local memory
 
 struct Shared {
-  // The mma operand of each lane. A group's columns are dealt out so that a lane's results are 8 adjacent weights.
-  u32 right[DEPTH_STEPS][GROUPS][2][32][4];
-  int bank_row[DEPTH_STEPS * 16];  // of each term; -1 if it is unused
+  Octet weights[THREADS / 32][STAGES][8][8];  // a row's octets are swizzled, for both orders of access
+  u32 left[DEPTH_STEPS * 8][TILE_ROWS + 8];  // two terms in a word
+  int bank_row[DEPTH_STEPS * 16];            // of each term; -1 if it is unused
   float factor[DEPTH_STEPS * 16];
+  Segment segment;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "merge.py must allow for the whole of Shared");
 
-DEVICE Segment find_segment(const Args& p) {
-  int low = 0, high = p.count - 1;
-  while (low < high) {
-    int middle = (low + high + 1) / 2;
-    if (p.segments[middle].first_tile <= int(blockIdx.x)) low = middle;
-    else high = middle - 1;
+// The threads look at a segment each: a search would be a chain of slow loads.
+DEVICE Segment find_segment(const Args& p, Shared& shared) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < p.count; i += THREADS) {
+    int first = p.segments[i].first_tile, end = i + 1 < p.count ? p.segments[i + 1].first_tile : gridDim.x;
+    if (first <= blockIdx.x && blockIdx.x < end) shared.segment = p.segments[i];
   }
-  return p.segments[low];
+  __syncthreads();
+  return shared.segment;
 }
 
 DEVICE void list_terms(const Args& p, const Segment& segment, Shared& shared) {
+#pragma unroll 1
   for (int term = threadIdx.x; term < DEPTH_STEPS * 16; term += THREADS) {
     int slot = term / RANK % WIDTH, r = term % RANK;
     bool old = term >= WIDTH * RANK;
@@ -57,103 +60,104 @@ DEVICE void list_terms(const Args& p, const Segment& segment, Shared& shared) {
   }
 }
 
-DEVICE float bank_value(const BANK* bank, int bank_row, int features, int feature) {
-  return bank_row >= 0 && feature < features ? to_float(bank[i64(bank_row) * features + feature]) : 0.f;
+DEVICE Pack<BANK, 8> load_bank(const BANK* bank, int bank_row, int features, int first) {
+  return load<8, ALIGNED>(bank + i64(bank_row) * features + first, bank_row >= 0 ? features - first : 0);
 }
 
-DEVICE void stage_right(const Segment& segment, Shared& shared, int first_column) {
-#pragma unroll 8
-  for (int i = threadIdx.x; i < DEPTH_STEPS * 8 * TILE_COLUMNS; i += THREADS) {
-    int pair = i / TILE_COLUMNS, column = i % TILE_COLUMNS;
-    float even = bank_value(segment.right, shared.bank_row[2 * pair], segment.columns, first_column + column);
-    float odd = bank_value(segment.right, shared.bank_row[2 * pair + 1], segment.columns, first_column + column);
-    int tile = column % 8 / 2, g = column % 32 / 8 * 2 + column % 2;
-    shared.right[pair / 8][column / 32][tile / 2][g * 4 + pair % 4][tile % 2 * 2 + pair % 8 / 4] = round_pair(even, odd);
+DEVICE void stage_left(const Segment& segment, Shared& shared, int first_row) {
+  constexpr int OCTETS = TILE_ROWS / 8, ITEMS = DEPTH_STEPS * 8 * OCTETS, BATCH = least(4, ceil_div(ITEMS, THREADS));
+#pragma unroll 1
+  for (int start = threadIdx.x; start < ITEMS; start += BATCH * THREADS) {
+    Pack<BANK, 8> terms[BATCH][2];
+#pragma unroll
+    for (int i = 0; i < 2 * BATCH; i++) {
+      int item = least(start + i / 2 * THREADS, ITEMS - 1), bank_row = shared.bank_row[item / OCTETS * 2 + i % 2];
+      terms[i / 2][i % 2] = load_bank(segment.left, bank_row, segment.rows, first_row + item % OCTETS * 8);
+    }
+#pragma unroll
+    for (int u = 0; u < BATCH; u++) {
+      int item = least(start + u * THREADS, ITEMS - 1), pair = item / OCTETS;
+      Pack<float, 8> words;
+#pragma unroll
+      for (int k = 0; k < 8; k++)
+        words.words[k] = round_pair(terms[u][0][k] * shared.factor[2 * pair], terms[u][1][k] * shared.factor[2 * pair + 1]);
+      if (start + u * THREADS < ITEMS) *reinterpret_cast<Pack<float, 8>*>(&shared.left[pair][item % OCTETS * 8]) = words;
+    }
   }
 }
 
-DEVICE void load_left(const Segment& segment, const Shared& shared, int row, u32 (&left)[DEPTH_STEPS][4]) {
+// For each of a lane's eight columns, terms 2t and 2t + 1, and the two that are eight further.
+DEVICE void load_right(const Segment& segment, const Shared& shared, int column, u32 (&right)[DEPTH_STEPS][2][8]) {
 #pragma unroll DEPTH_UNROLL
-  for (int step = 0; step < DEPTH_STEPS; step++)
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-      int term = step * 16 + i / 2 * 8 + threadIdx.x % 4 * 2, feature = row + i % 2 * 8;
-      float even = bank_value(segment.left, shared.bank_row[term], segment.rows, feature);
-      float odd = bank_value(segment.left, shared.bank_row[term + 1], segment.rows, feature);
-      left[step][i] = round_pair(even * shared.factor[term], odd * shared.factor[term + 1]);
-    }
-}
-
-// A lane's share of 16 rows by SPAN_GROUPS * 32 columns.
-struct Span {
-  Octet values[SPAN_GROUPS][2];
-  int row, column;
-};
-
-DEVICE int valid_count(const Segment& segment, int row, int column) {
-  return row < segment.rows ? segment.columns - column : 0;
-}
-
-DEVICE Span load_span(const Segment& segment, int first_row, int first_column, int index) {
-  Span span;
-  span.row = first_row + (index / SPANS * WARPS + threadIdx.x / 32) * 16 + threadIdx.x % 32 / 4;
-  span.column = first_column + index % SPANS * SPAN_GROUPS * 32 + threadIdx.x % 4 * 8;
-#pragma unroll
-  for (int half = 0; half < 2; half++)
-#pragma unroll
-    for (int group = 0; group < SPAN_GROUPS; group++) {
-      int row = span.row + half * 8, column = span.column + group * 32;
-      span.values[group][half] =
-          load<8, ALIGNED, FRESH>(segment.source + i64(row) * segment.columns + column, valid_count(segment, row, column));
-    }
-  return span;
-}
-
-DEVICE void add_group(Octet (&values)[2], const u32 (&left)[DEPTH_STEPS][4], const Shared& shared, int group) {
-  float sums[4][4];
-#pragma unroll
-  for (int i = 0; i < 16; i++) sums[i / 4][i % 4] = values[i % 4 / 2][i / 4 * 2 + i % 2];
-#pragma unroll DEPTH_UNROLL
-  for (int step = 0; step < DEPTH_STEPS; step++)
+  for (int depth = 0; depth < DEPTH_STEPS; depth++)
 #pragma unroll
     for (int half = 0; half < 2; half++) {
-      uint4 right = *reinterpret_cast<const uint4*>(shared.right[step][group][half][threadIdx.x % 32]);
-      mma(sums[2 * half], left[step][0], left[step][1], left[step][2], left[step][3], right.x, right.y);
-      mma(sums[2 * half + 1], left[step][0], left[step][1], left[step][2], left[step][3], right.z, right.w);
-    }
+      int term = depth * 16 + half * 8 + threadIdx.x % 4 * 2;
+      Pack<BANK, 8> even = load_bank(segment.right, shared.bank_row[term], segment.columns, column);
+      Pack<BANK, 8> odd = load_bank(segment.right, shared.bank_row[term + 1], segment.columns, column);
 #pragma unroll
-  for (int i = 0; i < 8; i++) values[i % 2].words[i / 2] = round_pair(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
+      for (int k = 0; k < 8; k++) right[depth][half][k] = round_pair(even[k], odd[k]);
+    }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) sgmm_merge(const BY_CONST_REFERENCE Args p) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) sgmm_merge(const BY_CONST_REFERENCE Args p) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
-  Segment segment = find_segment(p);
+  Segment segment = find_segment(p, shared);
   int tile = blockIdx.x - segment.first_tile, across = ceil_div(segment.columns, TILE_COLUMNS);
-  int first_row = tile / across * TILE_ROWS, first_column = tile % across * TILE_COLUMNS;
-  int spans = ceil_div(least(TILE_ROWS, segment.rows - first_row), 16 * WARPS) * SPANS;
+  int first_row = tile / across * TILE_ROWS, rows = least(TILE_ROWS, segment.rows - first_row);
 
-  Span next = load_span(segment, first_row, first_column, 0);
+  // A lane moves one octet of rows `lane / 8` and four further. It computes octet g of rows 2t and 2t + 1.
+  int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, first_column = tile % across * TILE_COLUMNS + threadIdx.x / 32 * 64;
+  int columns_left = segment.columns - first_column - lane % 8 * 8;
+  i64 origin = i64(first_row + lane / 8) * segment.columns + first_column + lane % 8 * 8;
+  auto offset = [&](int step, int i) { return origin + (step * 8 + i * 4) * segment.columns; };
+  auto count = [&](int step, int i) { return step * 8 + i * 4 + lane / 8 < rows ? columns_left : 0; };
+  auto staged = [&](u32 step, int row, int octet) -> Octet& {
+    return shared.weights[threadIdx.x / 32][step % STAGES][row][octet ^ (row & 6)];
+  };
+  auto fetch = [&](int step) {
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      stage_octet<ALIGNED>(reinterpret_cast<Element*>(&staged(step, i * 4 + lane / 8, lane % 8)),
+                           segment.source + offset(step, i), count(step, i));
+    commit_copies();
+  };
+#pragma unroll
+  for (int step = 0; step < STAGES - 1; step++) fetch(step);
+
   list_terms(p, segment, shared);
   __syncthreads();
-  stage_right(segment, shared, first_column);
+  stage_left(segment, shared, first_row);
+  u32 right[DEPTH_STEPS][2][8];
+  load_right(segment, shared, first_column + g * 8, right);
   __syncthreads();
 
-  u32 left[DEPTH_STEPS][4];
 #pragma unroll 1
-  for (int index = 0; index < spans; index++) {
-    Span span = next;
-    if (index + 1 < spans) next = load_span(segment, first_row, first_column, index + 1);
-    if (index % SPANS == 0) load_left(segment, shared, span.row, left);
+  for (int step = 0; step * 8 < rows; step++) {
+    fetch(step + STAGES - 1);
+    await_copies<STAGES - 1>();
+    __syncwarp();
+    Octet values[2] = {staged(step, 2 * t, g), staged(step, 2 * t + 1, g)};
+    float sums[4][4];
 #pragma unroll
-    for (int group = 0; group < SPAN_GROUPS; group++)
-      add_group(span.values[group], left, shared, index % SPANS * SPAN_GROUPS + group);
+    for (int i = 0; i < 16; i++) sums[i / 4][i % 4] = values[i % 2][i / 2];
+#pragma unroll DEPTH_UNROLL
+    for (int depth = 0; depth < DEPTH_STEPS; depth++) {
+      u32 near = shared.left[depth * 8 + t][step * 8 + g], far = shared.left[depth * 8 + 4 + t][step * 8 + g];
 #pragma unroll
-    for (int half = 0; half < 2; half++)
+      for (int k = 0; k < 8; k += 2)
+        mma(sums[k / 2], right[depth][0][k], right[depth][0][k + 1], right[depth][1][k], right[depth][1][k + 1], near, far);
+    }
 #pragma unroll
-      for (int group = 0; group < SPAN_GROUPS; group++) {
-        int row = span.row + half * 8, column = span.column + group * 32;
-        store<ALIGNED>(segment.target + i64(row) * segment.columns + column, span.values[group][half],
-                       valid_count(segment, row, column));
-      }
+    for (int i = 0; i < 2; i++) {
+#pragma unroll
+      for (int k = 0; k < 4; k++) values[i].words[k] = round_pair(sums[k][i], sums[k][2 + i]);
+      staged(step, 2 * t + i, g) = values[i];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      store<ALIGNED>(segment.target + offset(step, i), staged(step, i * 4 + lane / 8, lane % 8), count(step, i));
   }
+  await_copies<0>();
 }

@@ -7,6 +7,7 @@
 using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
+using u64 = unsigned long long;
 
 #if IS_BF16
 #define ELEMENT_NAME "bf16"
@@ -18,6 +19,8 @@ DEVICE char* dynamic_shared() {
   extern __shared__ uint4 memory[];
   return reinterpret_cast<char*>(memory);
 }
+
+DEVICE u32 shared_address(const void* shared) { return static_cast<u32>(__cvta_generic_to_shared(shared)); }
 
 DEVICE float half_to_float(u16 bits) {
   float value;
@@ -49,16 +52,56 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
                : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Starts a 16-byte copy into shared memory, of zeros unless `valid`.
+// c[16x8] += a[16x8] b[8x8], with fp32's range and fp16's precision. A lane holds
+//   a0: (g, t)   a1: (g+8, t)   a2: (g, t+4)   a3: (g+8, t+4)   b0: (t, g)   b1: (t+4, g)
+DEVICE void mma_tf32(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+DEVICE u32 round_to_tf32(float value) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// Starts a 16-byte copy into shared memory. Unless `valid`, it reads nothing and writes zeros.
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
-  u32 address = static_cast<u32>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global), "r"(valid ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
                : "memory");
 }
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING>
 DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// A signal in shared memory completes a round each time that `count` arrivals have come.
+struct Signal { u64 state; };
+DEVICE void set_up(Signal& signal, int count) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&signal)), "r"(count) : "memory");
+}
+DEVICE void arrive(Signal& signal) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(&signal)) : "memory");
+}
+DEVICE void arrive_after_copies(Signal& signal) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&signal)) : "memory");
+}
+// Waits for the end of the latest round whose number, from 0, has this parity.
+DEVICE void await_round(Signal& signal, u32 parity) {
+#if __CUDA_ARCH__ >= 900
+#define TEST_ROUND "mbarrier.try_wait.parity.shared.b64"
+#else
+#define TEST_ROUND "mbarrier.test_wait.parity.shared.b64"
+#endif
+  u32 done;
+  do {
+    asm volatile("{ .reg .pred p; " TEST_ROUND " p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(shared_address(&signal)), "r"(parity)
+                 : "memory");
+  } while (!done);
 }
 
 DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
