@@ -16,7 +16,8 @@ from peft_adafuse import AdaFuseConfig
 
 pytestmark = pytest.mark.network
 
-# The rest test merging, which a routed adapter refuses, or skip themselves for any tuner but a few of PEFT's own.
+# The rest skip themselves for an outside tuner, test merging or `bias="all"`, which we refuse, or expect a 16-bit
+# adapter throughout, where our router stays in fp32.
 CASES = [
     ("model_attr", {}),
     ("adapter_name", {}),

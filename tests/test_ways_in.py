@@ -75,6 +75,13 @@ def test_transformers_keeps_the_router_in_fp32_and_frozen_experts_frozen(tmp_pat
     assert torch.equal(trainable(base), trainable(model))
 
 
+@pytest.mark.parametrize(("upcast", "banks"), [(True, torch.float32), (False, torch.bfloat16)])
+def test_autocast_adapter_dtype_decides_the_banks_alone(upcast, banks):
+    model = get_peft_model(base_model(dtype=torch.bfloat16), AdaFuseConfig(), autocast_adapter_dtype=upcast)
+    dtypes = {("router" in name, p.dtype) for name, p in model.named_parameters() if p.requires_grad}
+    assert dtypes == {(True, torch.float32), (False, banks)}
+
+
 def test_transformers_takes_a_state_dict():
     model, base = adapt(base_model()), base_model()
     weights = get_peft_model_state_dict(model)
