@@ -4,7 +4,18 @@ import pytest
 import torch
 from peft import PeftModel
 from per_token import PerToken
-from tiny import FAMILIES, IMAGE_TOKEN, OTHER_FAMILIES, adapt, base_model, batch, distance, labelled, trainable
+from tiny import (
+    FAMILIES,
+    OTHER_FAMILIES,
+    adapt,
+    base_model,
+    batch,
+    distance,
+    labelled,
+    seeing_base,
+    trainable,
+    with_images,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from peft_adafuse import record_routing
@@ -78,19 +89,6 @@ def test_checkpointing_changes_no_gradient(family, reentrant):
         model(**labelled(batch()), use_cache=False).loss.backward()
         gradients.append(trainable(model, "grad"))
     assert distance(*gradients) < CLOSE
-
-
-def with_images():
-    inputs = batch(length=9, padded=True)
-    inputs["input_ids"][:, 2:6] = IMAGE_TOKEN
-    pixels = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    return {**inputs, "pixel_values": pixels, "token_type_ids": (inputs["input_ids"] == IMAGE_TOKEN).long()}
-
-
-def seeing_base():
-    base = base_model("gemma3")
-    base.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.1)  # it starts at zero
-    return base
 
 
 def test_gemma3_with_images():

@@ -71,6 +71,19 @@ def batch(rows=2, length=7, device="cpu", padded=False, seed=2):
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
 
 
+def with_images():
+    inputs = batch(length=9, padded=True)
+    inputs["input_ids"][:, 2:6] = IMAGE_TOKEN
+    pixels = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    return {**inputs, "pixel_values": pixels, "token_type_ids": (inputs["input_ids"] == IMAGE_TOKEN).long()}
+
+
+def seeing_base():
+    base = base_model("gemma3")
+    base.model.multi_modal_projector.mm_input_projection_weight.data.normal_(std=0.1)  # it starts at zero
+    return base
+
+
 def distance(actual, expected):
     """Relative error. NaN stays NaN, and so fails any `<`."""
     actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from paths import assert_as_exact_as_stock, generate, logits_of, ran
-from tiny import adapt, base_model, batch
+from tiny import adapt, base_model, batch, seeing_base, with_images
 from transformers import CompileConfig
 
 from peft_adafuse import last_decode, release_caches
@@ -50,13 +50,14 @@ def test_fused_step(device, family, dtype, overrides):
         {"target_modules": ["q_proj", "v_proj"], "rank_pattern": {"v_proj": 7}},
         {"modules_to_save": ["lm_head", "embed_tokens"]},
         {"num_experts": 1, "top_k": 1},
+        {"trainable_token_indices": list(range(3, 90))},
     ],
-    ids=["token", "q and v", "wrapped ends", "one expert"],
+    ids=["token", "q and v", "wrapped ends", "one expert", "trainable tokens"],
 )
 def test_fused_step_with_other_adapters(device, config):
     model = model_on(device, config=config)
     for name, parameter in model.named_parameters():
-        if "modules_to_save" in name:
+        if "modules_to_save" in name or "trainable_tokens_delta" in name:
             parameter.data.mul_(-1.5)
     assert_as_exact_as_stock(model, batch(3, device=device), FUSED)
 
@@ -77,6 +78,21 @@ def test_banks_ahead_of_the_router_take_pinned_experts_only(device):
 @pytest.mark.parametrize("family", OTHER_DENSE)
 def test_other_dense_families_use_the_kernels_in_a_graph(device, family):
     assert_as_exact_as_stock(model_on(device, family), batch(3, device=device, padded=True), GENERIC)
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_multimodal_gemma_uses_the_kernels_in_a_graph(device, images):
+    inputs = with_images() if images else batch(3, padded=True)
+    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+    assert_as_exact_as_stock(adapt(seeing_base().to(device, BF16)), inputs, GENERIC)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_mixture_of_experts_bases_in_16_bits(family):
+    """With every backbone expert active, so that none of the base model's own choices can flip."""
+    model = model_on("cuda", family, num_experts_per_tok=4)
+    assert_as_exact_as_stock(model, batch(3, device="cuda", padded=True), GENERIC)
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from paths import assert_equals_stock, cache_of, generate, logits_of, ran
+from paths import assert_as_exact_as_stock, assert_equals_stock, cache_of, generate, logits_of, ran
 from tiny import VOCAB, adapt, base_model, batch, distance
 from tokenizers import Tokenizer, decoders, models
 from transformers import DynamicCache, PreTrainedTokenizerFast, StoppingCriteria
@@ -52,6 +52,19 @@ def test_mixture_of_experts_bases_are_right(graph_device, inputs, family):
     model = adapt(base_model(family, device=graph_device))
     assert_equals_stock(model, inputs)
     assert last_decode(model).strategy == "gather"
+
+
+def test_a_hybrid_with_recurrent_layers_goes_to_the_stock_loop(graph_device):
+    model = adapt(base_model("jamba", device=graph_device))
+    output = generate(model, batch(2, device=graph_device))
+    assert ran(model)[0] == "off" and "its cache has" in last_decode(model).reason
+    assert distance(logits_of(output), model(output.sequences).logits[:, 6:-1]) < 1e-3
+
+
+@pytest.mark.parametrize("options", [{}, {"experts": {"0": 0.5, "1": 1.0, "3": -1.0}}], ids=str)
+def test_one_row_on_a_cpu_with_experts_wider_than_the_base(options):
+    model = adapt(base_model(dtype=torch.bfloat16))
+    assert_as_exact_as_stock(model, batch(1, length=12), ("gather", False, False, False), **options)
 
 
 @pytest.mark.parametrize(

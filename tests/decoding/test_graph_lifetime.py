@@ -181,6 +181,19 @@ def test_out_of_memory_falls_back_and_is_not_held_against_later_calls(model, gra
     assert ran(model) == GRAPH
 
 
+def test_a_prompt_that_needs_the_memory_of_idle_graphs_gets_it(model, inputs, monkeypatch):
+    expected, mlp = generate(model, inputs).sequences, type(find_state(model).blocks[0].mlp)
+    forward = mlp.forward
+
+    def forward_if_room(self, x):
+        if pool_of(model)._idle:
+            raise torch.OutOfMemoryError
+        return forward(self, x)
+
+    monkeypatch.setattr(mlp, "forward", forward_if_room)
+    assert torch.equal(generate(model, inputs).sequences, expected) and ran(model) == GRAPH
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", ["synchronise", "interrupt"])
 def test_a_failed_capture_leaves_the_gpu_usable(monkeypatch, fault):

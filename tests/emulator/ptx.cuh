@@ -212,7 +212,6 @@ inline void await_round(Signal& signal, u32 parity) {
 
 template <int ID, int COUNT>
 inline void barrier() { emulator::wait(emulator::block_barriers[ID], COUNT); }
-inline void prefetch_to_l2(const void*) {}
 inline int load_acquire(const int* counter) { return *counter; }
 inline void increment_release(int* counter) { ++*counter; }
 inline void let_next_kernel_start() {}

@@ -9,7 +9,13 @@ from sgmm_cases import BF16, FP16, FP32
 from peft_adafuse.ops.reference import Operand
 
 # Multiprocessors, and the most shared memory of a block: A100, A10, L4, H100 and RTX 5090.
-CARDS = {(8, 0): (108, 166912), (8, 6): (72, 101376), (8, 9): (58, 101376), (9, 0): (132, 232448), (12, 0): (170, 101376)}
+CARDS = {
+    (8, 0): (108, 166912),
+    (8, 6): (72, 101376),
+    (8, 9): (58, 101376),
+    (9, 0): (132, 232448),
+    (12, 0): (170, 101376),
+}
 
 
 @pytest.fixture
@@ -30,7 +36,9 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
         return torch.empty(shape, dtype=dtype)
 
     def layer(inputs, outputs):
-        return Operand(empty(outputs, inputs), None, empty(8, 16, inputs, dtype=FP32), empty(8, 16, outputs, dtype=FP32))
+        return Operand(
+            empty(outputs, inputs), None, empty(8, 16, inputs, dtype=FP32), empty(8, 16, outputs, dtype=FP32)
+        )
 
     x, counters = empty(tokens, hidden), sgmm.new_counters("cpu")
     route, rows = (empty(tokens, 2, dtype=torch.int32), empty(tokens, 2, dtype=FP32)), empty(tokens, dtype=torch.bool)
@@ -41,7 +49,9 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
         sgmm.sgmm_linear(x, [square._replace(weight=None)], route, counters, residual=x)
         sgmm.route(x, empty(8, hidden, dtype=FP32), empty(8, dtype=FP32), 2, 1e-6, rows, route)
         one = (route[0][0], route[1][0])
-        sgmm.sgmm_merge(sgmm.SegmentTable([square], [square.weight], 2, dtype == BF16), one, one if dtype == BF16 else None)
+        sgmm.sgmm_merge(
+            sgmm.SegmentTable([square], [square.weight], 2, dtype == BF16), one, one if dtype == BF16 else None
+        )
         cache, position = (empty(1, 8, 64, 128),) * 2, empty(1, dtype=torch.long)
         arguments = (empty(1, 48 * 128), cache, empty(1, 64, dtype=torch.bool), position[0], position, counters)
         sgmm.attend(*arguments, rotary=(empty(64, dtype=FP32), 1.0), scale=1.0)

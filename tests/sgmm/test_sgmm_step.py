@@ -81,6 +81,8 @@ def test_attend_matches_float64(sgmm, device, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [(1, 32, 32, 128, 8192, None), (1, 32, 8, 128, 5000, 4096), (64, 32, 8, 64, 300, None)])
+@pytest.mark.parametrize(
+    "case", [(1, 32, 32, 128, 8192, None), (1, 32, 8, 128, 5000, 4096), (64, 32, 8, 64, 300, None)]
+)
 def test_attend_matches_float64_on_real_shapes(sgmm, case):
     check_attention(sgmm, torch.device("cuda", 0), *case, False, BF16)

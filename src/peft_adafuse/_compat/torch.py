@@ -1,9 +1,9 @@
 """PyTorch's private names, and the difference between its versions' CUDA graphs."""
 
 import contextlib
-import importlib.util
 import weakref
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any, Protocol
 
 import torch
@@ -40,7 +40,7 @@ def capture(work: Callable[[], None], device: torch.device, retired: Graph | Non
         retired: A graph that won't run again. Its pool is reused, as PyTorch frees one only when memory runs out.
     """
     pool = torch.cuda.graph_pool_handle() if retired is None else retired.pool()
-    if torch.__version__ < "2.13" and torch.version.cuda and importlib.util.find_spec("cuda"):
+    if torch.__version__ < "2.13" and torch.version.cuda and find_spec("cuda") and find_spec("cuda.bindings"):
         return _DriverGraph(work, device, pool)
     return _capture_with_torch(work, device, pool)
 

@@ -51,4 +51,6 @@ class StockStep:
         epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
         limit = ROUNDINGS_PER_BLOCK * epsilon * math.sqrt(len(self._state.blocks) + 1)
         if not error <= limit:
-            raise ArithmeticError(f"its logits are {error:.1%} from the stock step's, and rounding explains {limit:.1%}")
+            raise ArithmeticError(
+                f"its logits are {error:.1%} from the stock step's, and rounding explains {limit:.1%}"
+            )

@@ -51,7 +51,14 @@ class Decoder:
         call.report = DecodeReport(strategy, reason="the call ended with the prompt's pass, before any decoding step")
 
     def prefill(self, input_ids: Tensor) -> Tensor:
-        logits = generation.prefill(self._model, input_ids, self._config, self._kwargs).logits[:, -1]
+        logits, repeatable = None, not self.cache.get_seq_length()
+        while logits is None:
+            try:
+                logits = generation.prefill(self._model, input_ids, self._config, dict(self._kwargs)).logits[:, -1]
+            except torch.OutOfMemoryError:
+                if not (self._pool.release() and repeatable):  # what earlier calls left must not cost this one
+                    raise
+                empty_out(self.cache)
         self._kwargs = generation.advance(self._model, self._kwargs)
         self._length = self.cache.get_seq_length()
         self._most_steps = max(1, self._config.max_length - input_ids.shape[1] - 1)

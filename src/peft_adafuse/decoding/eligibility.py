@@ -40,7 +40,7 @@ def why_stock_loop(call: Call, input_ids: Tensor, arguments: dict[str, Any]) -> 
 def _why_model_needs_stock_loop(model: nn.Module) -> str | None:
     if has_global_hooks():
         return "a global forward hook is registered"
-    devices = set()
+    devices: set[torch.device] = set()
     for name, module in model.named_modules():
         name = name or type(model).__name__
         tensors = own_tensors(module)
@@ -71,7 +71,9 @@ def check_mergeable(call: Call) -> None:
         raise ValueError(f'{refusal} needs one route for the whole batch, but `experts` differs by row. Use "gather".')
     for layer in call.state.layers:
         if call.adapter in layer.scaling and not is_plain_linear(layer.base_layer):
-            kinds = f"{type(layer.base_layer).__name__} with a {type(getattr(layer.base_layer, 'weight', None)).__name__}"
+            kinds = (
+                f"{type(layer.base_layer).__name__} with a {type(getattr(layer.base_layer, 'weight', None)).__name__}"
+            )
             raise ValueError(f'{refusal} can\'t merge into a quantized or sharded base layer ({kinds}). Use "auto".')
 
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from .cache import SlotCache
 from .gather import Gather
+from .graph import DeviceConstants
 from .recognise import is_kernel_linear, sliding_window
 
 
@@ -16,10 +17,12 @@ class FusedStep:
 
     def __init__(self, model: Any) -> None:
         self._model = model
+        self._constants = DeviceConstants()
 
     def __call__(self, engine: Gather, cache: SlotCache, tokens: Tensor, positions: Tensor) -> Tensor:
         decoder, head = self._model.model, self._model.lm_head
-        x = decoder.embed_tokens(tokens[:, None])[:, 0].to(decoder.norm.weight.dtype).contiguous()
+        with self._constants:
+            x = decoder.embed_tokens(tokens[:, None])[:, 0].to(decoder.norm.weight.dtype).contiguous()
         rotary = (decoder.rotary_emb.inv_freq.float(), decoder.rotary_emb.attention_scaling)
         for block, slots in zip(decoder.layers, cache.layers, strict=True):
             attention, mlp = block.self_attn, block.mlp
@@ -38,7 +41,8 @@ class FusedStep:
             x = _linears(engine, gated, (mlp.down_proj,), residual=x)
         if is_kernel_linear(head, x.dtype):
             return _linears(engine, x, (head,), decoder.norm)
-        return head(decoder.norm(x[:, None]))[:, 0]
+        with self._constants:
+            return head(decoder.norm(x[:, None]))[:, 0]
 
 
 def _linears(engine: Gather, x: Tensor, layers: tuple[nn.Module, ...], norm: Any = None, **options: Any) -> Tensor:

@@ -30,7 +30,7 @@ class GenericStep:
         self._mode: contextlib.AbstractContextManager = DeviceConstants()
         if compile_options is not None:
             mode = _MODES_WITHOUT_GRAPHS.get(compile_options["mode"], compile_options["mode"])  # the graph is ours
-            options = compile_options | {"mode": None if mode == "default" else mode}
+            options: dict[str, Any] = compile_options | {"mode": None if mode == "default" else mode}
             self._forward, self._mode = torch.compile(model.__call__, **options), contextlib.nullcontext()
 
     def __call__(self, engine: Gather, cache: SlotCache, tokens: Tensor, positions: Tensor) -> Tensor:

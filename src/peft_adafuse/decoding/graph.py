@@ -42,17 +42,23 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
 class DeviceConstants(TorchFunctionMode):
     """Keeps on the device the small constants that a model sends there on every step, which a graph can't do.
 
-    Falcon indexes with a list, and Transformers 5.17 builds eager attention's mask with `torch.tensor(0.0)`.
+    Falcon indexes with a list, Transformers 5.17 builds eager attention's mask with `torch.tensor(0.0)`, and PEFT's
+    trainable tokens move a tensor of their indices. Constants are kept by value, so none can go stale.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self._known: dict[str, Tensor] = {}
+        self._last_made: Any = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.tensor and len(args) == 1 and isinstance(args[0], int | float):
-            return self._constant(args[0], **kwargs or {}).clone()
-        if func is Tensor.__getitem__ and isinstance(args[1], tuple):
+        if func is torch.tensor and len(args) == 1 and (isinstance(args[0], int | float) or _is_int_list(args[0])):
+            self._last_made = self._constant(args[0], **kwargs or {}).clone()
+            return self._last_made
+        if func is Tensor.to and args[0] is self._last_made and args[0].is_cpu and not kwargs:
+            if len(args) == 2 and isinstance(args[1], torch.device):
+                return self._constant(args[0].tolist(), dtype=args[0].dtype, device=args[1]).clone()
+        elif func is Tensor.__getitem__ and isinstance(args[1], tuple):
             send: Callable[[Any], Any] = functools.partial(self._constant, device=args[0].device)
             args = (args[0], tuple(send(part) if _is_int_list(part) else part for part in args[1]))
         return func(*args, **kwargs or {})

@@ -29,11 +29,12 @@ class Merge(Gather):
         self._sources: dict[AdaFuseLinear, Operand] = {}
         self._targets: dict[AdaFuseLinear, Tensor] = {}
         for layer in [layer for layer in self.operands if layer not in self.early]:
-            weight, (a, b, ranks, scale) = layer.weight.data, self.operands[layer][2:]
-            stored_as_is = isinstance(layer.base_layer, nn.Linear)
+            base: Any = layer.base_layer
+            weight, (a, b, ranks, scale) = base.weight.data, self.operands[layer][2:]
+            stored_as_is = isinstance(base, nn.Linear)
             self._sources[layer] = Operand(weight, None, *((a, b) if stored_as_is else (b, a)), ranks, scale)
             self._targets[layer] = target = weight if self._subtracts else torch.empty_like(weight)
-            self.operands[layer] = Operand(target if stored_as_is else target.T, layer.bias)
+            self.operands[layer] = Operand(target if stored_as_is else target.T, base.bias)
         sources, targets = list(self._sources.values()), list(self._targets.values())
         suits_kernel = len({t.dtype for t in targets}) == 1 and targets[0].dtype in HALF_TYPES
         self._merger = self.ops if suits_kernel else reference

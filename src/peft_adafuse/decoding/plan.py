@@ -10,6 +10,7 @@ from ..ops import loader, reference
 from .call import Call
 from .eligibility import why_no_generic_graph, why_no_graph
 from .gather import HALF_TYPES, Gather
+from .host import HostGather
 from .merges import Merge, MergeInPlace
 from .pool import SessionPool
 from .recognise import why_not_fused
@@ -34,7 +35,6 @@ class Plan:
 
     def __init__(self, call: Call, pool: SessionPool, inputs: dict[str, Any], config: Any) -> None:
         self.call, model, replay = call, call.state.model, call.state.channel.replay
-        keys = inputs[generation.CACHE].layers[0].keys
         self.rows, self.device = len(inputs["input_ids"]), model.device
         self.choice = call.choice.spread_over(self.rows)
         self.replayed = replay is not None and call.adapter is not None
@@ -54,28 +54,31 @@ class Plan:
         compiles = config.compile_config is not None and not config.disable_compile and not call.merges
         self.compile_options = config.compile_config.to_dict() if compiles else None
 
-        kind = self.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
-        no_graph = why_no_graph(model, inputs, self.device)
-        ops = self._choose_ops(pool, dtype)
-        self.paths: list[Path] = []
-        if self._allows(no_graph):
-            same_dtype = keys.dtype == dtype
-            if ops is not reference and self._allows(
-                why_not_fused(model, call.adapter, dtype) if same_dtype else f"its cache is in {keys.dtype}"
-            ):
-                self.paths.append(Path(ops, graph=True, fused=True))
-            if not (no_generic := why_no_generic_graph(model)):
-                self.paths.append(Path(ops, graph=True))
-                if call.strategy == "auto" and ops is not reference:
-                    self.paths.append(Path(reference, graph=True))
-            elif not self.paths:
-                self.reasons.append(no_generic)
-        # Launched from Python one by one, our kernels gain nothing over PyTorch's.
-        self.paths.append(Path(reference if call.strategy == "auto" else ops, graph=False))
+        self.paths = self._list_paths(pool, inputs)
 
     def new_engine(self, path: Path) -> Gather:
-        return self.engine_class(self.call.state, self.call.adapter, path.ops, self.rows, self.width, self.device)
+        on_host = (
+            self.device.type == "cpu" and self.rows == 1 and not path.graph and not torch.is_autocast_enabled("cpu")
+        )
+        engine_class = HostGather if on_host and self.engine_class is Gather else self.engine_class
+        return engine_class(self.call.state, self.call.adapter, path.ops, self.rows, self.width, self.device)
+
+    def _list_paths(self, pool: SessionPool, inputs: dict[str, Any]) -> list[Path]:
+        model, kind, auto = self.call.state.model, self.device.type, self.call.strategy == "auto"
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype
+        ops, paths = self._choose_ops(pool, dtype), []
+        if self._allows(why_no_graph(model, inputs, self.device)):
+            cache_dtype = inputs[generation.CACHE].layers[0].keys.dtype
+            if ops is not reference and self._allows(why_not_fused(model, self.call.adapter, dtype, cache_dtype)):
+                paths.append(Path(ops, graph=True, fused=True))
+            if not (no_generic := why_no_generic_graph(model)):
+                paths.append(Path(ops, graph=True))
+                if auto and ops is not reference:
+                    paths.append(Path(reference, graph=True))
+            elif not paths:
+                self.reasons.append(no_generic)
+        # Launched from Python one by one, our kernels gain nothing over PyTorch's.
+        return [*paths, Path(reference if auto else ops, graph=False)]
 
     def _allows(self, objection: str | None) -> bool:
         if objection:

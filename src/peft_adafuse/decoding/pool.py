@@ -55,10 +55,12 @@ class SessionPool:
         with self._lock:
             return self._retired.pop() if self._retired else None
 
-    def release(self) -> None:
+    def release(self) -> bool:
+        """Whether there was anything to free."""
         with self._lock:
-            self._idle = []
+            idle, self._idle = self._idle, []
             self._retired.clear()
+            return bool(idle)
 
     def warn_once(self, reason: str) -> None:
         if reason not in self._warned:

@@ -14,11 +14,13 @@ FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "
 """Model types that share one block, and the prefix of their class names."""
 
 
-def why_not_fused(model: Any, adapter: str | None, dtype: torch.dtype) -> str | None:
-    """`dtype` is the one that the model computes and caches in."""
+def why_not_fused(model: Any, adapter: str | None, dtype: torch.dtype, cache_dtype: torch.dtype) -> str | None:
+    """`dtype` is the one that the model computes in."""
     family = model.config.model_type
     if family not in FAMILIES:
         return f"the fused step covers {', '.join(FAMILIES.values())}, and this is {family}"
+    if cache_dtype != dtype:
+        return f"its cache is in {cache_dtype}, not {dtype}"
     source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
     def is_stock(module: nn.Module, kind: str) -> bool:

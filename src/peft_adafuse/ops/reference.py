@@ -54,18 +54,12 @@ def sgmm_linear(
     if route is None or layer.a is None or layer.b is None:
         return y
     ids, weights = route
-    if x.is_cpu and len(x) == 1:  # the route is at hand, so the chosen experts can be read where they lie
-        vector, total = x[0].to(layer.a.dtype), y[0].to(layer.a.dtype)
-        for expert, weight in zip(ids.tolist()[0], weights.tolist()[0], strict=True):
-            if expert >= 0:
-                total = torch.addmv(total, layer.b[expert].T, layer.a[expert].mv(vector), alpha=weight * layer.scale)
-        return total.to(y.dtype).unsqueeze(0)
     gates = weights.new_zeros(len(x), len(layer.a)).scatter_add(1, ids.long().clamp(min=0), weights)
     return add_masked_experts(y, x, layer.a, layer.b, gates.unsqueeze(1), layer.scale)
 
 
 def sgmm_merge(table: SegmentTable, route: tuple[Tensor, Tensor], old: tuple[Tensor, Tensor] | None = None) -> None:
-    """Set every target to its layer's weight plus the experts of `route`, minus those of `old`; routes are `[width]`."""
+    """Set every target to its layer's weight plus the experts of `route`, minus those of `old`, each `[width]`."""
     ids, weights = route if old is None else (torch.cat([route[0], old[0]]), torch.cat([route[1], -old[1]]))
     ids = ids.long().clamp(min=0)
     for layer, target in zip(table.layers, table.targets, strict=True):

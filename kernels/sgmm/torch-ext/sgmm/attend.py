@@ -14,8 +14,6 @@ _Args = structure(
 
 SPLIT_KEYS = 512
 """A stretch shorter than this isn't worth the extra trip through memory that joining the splits takes."""
-FEW, MANY = (4, 3), (2, 2)
-WAVES = 2
 MAX_SPLITS = 32
 _FIRST_COUNTER = 2  # sgmm_linear uses those before
 
@@ -55,11 +53,13 @@ def attend(
         raise ValueError(f"Can't attend with {query_heads} query heads and {key_heads} key heads of size {dim}.")
     heads = max(n for n in range(1, 9) if query_heads // key_heads % n == 0)
     blocks, multiprocessors = query_heads // heads, driver.limits(qkv.device).multiprocessors
-    splits = max(1, min(MAX_SPLITS, min(WAVES * multiprocessors, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
-    warps, stages = FEW if rows * blocks <= 2 * multiprocessors else MANY
+    splits = max(1, min(MAX_SPLITS, min(2 * multiprocessors, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
+    warps, stages = (4, 3) if rows * blocks <= 2 * multiprocessors else (2, 2)  # many small blocks overlap better
     tile_bytes = 32 * (ceil_div(dim, 64) * 128 + 40)
     other_bytes = 2 * (heads + 3) * dim + 8 * (warps + 1) * heads + 32
-    stages = max(1, min(stages, (driver.limits(qkv.device).shared_bytes // 2 - 512 - other_bytes) // (warps * tile_bytes)))
+    stages = max(
+        1, min(stages, (driver.limits(qkv.device).shared_bytes // 2 - 512 - other_bytes) // (warps * tile_bytes))
+    )
 
     out = qkv.new_empty(rows, query_heads * dim)
     partials = qkv.new_empty(rows, query_heads, splits, dim + 2, dtype=torch.float32)
@@ -91,7 +91,6 @@ def attend(
         SPLITS=splits,
         SPLIT_KEYS=SPLIT_KEYS,
         STAGES=stages,
-        BLOCKS_PER_SM=2,
     )
     driver.launch(kernel, (blocks, rows, splits), args, qkv.device, chained)
     return out

@@ -56,7 +56,7 @@ def check_device(device: torch.device) -> None:
 
 @functools.cache
 def limits(device: torch.device) -> Limits:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Limits((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
@@ -86,13 +86,8 @@ def _function(kernel: Kernel, device: torch.device) -> Any:
 
     module = checked(driver.cuModuleLoadData(compile_kernel(kernel.source, kernel.macros, limits(device).capability)))
     function = checked(driver.cuModuleGetFunction(module, kernel.function.encode()))
-    attributes = driver.CUfunction_attribute
-    for attribute, value in (
-        (attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes),
-        # Kernels can share a multiprocessor only if they agree on its split between shared memory and L1.
-        (attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
-    ):
-        checked(driver.cuFuncSetAttribute(function, attribute, value))
+    attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(driver.cuFuncSetAttribute(function, attribute, kernel.shared_bytes))
     return function
 
 

@@ -87,7 +87,9 @@ def sgmm_merge(table: SegmentTable, route: tuple[Tensor, Tensor], old: tuple[Ten
 def _fit(terms: int, limits: driver.Limits) -> tuple[int, int]:
     """The tallest tile for which several blocks fit a multiprocessor, or else the lowest; and the size of `Shared`."""
     rows, fixed, padded = TILE_ROWS, STAGES * THREADS * 32 + 128, ceil_div(terms, 16) * 16
-    while (size := fixed + padded * (2 * rows + 24)) > (limits.shared_bytes + 1024) // BLOCKS_PER_SM - 1024 and rows > 8:
+    while (size := fixed + padded * (2 * rows + 24)) > (
+        limits.shared_bytes + 1024
+    ) // BLOCKS_PER_SM - 1024 and rows > 8:
         rows //= 2
     if size > limits.shared_bytes:
         most = (limits.shared_bytes - fixed) // (2 * rows + 24) // 16 * 16

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .driver import Limits
 from .operands import ceil_div
 
-MAX_STAGES = 12
 MAX_SPLITS = 16
+MAX_TILES = 16
 
 
 class Problem(NamedTuple):
@@ -24,7 +24,8 @@ class Problem(NamedTuple):
     tokens: int
     inputs: int
     outputs: tuple[int, ...]
-    aligned: bool
+    in_aligned: bool
+    out_aligned: bool
     base: bool
     norm: bool
     glu: bool
@@ -51,25 +52,25 @@ class Tiling:
 
     Attributes:
         rows: Rows of W in a stage; a block owns `tiles` times as many.
-        row_warps: The base warps form a grid of `row_warps` by `column_warps`.
-        blocks_per_sm: With 2, the next kernel's blocks load their first stages while this one's run.
+        row_warps: The multiplier warps form a grid of `row_warps` by `column_warps`.
+        job_unroll: Loads of A that a lane has in flight.
+        terms: Rows of B that are staged at a time.
         splits: Jobs along a row of A, each of `split_columns` columns.
         patience: Polls before a block stops waiting for the others; each takes about a microsecond.
     """
 
     rows: int
     stage_columns: int
+    stages: int
     row_warps: int
     column_warps: int
-    blocks_per_sm: int
-    loader_warps: int = 2
+    loader_warps: int
+    job_unroll: int = 4
     tiles: int = 1
-    stages: int = MAX_STAGES
+    terms: int = 128
     splits: int = 1
     split_columns: int = 128
-    job_unroll: int = 4
     patience: int = 1 << 15
-    prefetch: int = 1
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Shared` in csrc/linear.cu."""
@@ -79,48 +80,16 @@ class Tiling:
         base = (max(stages, sums) if self.tiles == 1 else stages + sums) + 16 * self.stages
         size = base * problem.base + 4 * block_rows + 64
         if problem.width:
-            hidden = max(4 * tokens * (min(128, problem.in_use * problem.rank) + 8), 2048)
+            span, chunk = block_rows // (1 + problem.glu), 4 if problem.bank == "float" else 8
+            b = self.terms * (ceil_div(span, 4 * chunk) * 64 + 16)
+            hidden = max(4 * tokens * (self.terms + 8), 2048 * (1 + (tokens > 32)))
             lists = 12 * problem.experts + 16 * problem.in_use + 8 * tokens * problem.width
-            size += 4 * tokens * (block_rows + 8) + hidden + lists
+            size += b + 4 * tokens * (block_rows + 8) + hidden + lists
         return size
 
 
 def choose_tiling(problem: Problem, limits: Limits) -> Tiling:
-    return complete(_preferred(problem, limits), problem, limits)
-
-
-def _preferred(problem: Problem, limits: Limits) -> Tiling:
-    if not problem.base:
-        return Tiling(32, 128, 1, 4, 2, loader_warps=0)
-    if problem.tokens <= 2:
-        return Tiling(16, 1024, 1, 4, 1)
-    if problem.tokens <= 8:
-        return Tiling(32, 512, 2, 4, 1, prefetch=0)
-    if problem.tokens <= 16:
-        return Tiling(32, 256, 2, 4, 1, loader_warps=4, prefetch=0)
-    if problem.blocks(64) > limits.multiprocessors:
-        return Tiling(96, 128, 2, 2, 1, loader_warps=4, prefetch=0)
-    return Tiling(32, 256, 2, 4, 1, loader_warps=4, prefetch=0)
-
-
-def complete(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
-    """Give each multiprocessor one block if registers allow, and as many stages as shared memory does."""
-    while tiling.stage_columns >= 2 * problem.inputs and tiling.stage_columns > 128:
-        tiling = replace(tiling, stage_columns=tiling.stage_columns // 2)
-    most_tiles = 16 if problem.tokens <= 16 else 1
-    waves = ceil_div(problem.blocks(most_tiles * tiling.rows), limits.multiprocessors)
-    fits = (n for n in range(1, most_tiles + 1) if problem.blocks(n * tiling.rows) <= waves * limits.multiprocessors)
-    tiling = replace(tiling, tiles=next(fits))
-    while tiling.shared_bytes(problem) > (limits.shared_bytes + 1024) // tiling.blocks_per_sm - 1024:
-        if tiling.stages > 2 + (tiling.blocks_per_sm > 1):
-            tiling = replace(tiling, stages=tiling.stages - 1)
-        elif tiling.blocks_per_sm > 1:
-            tiling = replace(tiling, blocks_per_sm=1, stages=MAX_STAGES)
-        elif tiling.tiles > 1:
-            tiling = replace(tiling, tiles=tiling.tiles - 1, stages=MAX_STAGES)
-        else:
-            tiling = replace(tiling, stage_columns=64, column_warps=2, rows=16, row_warps=1, loader_warps=1, stages=3)
-            break
+    tiling = _fit(_spread(_preferred(problem, limits), problem, limits), problem, limits)
     if not problem.width:
         return tiling
     row_groups = len(problem.outputs) * problem.in_use * problem.rank // 8
@@ -132,3 +101,43 @@ def complete(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
 def job_blocks(tiling: Tiling, problem: Problem, limits: Limits) -> int:
     """Jobs go to the blocks that start together."""
     return min(problem.blocks(tiling.tiles * tiling.rows), limits.multiprocessors)
+
+
+def _preferred(problem: Problem, limits: Limits) -> Tiling:
+    """More stages speed the base product up a little, and lengthen the queue that the experts' loads wait in."""
+    if not problem.base:
+        return Tiling(32, 128, 0, 1, 4, loader_warps=0)
+    if problem.tokens <= 4:
+        stages = 5 if not problem.width else 4 if problem.tokens <= 2 else 3
+        return Tiling(16, 1024, stages, 1, 4, loader_warps=2, job_unroll=8)
+    if problem.tokens <= 16:
+        return Tiling(32, 256, 4 if problem.width else 6, 2, 2, loader_warps=4, job_unroll=6)
+    if problem.blocks(64) > limits.multiprocessors:  # every block reads all of x, so taller is better
+        return Tiling(96, 128, 4, 2, 2, loader_warps=4)
+    return Tiling(32, 256, 4, 1, 4, loader_warps=4)
+
+
+def _spread(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
+    """Give each multiprocessor one block if it can hold the sums, and narrow the stages for a narrow layer."""
+    most_tiles = MAX_TILES if problem.tokens <= 16 and problem.base else 1
+    waves = ceil_div(problem.blocks(most_tiles * tiling.rows), limits.multiprocessors)
+    fits = (n for n in range(1, most_tiles + 1) if problem.blocks(n * tiling.rows) <= waves * limits.multiprocessors)
+    while tiling.stage_columns >= 2 * problem.inputs and tiling.stage_columns > 128:
+        tiling = replace(tiling, stage_columns=tiling.stage_columns // 2)
+    return replace(tiling, tiles=next(fits), terms=min(tiling.terms, problem.in_use * problem.rank))
+
+
+def _fit(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
+    """Shrink a tiling until it fits in shared memory, giving up first what costs least."""
+    while tiling.shared_bytes(problem) > limits.shared_bytes:
+        if tiling.stages > 3:
+            tiling = replace(tiling, stages=tiling.stages - 1)
+        elif tiling.terms > 64:
+            tiling = replace(tiling, terms=64)
+        elif tiling.stages > 2:
+            tiling = replace(tiling, stages=2)
+        elif tiling.tiles > 1:
+            tiling = replace(tiling, tiles=tiling.tiles - 1)
+        else:
+            return Tiling(32, 64, 3, 2, 2, loader_warps=2, terms=min(tiling.terms, 32))
+    return tiling

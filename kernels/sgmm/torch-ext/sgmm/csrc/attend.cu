@@ -161,7 +161,7 @@ DEVICE void join_splits(const float* partials, Element* out, int splits) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attend(const BY_CONST_REFERENCE Args p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_REFERENCE Args p) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   let_next_kernel_start();
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = blockIdx.y, split = blockIdx.z;

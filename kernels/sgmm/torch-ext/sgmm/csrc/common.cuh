@@ -81,11 +81,12 @@ DEVICE void store(Element* to, const Octet& octet, int count) {
   }
 }
 
-// Starts to copy eight values to shared memory, as `load` would read them. Without VECTORS it finishes, too.
-template <bool VECTORS>
-DEVICE void stage_octet(Element* to, const Element* from, int count) {
+// Starts to copy 16 bytes to shared memory, as `load` would read them. Without VECTORS it finishes, too.
+template <bool VECTORS, class T>
+DEVICE void stage_chunk(T* to, const T* from, int count) {
+  constexpr int N = 16 / sizeof(T);
   if constexpr (VECTORS) copy_async(to, from, count > 0);
-  else store<true>(to, load<8, false, FRESH>(from, count), 8);
+  else *reinterpret_cast<Pack<T, N>*>(to) = load<N, false, FRESH>(from, count);
 }
 
 // Over each aligned group of LANES lanes; every lane gets the result.

@@ -38,49 +38,66 @@ DEVICE float layer_output(const Args& p, const Shared& shared, int token, int ro
   return (NORM ? sum * rsqrtf(squares / IN + p.eps) : sum) + shared.bias[row];
 }
 
+// A multiplier thread writes every MULTIPLIERS-th of the block's outputs.
+constexpr int OUTPUTS = ceil_div(TOKENS * SPAN, MULTIPLIERS);
+struct Residuals {
+  Element of[RESIDUAL ? OUTPUTS : 1];
+};
+
+DEVICE void stage_bias(const Args& p, Shared& shared) {
+#pragma unroll 1
+  for (int i = threadIdx.x; i < BLOCK_ROWS; i += MULTIPLIERS) {
+    Span span = own_span(i / SPAN);
+    const Element* bias = p.layers[span.layer].bias;
+    shared.bias[i] = bias && i % SPAN < span.rows() ? to_float(bias[span.first + i % SPAN]) : 0.f;
+  }
+}
+
+DEVICE Residuals load_residuals(const Args& p) {
+  Span span = own_span(0);
+  Residuals residuals = {};
+#pragma unroll
+  for (int n = 0; n < (RESIDUAL ? OUTPUTS : 0); n++) {
+    int i = threadIdx.x + n * MULTIPLIERS, token = least(i / SPAN, p.tokens - 1), row = least(i % SPAN, span.rows() - 1);
+    residuals.of[n] = read_fresh(p.residual + token * OUT + span.column + row);
+  }
+  return residuals;
+}
+
+DEVICE void write_outputs(const Args& p, const Shared& shared, const Residuals& residuals) {
+  Span span = own_span(0);
+  constexpr int UNROLL = RESIDUAL ? OUTPUTS : 4;
+#pragma unroll UNROLL
+  for (int n = 0; n < OUTPUTS; n++) {
+    int i = threadIdx.x + n * MULTIPLIERS, token = least(i / SPAN, TOKENS - 1), row = i % SPAN;
+    float value = layer_output(p, shared, token, row);
+    if constexpr (GLU) value = __fdividef(value, 1.f + __expf(-value)) * layer_output(p, shared, token, SPAN + row);
+    if (i / SPAN < p.tokens && row < span.rows())
+      p.y[token * OUT + span.column + row] = to_element(value + to_float(residuals.of[RESIDUAL ? n : 0]));
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) sgmm_linear(const BY_CONST_REFERENCE Args p) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   let_next_kernel_start();
 #if BASE
   set_up_stages(shared.base);
-  if (threadIdx.x >= MULTIPLIERS && threadIdx.x < MULTIPLIERS + LOADERS) return run_loaders(p, shared.base);
 #endif
-  constexpr int WRITERS_AND_EXPERTS = THREADS - LOADERS;
-#if WIDTH
-  if (threadIdx.x >= MULTIPLIERS) {
-    run_experts(p, shared.experts, threadIdx.x - MULTIPLIERS - LOADERS);
-    return barrier<3, WRITERS_AND_EXPERTS>();
-  }
-#endif
-
-  // What will be added to the result is loaded early, to keep that wait off the end.
-  constexpr int OUTPUTS = ceil_div(TOKENS * SPAN, MULTIPLIERS);
-  Span span = own_span(0);
-#pragma unroll 1
-  for (int i = threadIdx.x; i < BLOCK_ROWS; i += MULTIPLIERS) {
-    const Element* bias = p.layers[own_span(i / SPAN).layer].bias;
-    shared.bias[i] = bias && i % SPAN < span.rows() ? to_float(bias[span.first + i % SPAN]) : 0.f;
-  }
-  await_earlier_kernels();
-  Element residuals[RESIDUAL ? OUTPUTS : 1] = {};
-#pragma unroll
-  for (int n = 0; n < (RESIDUAL ? OUTPUTS : 0); n++) {
-    int i = threadIdx.x + n * MULTIPLIERS, token = least(i / SPAN, p.tokens - 1), row = least(i % SPAN, span.rows() - 1);
-    residuals[n] = read_fresh(p.residual + token * OUT + span.column + row);
-  }
+  Residuals residuals = {};
+  if (threadIdx.x < MULTIPLIERS) {
+    stage_bias(p, shared);
+    await_earlier_kernels();
+    residuals = load_residuals(p);  // now, to keep that wait off the end
 #if BASE
-  run_multipliers(shared.base);
+    run_multipliers(shared.base);
+  } else if (threadIdx.x < MULTIPLIERS + LOADERS) {
+    run_loaders(p, shared.base);
 #endif
-  barrier<3, WRITERS_AND_EXPERTS>();
-
-  constexpr int UNROLL = RESIDUAL ? OUTPUTS : 4;
-#pragma unroll UNROLL
-  for (int n = 0; n < OUTPUTS; n++) {
-    int token = (threadIdx.x + n * MULTIPLIERS) / SPAN, row = (threadIdx.x + n * MULTIPLIERS) % SPAN;
-    bool valid = token < p.tokens && row < span.rows();
-    token = least(token, TOKENS - 1);
-    float value = layer_output(p, shared, token, row);
-    if constexpr (GLU) value = __fdividef(value, 1.f + __expf(-value)) * layer_output(p, shared, token, SPAN + row);
-    if (valid) p.y[token * OUT + span.column + row] = to_element(value + to_float(residuals[RESIDUAL ? n : 0]));
+#if WIDTH
+  } else {
+    run_experts(p, shared.experts, threadIdx.x - MULTIPLIERS - LOADERS);
+#endif
   }
+  __syncthreads();
+  if (threadIdx.x < MULTIPLIERS) write_outputs(p, shared, residuals);
 }

@@ -10,14 +10,17 @@ constexpr int EXPERT_WARPS = 4, EXPERT_THREADS = 32 * EXPERT_WARPS;
 constexpr int PAIRS = TOKENS * WIDTH;  // of a token and one of its slots
 constexpr int RANK_GROUPS = RANK / 8;
 constexpr int JOBS_PER_EXPERT = LAYERS * RANK_GROUPS * SPLITS;
-constexpr int TERMS = least(128, IN_USE * RANK);  // ranks of the experts in use that are expanded at a time
+constexpr int JOB_TOKENS = TOKENS > 32 ? 32 : 16;  // users of one expert that are shrunk at a time
+constexpr int B_CHUNK = 16 / sizeof(BANK), B_PITCH = ceil_div(SPAN, 4 * B_CHUNK) * 4 * B_CHUNK + B_CHUNK;
 
-// The experts that some token uses, at most IN_USE, are listed in order. An expert's index there is its place.
+// The experts that some token uses, at most IN_USE, are listed in order. An expert's index there is its place,
+// and a term is place * RANK + one of its ranks. TERMS terms are expanded at a time.
 struct ExpertShared {
+  alignas(16) BANK b[TERMS][B_PITCH];
   float delta[TOKENS][BLOCK_ROWS + 8];
   union {
     alignas(16) u32 hidden[TOKENS][TERMS + 8];
-    float shrunk[EXPERT_WARPS][16][8];
+    float shrunk[EXPERT_WARPS][JOB_TOKENS][8];
   };
   u64 users[EXPERTS];  // a bit for each token
   int place[EXPERTS], listed[IN_USE], ranks[LAYERS][IN_USE], count;
@@ -29,8 +32,6 @@ struct ExpertShared {
 DEVICE void sync_expert_warps() { barrier<2, EXPERT_THREADS>(); }
 
 DEVICE void list_experts(const Args& p, ExpertShared& shared, int thread) {
-#pragma unroll 1
-  for (int i = thread; i < TOKENS * (BLOCK_ROWS + 8); i += EXPERT_THREADS) (&shared.delta[0][0])[i] = 0.f;
 #pragma unroll 1
   for (int expert = thread; expert < EXPERTS; expert += EXPERT_THREADS) shared.users[expert] = 0;
   sync_expert_warps();
@@ -83,53 +84,33 @@ DEVICE Job describe(const Args& p, const ExpertShared& shared, int index) {
   return {layer, place, index % SPLITS, first_rank, least(8, shared.ranks[layer][place] - first_rank), a};
 }
 
-// The banks and the route don't depend on the kernel before, so they can be on their way while it runs.
-DEVICE void prefetch_a(const Args& p, const ExpertShared& shared, int thread) {
-  constexpr int STEP = 64 / sizeof(BANK);
-#pragma unroll 1
-  for (int index = blockIdx.x; blockIdx.x < JOB_BLOCKS && index < shared.count * JOBS_PER_EXPERT; index += JOB_BLOCKS) {
-    Job job = describe(p, shared, index);
-#pragma unroll 1
-    for (int column = job.begin() + thread % 16 * STEP; thread / 16 < job.ranks && column < job.end(); column += 16 * STEP)
-      prefetch_to_l2(job.a + thread / 16 * IN + column);
-  }
-}
-
-DEVICE void prefetch_b(const Args& p, const ExpertShared& shared, int thread) {
-  constexpr int STEP = 64 / sizeof(BANK), PIECES = ceil_div(SPAN, STEP);
-#pragma unroll 1
-  for (int i = thread; i < shared.count * RANK * SPANS * PIECES; i += EXPERT_THREADS) {
-    Span span = own_span(i / PIECES % SPANS);
-    const Layer& layer = p.layers[span.layer];
-    int row = i % PIECES * STEP, r = i / (PIECES * SPANS) % RANK, place = i / (PIECES * SPANS * RANK);
-    if (r < shared.ranks[span.layer][place] && row < span.rows())
-      prefetch_to_l2(layer.b + (i64(shared.listed[place]) * layer.rank + r) * span.size + span.first + row);
-  }
-}
-
 // The index of the n-th set bit, or -1.
 DEVICE int nth_bit(u64 bits, int n) {
-#pragma unroll 1
-  for (; n > 0; n--) bits &= bits - 1;
-  return __ffsll(bits) - 1;
+  int index = 0;
+#pragma unroll
+  for (int width = TOKENS / 2; width; width /= 2)
+    if (int below = __popc(u32(bits >> index) & u32((1ull << width) - 1)); below <= n) n -= below, index += width;
+  return n == 0 && bits >> index & 1 ? index : -1;
 }
 
-// One job, for the first 16 tokens in `users`. The warps share out its columns.
+// One job, for the first JOB_TOKENS tokens in `users`. The warps share out its columns.
 DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 users, int thread) {
-  constexpr int HALVES = TOKENS > 8 ? 2 : 1, BATCH = least(JOB_UNROLL, SPLIT_COLUMNS / EXPERT_THREADS);
-  int g = thread % 32 / 4, t = thread % 4, tokens[2] = {nth_bit(users, g), HALVES > 1 ? nth_bit(users, g + 8) : -1};
-  float sums[4] = {};
+  constexpr int OCTETS = TOKENS > 8 ? JOB_TOKENS / 8 : 1, BATCH = least(JOB_UNROLL, SPLIT_COLUMNS / EXPERT_THREADS);
+  int g = thread % 32 / 4, t = thread % 4, tokens[OCTETS];
+#pragma unroll
+  for (int i = 0; i < OCTETS; i++) tokens[i] = nth_bit(users, i * 8 + g);
+  float sums[JOB_TOKENS / 16][4] = {};
 #pragma unroll 1
   for (int start = job.begin(); start < job.end(); start += BATCH * EXPERT_THREADS) {
     Pack<BANK, 8> a[BATCH];
-    Octet x[BATCH][2] = {}, gain[BATCH];
+    Octet x[BATCH][JOB_TOKENS / 8] = {}, gain[BATCH];
 #pragma unroll
     for (int u = 0; u < BATCH; u++) {
       int column = start + (thread / 32 * BATCH + u) * 32 + t * 8, left = job.end() - column;
       a[u] = load<8, IN_ALIGNED>(job.a + g * IN + column, g < job.ranks ? left : 0);
       if constexpr (NORM) gain[u] = load<8, IN_ALIGNED>(p.gain + column, left);
 #pragma unroll
-      for (int i = 0; i < HALVES; i++)
+      for (int i = 0; i < OCTETS; i++)
         x[u][i] = load<8, IN_ALIGNED, FRESH>(p.x + tokens[i] * IN + column, tokens[i] >= 0 ? left : 0);
     }
 #pragma unroll
@@ -139,18 +120,22 @@ DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 user
       for (int k = 0; k < 8; k += 2)
         pairs[k / 2] = NORM ? round_pair(a[u][k] * gain[u][k], a[u][k + 1] * gain[u][k + 1]) : round_pair(a[u][k], a[u][k + 1]);
 #pragma unroll
-      for (int k = 0; k < 4; k += 2)
-        mma(sums, x[u][0].words[k], x[u][1].words[k], x[u][0].words[k + 1], x[u][1].words[k + 1], pairs[k], pairs[k + 1]);
+      for (int i = 0; i < JOB_TOKENS / 8; i++) {
+        const u32 *near = x[u][i / 2 * 2].words + i % 2 * 2, *far = x[u][i / 2 * 2 + 1].words + i % 2 * 2;
+        mma(sums[i / 2], near[0], far[0], near[1], far[1], pairs[i % 2 * 2], pairs[i % 2 * 2 + 1]);
+      }
     }
   }
 #pragma unroll
-  for (int i = 0; i < 4; i++) shared.shrunk[thread / 32][g + i / 2 * 8][2 * t + i % 2] = sums[i];
+  for (int i = 0; i < JOB_TOKENS / 4; i++) shared.shrunk[thread / 32][i / 2 * 8 + g][2 * t + i % 2] = sums[i / 4][i % 4];
   sync_expert_warps();
-  if (int token = nth_bit(users, thread / 8); token >= 0) {
+#pragma unroll
+  for (int user = thread / 8; user < JOB_TOKENS; user += 16) {
     float sum = 0.f;
 #pragma unroll
-    for (int warp = 0; warp < EXPERT_WARPS; warp++) sum += shared.shrunk[warp][thread / 8][thread % 8];
-    partials_of(p, job.layer, job.split, job.place, token)[job.first_rank + thread % 8] = sum;
+    for (int warp = 0; warp < EXPERT_WARPS; warp++) sum += shared.shrunk[warp][user][thread % 8];
+    if (int token = nth_bit(users, user); token >= 0)
+      partials_of(p, job.layer, job.split, job.place, token)[job.first_rank + thread % 8] = sum;
   }
   sync_expert_warps();
 }
@@ -168,14 +153,13 @@ DEVICE void complete_jobs(const Args& p, ExpertShared& shared, int thread) {
 #pragma unroll 1
       for (u64 users = job.ranks > 0 ? shared.users[shared.listed[job.place]] : 0; users;) {
         shrink(p, shared, job, users, thread);
-        int next = TOKENS > 16 ? nth_bit(users, 16) : -1;
+        int next = TOKENS > JOB_TOKENS ? nth_bit(users, JOB_TOKENS) : -1;
         users = next < 0 ? 0 : users >> next << next;
       }
     }
     if (alone) return;
-    if (thread == 0 && is_owner) increment_release(p.counters);
-    if (PREFETCH >= 2) prefetch_b(p, shared, thread);
     if (thread == 0) {
+      if (is_owner) increment_release(p.counters);
       int polls = 0;
 #pragma unroll 1
       while (polls < PATIENCE && load_acquire(p.counters) < owners) polls++;
@@ -186,12 +170,11 @@ DEVICE void complete_jobs(const Args& p, ExpertShared& shared, int thread) {
   }
 }
 
-// Adds up the splits of A x into `hidden`, for TERMS terms from `first_term`. A term is place * RANK + rank.
+// Adds up the splits of A x into `hidden`, for TERMS terms from `first_term`.
 DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int first_term, int thread) {
   constexpr int QUADS = RANK / 4, ITEMS = PAIRS * QUADS;
   constexpr int BATCH = least(ceil_div(ITEMS, EXPERT_THREADS), most(1, 16 / SPLITS));
-  sync_expert_warps();
-#pragma unroll 1
+#pragma unroll 4
   for (int i = thread; i < sizeof shared.hidden / 16; i += EXPERT_THREADS) reinterpret_cast<uint4*>(shared.hidden)[i] = {};
   sync_expert_warps();
 #pragma unroll 1
@@ -218,78 +201,68 @@ DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int fi
         shared.hidden[pair / WIDTH][terms[u] + i % 4] = round_to_tf32(sum * shared.weights[pair] * p.layers[layer].scale);
     }
   }
-  sync_expert_warps();
 }
 
-// A lane's share of B for eight rows: of each eight terms, numbers 2t and 2t + 1, in row g.
-struct Strip {
-  BANK values[TERMS / 8][2];
-};
-
-DEVICE Strip load_strip(const Args& p, const ExpertShared& shared, const Span& span, int first_term, int row, int thread) {
+// Starts to copy a span's rows of B, for TERMS terms from `first_term`.
+DEVICE void stage_b(const Args& p, ExpertShared& shared, const Span& span, int first_term, int thread) {
+  constexpr int CHUNKS = SPAN / B_CHUNK;
   const Layer& layer = p.layers[span.layer];
-  row += thread % 32 / 4;
-  Strip strip = {};
-#pragma unroll
-  for (int group = 0; group < TERMS / 8; group++) {
-    int term = first_term + group * 8, place = least(term / RANK, IN_USE - 1), r = term - place * RANK + thread % 4 * 2;
-    int rank = row < least(SPAN, span.rows()) ? shared.ranks[span.layer][place] : 0;
+#pragma unroll 4
+  for (int i = thread; i < TERMS * CHUNKS; i += EXPERT_THREADS) {
+    int term = first_term + i / CHUNKS, place = least(term / RANK, IN_USE - 1), r = term - place * RANK, row = i % CHUNKS * B_CHUNK;
     const BANK* b = layer.b + (i64(shared.listed[place]) * layer.rank + r) * span.size + span.first + row;
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-      if (r + i < rank) strip.values[group][i] = b[i * span.size];
+    stage_chunk<OUT_ALIGNED>(&shared.b[i / CHUNKS][row], b, r < shared.ranks[span.layer][place] ? span.rows() - row : 0);
   }
-  return strip;
+  commit_copies();
 }
 
-DEVICE void expand_strip(ExpertShared& shared, const Strip& strip, int row, int thread) {
-  constexpr int TOKEN_TILES = ceil_div(TOKENS, 16);
+// Each warp takes every fourth strip of eight rows, STRIPS of them at a time. Lane t has terms 2t and 2t + 1 of eight.
+DEVICE void multiply_b(ExpertShared& shared, int span_index, bool add, int thread) {
+  constexpr int TOKEN_TILES = ceil_div(TOKENS, 16), STRIDE = EXPERT_WARPS * 8, STRIPS = least(3, ceil_div(SPAN, STRIDE));
   int g = thread % 32 / 4, t = thread % 4;
-  float sums[TOKEN_TILES][4] = {};
-#pragma unroll
-  for (int group = 0; group < TERMS / 8; group++) {
-    u32 even = round_to_tf32(to_float(strip.values[group][0])), odd = round_to_tf32(to_float(strip.values[group][1]));
-#pragma unroll
-    for (int m = 0; m < TOKEN_TILES; m++) {
-      uint2 near = *reinterpret_cast<const uint2*>(&shared.hidden[least(m * 16 + g, TOKENS - 1)][group * 8 + 2 * t]);
-      uint2 far = TOKENS > 8 ? *reinterpret_cast<const uint2*>(&shared.hidden[m * 16 + g + 8][group * 8 + 2 * t]) : near;
-      mma_tf32(sums[m], near.x, far.x, near.y, far.y, even, odd);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < TOKEN_TILES * 4; i++)
-    if (int token = i / 2 * 8 + g; token < TOKENS) shared.delta[token][row + 2 * t + i % 2] += sums[i / 4][i % 4];
-}
-
-DEVICE void expand(const Args& p, ExpertShared& shared, int thread) {
-  constexpr int STRIDE = EXPERT_WARPS * 8, BATCH = least(ceil_div(SPAN, STRIDE), most(1, 128 / TERMS));
 #pragma unroll 1
-  for (int index = 0; index < SPANS; index++) {
-    Span span = own_span(index);
-#pragma unroll 1
-    for (int first_term = 0; first_term < IN_USE * RANK && first_term < shared.count * RANK; first_term += TERMS) {
-#pragma unroll 1
-      for (int start = 0; start < SPAN; start += BATCH * STRIDE) {
-        int row = start + thread / 32 * 8;
-        Strip strips[BATCH];
+  for (int row = thread / 32 * 8; row < SPAN; row += STRIPS * STRIDE) {
+    float sums[STRIPS][TOKEN_TILES][4] = {};
+#pragma unroll 4
+    for (int term = 2 * t; term - 2 * t < TERMS; term += 8) {
+      u32 b[STRIPS][2];
 #pragma unroll
-        for (int u = 0; u < BATCH; u++) strips[u] = load_strip(p, shared, span, first_term, row + u * STRIDE, thread);
-        if (start == 0) gather_hidden(p, shared, span.layer, first_term, thread);
+      for (int i = 0; i < 2 * STRIPS; i++)
+        b[i / 2][i % 2] = round_to_tf32(to_float(shared.b[term + i % 2][least(row + i / 2 * STRIDE, SPAN - 8) + g]));
 #pragma unroll
-        for (int u = 0; u < BATCH; u++)
-          if (row + u * STRIDE < SPAN) expand_strip(shared, strips[u], index * SPAN + row + u * STRIDE, thread);
+      for (int m = 0; m < TOKEN_TILES; m++) {
+        uint2 near = *reinterpret_cast<const uint2*>(&shared.hidden[least(m * 16 + g, TOKENS - 1)][term]);
+        uint2 far = TOKENS > 8 ? *reinterpret_cast<const uint2*>(&shared.hidden[m * 16 + g + 8][term]) : near;
+#pragma unroll
+        for (int u = 0; u < STRIPS; u++) mma_tf32(sums[u][m], near.x, far.x, near.y, far.y, b[u][0], b[u][1]);
       }
     }
+#pragma unroll
+    for (int u = 0; u < STRIPS; u++)
+#pragma unroll
+      for (int i = 0; i < TOKEN_TILES * 4; i++)
+        if (int token = i / 2 * 8 + g; token < TOKENS && row + u * STRIDE < SPAN) {
+          float& entry = shared.delta[token][span_index * SPAN + row + u * STRIDE + 2 * t + i % 2];
+          entry = (add ? entry : 0.f) + sums[u][i / 4][i % 4];
+        }
   }
 }
 
 DEVICE void run_experts(const Args& p, ExpertShared& shared, int thread) {
   list_experts(p, shared, thread);
-  if (PREFETCH == 1 || PREFETCH == 2) prefetch_a(p, shared, thread);
-  if (PREFETCH == 1) prefetch_b(p, shared, thread);
+  stage_b(p, shared, own_span(0), 0, thread);
   await_earlier_kernels();
   complete_jobs(p, shared, thread);
   int passed = thread == 0 ? atomicAdd(p.counters + 1, 1) : -1;
-  expand(p, shared, thread);
+#pragma unroll 1
+  for (int turn = 0; turn < SPANS * most(1, ceil_div(shared.count * RANK, TERMS)); turn++) {
+    int span_index = turn % SPANS, first_term = turn / SPANS * TERMS;
+    if (turn) stage_b(p, shared, own_span(span_index), first_term, thread);
+    gather_hidden(p, shared, own_span(span_index).layer, first_term, thread);
+    await_copies<0>();
+    sync_expert_warps();
+    multiply_b(shared, span_index, first_term > 0, thread);
+    sync_expert_warps();
+  }
   if (passed == BLOCKS - 1) p.counters[0] = p.counters[1] = 0;  // no block will poll again
 }

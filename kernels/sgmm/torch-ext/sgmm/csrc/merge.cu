@@ -118,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) sgmm_merge(
   auto fetch = [&](int step) {
 #pragma unroll
     for (int i = 0; i < 2; i++)
-      stage_octet<ALIGNED>(reinterpret_cast<Element*>(&staged(step, i * 4 + lane / 8, lane % 8)),
+      stage_chunk<ALIGNED>(reinterpret_cast<Element*>(&staged(step, i * 4 + lane / 8, lane % 8)),
                            segment.source + offset(step, i), count(step, i));
     commit_copies();
   };

@@ -59,11 +59,8 @@ DEVICE void mma_tf32(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
-DEVICE u32 round_to_tf32(float value) {
-  u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
-}
+// The tensor cores ignore the low 13 bits, so adding half of their range rounds.
+DEVICE u32 round_to_tf32(float value) { return __float_as_uint(value) + 0x1000; }
 
 // Starts a 16-byte copy into shared memory. Unless `valid`, it reads nothing and writes zeros.
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
@@ -104,12 +101,10 @@ DEVICE void await_round(Signal& signal, u32 parity) {
   } while (!done);
 }
 
-DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 // A barrier for a part of the block.
 template <int ID, int COUNT>
 DEVICE void barrier() {
-  asm volatile("bar.sync %0, %1;" ::"n"(ID), "n"(COUNT) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(ID), "n"(COUNT) : "memory");
 }
 
 DEVICE int load_acquire(const int* counter) {
