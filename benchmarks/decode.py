@@ -12,7 +12,7 @@ from harness import LONG, SHORT, TINY, adapted, bare_in_our_loop, base_model, ge
 
 from peft_adafuse import record_routing, release_caches
 from peft_adafuse.decoding.merges import Merge, MergeInPlace
-from peft_adafuse.hooks.state import find_state
+from peft_adafuse.hooks.state import find_state, replay_routing
 from peft_adafuse.ops import loader, reference
 
 CASES = [(shape, 1) for shape in harness.SHAPES] + [("Llama2-7B", rows) for rows in (4, 16, 64)]
@@ -120,6 +120,33 @@ def quantized() -> dict[str, Any]:
     return figures
 
 
+def accuracy() -> dict[str, Any]:
+    """Each strategy's relative error in the logits of 24 steps, against an fp32 pass, on one text and one route."""
+    with adapted(base_model()) as model:
+        text = generator(model)(24)
+
+        def logits(strategy: str) -> torch.Tensor:
+            def dictate(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+                return torch.zeros_like(scores).scatter(1, text[:, ids.shape[1], None], 1.0)
+
+            options = {"logits_processor": [dictate], "output_logits": True, "return_dict_in_generate": True}
+            return torch.cat(generator(model, adafuse_strategy=strategy, **options)(24).logits[1:])
+
+        with record_routing(model) as route:
+            logits("gather")
+        outputs = {}
+        for strategy in ("off", "gather", "merge"):
+            with replay_routing(model, route.ids, route.weights):
+                outputs[strategy] = logits(strategy)
+        release_caches(model)
+        with torch.no_grad(), record_routing(model.float()) as exact_route:
+            model(text[:, :-1])
+        with torch.no_grad(), replay_routing(model, route.ids, route.weights):
+            exact = model(text[:, :-1]).logits[0, harness.PROMPT :]
+    flips = (route.ids.sort().values != exact_route.ids.sort().values).any(-1).float().mean().item()
+    return {name: ((out - exact).norm() / exact.norm()).item() for name, out in outputs.items()} | {"flips": flips}
+
+
 def _in_our_loop(base: Any, rows: int, bandwidth: float) -> dict[str, Any]:
     harness.free_memory()
     figures: dict[str, Any] = {"floor": harness.weight_bytes(base) / bandwidth}
@@ -175,5 +202,5 @@ def _merge_alone(model: Any, bandwidth: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    sections = (headline, shapes, context, first_call, paper, alternatives, quantized)
+    sections = (headline, shapes, context, first_call, paper, alternatives, quantized, accuracy)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "decode.json")

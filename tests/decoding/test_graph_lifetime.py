@@ -218,11 +218,12 @@ def test_a_failed_capture_leaves_the_gpu_usable(monkeypatch, fault):
 
 
 @pytest.mark.gpu
-def test_pytorchs_own_capture_works_too(monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_pytorchs_own_capture_works_too(monkeypatch, family):
     monkeypatch.setattr(torch_compat, "_DriverGraph", torch_compat._capture_with_torch)
     monkeypatch.setattr(decoder, "HEADROOM", 1)
-    model = adapt(base_model(dtype=BF16, device="cuda"))
-    assert_as_exact_as_stock(model, batch(2, length=250, device="cuda"), FUSED, new=12)
+    model, path = adapt(base_model(family, BF16, "cuda")), ("gather", True, True, family == "llama")
+    assert_as_exact_as_stock(model, batch(2, length=250, device="cuda"), path, new=12)
 
 
 def test_threads_on_two_models_get_what_serial_calls_get(graph_device):

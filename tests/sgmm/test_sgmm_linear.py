@@ -92,6 +92,19 @@ def test_matches_float64_on_real_shapes_with_the_same_bits_every_time(sgmm, case
     assert all(torch.equal(again(), y) for _ in range(20))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LARGE[:4] + LARGE[-2:], ids=str)
+def test_the_code_and_the_tiles_for_older_cards(sgmm, monkeypatch, case):
+    """As for an A10: 99 KB of shared memory, and none of sm_90's instructions."""
+    sources = {name: text.replace(b">= 900", b">= 9000") for name, text in sgmm.compiler._sources().items()}
+    limits = sgmm.driver.Limits(torch.cuda.get_device_capability(), 72, 101376)
+    monkeypatch.setattr(sgmm.compiler, "_sources", lambda: sources)
+    monkeypatch.setattr(sgmm.driver, "limits", lambda device: limits)
+    monkeypatch.setattr(sgmm.driver, "_function", sgmm.driver._function.__wrapped__)
+    y, again, expected = case.run(sgmm, torch.device("cuda", 0))
+    assert distance(y, expected) < TOLERANCE[case.dtype] and torch.equal(again(), y)
+
+
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_experts_only_form_adds_to_an_existing_output(sgmm, device, tokens):
     layer = random_layer(200, 75, 4, 6, BF16, FP32, device)

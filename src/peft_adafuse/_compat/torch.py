@@ -68,7 +68,7 @@ class _DriverGraph:
 
         self.device, self._pool = device, pool
         stream = torch.cuda.current_stream(device).cuda_stream
-        torch._C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+        torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)
         weakref.finalize(self, torch._C._cuda_releasePool, device.index, pool).atexit = False
         try:
             _checked(*driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))

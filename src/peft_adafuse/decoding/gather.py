@@ -1,6 +1,6 @@
 """The `"gather"` strategy: each linear reads its base weight and the routed experts, and writes neither."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ from ..ops.reference import Operand
 from ..routing.choice import Choice
 from ..routing.route import choose_by_row, widen
 from ..routing.router import NORM_EPS, Router
+from . import graph
 from .eligibility import is_plain_linear
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -113,10 +114,13 @@ class Gather:
         flat, base = x.reshape(-1, x.shape[-1]), None
         if torch.is_autocast_enabled(x.device.type):
             flat = flat.to(torch.get_autocast_dtype(x.device.type))
-        if operand.weight is None or operand.weight.dtype != flat.dtype:
-            base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)
-            flat, operand = flat.to(base.dtype), Operand(None, None, *operand[2:])
         route = self.pinned if layer in self.early else self.route
+        if operand.weight is None or operand.weight.dtype != flat.dtype:
+            operand = Operand(None, None, *operand[2:])
+            if self._takes(flat) and not torch.compiler.is_compiling() and (branch := graph.branch(x.device)):
+                return self._beside(branch, lambda: layer.base_layer(x, *args, **kwargs), flat, operand, route)
+            base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)
+            flat = flat.to(base.dtype)
         if not self._takes(flat):
             y = reference.sgmm_linear(flat, [operand], route, residual=base)
         elif torch.compiler.is_compiling():
@@ -125,6 +129,20 @@ class Gather:
         else:
             y = self._launch(flat.contiguous(), [operand], route, residual=None if base is None else base.contiguous())
         return y.view(*x.shape[:-1], -1)
+
+    def _beside(
+        self, branch: Any, base: Callable[[], Tensor], x: Tensor, operand: Operand, route: tuple[Tensor, Tensor]
+    ) -> Tensor:
+        """Alone, the experts are a chain of waits for memory. Beside the base layer's product they cost only an add."""
+        main, x = torch.cuda.current_stream(), x.contiguous()
+        branch.wait_stream(main)
+        with torch.cuda.stream(branch):
+            self._chained = False
+            delta = self._launch(x, [operand], route)
+        y = base()
+        main.wait_stream(branch)
+        self._chained = False
+        return y + delta.view(y.shape).to(y.dtype)
 
     def _takes(self, x: Tensor) -> bool:
         return self.counters is not None and x.dtype in HALF_TYPES

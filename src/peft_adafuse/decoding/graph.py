@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._compat.torch import Graph, capture
 
-__all__ = ["DeviceConstants", "Graph", "available", "capture", "capture_stream"]
+__all__ = ["DeviceConstants", "Graph", "available", "branch", "capture", "capture_stream"]
 
 _one_at_a_time = threading.RLock()
 
@@ -25,7 +25,7 @@ def available(device: torch.device) -> bool:
 def capture_stream(device: torch.device) -> Iterator[None]:
     """Switch to the stream that graphs are captured on. Run a step here once first: libraries set up per stream."""
     with _one_at_a_time, torch.cuda.device(device):
-        stream, callers = _stream(device), torch.cuda.current_stream()
+        stream, callers = _streams(device)[0], torch.cuda.current_stream()
         stream.wait_stream(callers)
         try:
             with torch.cuda.stream(stream):
@@ -34,9 +34,18 @@ def capture_stream(device: torch.device) -> Iterator[None]:
             callers.wait_stream(stream)
 
 
+def branch(device: torch.device) -> torch.cuda.Stream | None:
+    """Inside `capture_stream`, a second stream, whose work a graph runs beside that of the first."""
+    if device.type != "cuda":
+        return None
+    main, second = _streams(device)
+    return second if torch.cuda.current_stream(device) == main else None
+
+
 @functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)  # PyTorch deals out ordinary streams in turn, to other threads too
+def _streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """Of high priority: PyTorch deals out its ordinary streams in turn, to other threads too."""
+    return [torch.cuda.Stream(device, priority=-1) for _ in range(2)]
 
 
 class DeviceConstants(TorchFunctionMode):
