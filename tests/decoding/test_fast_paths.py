@@ -8,6 +8,7 @@ from transformers import CompileConfig
 
 from peft_adafuse import last_decode, release_caches
 from peft_adafuse.decoding import fused, plan
+from peft_adafuse.hooks.state import find_state
 from peft_adafuse.ops import loader
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -78,6 +79,21 @@ def test_banks_ahead_of_the_router_take_pinned_experts_only(device):
 @pytest.mark.parametrize("family", OTHER_DENSE)
 def test_other_dense_families_use_the_kernels_in_a_graph(device, family):
     assert_as_exact_as_stock(model_on(device, family), batch(3, device=device, padded=True), GENERIC)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_layers_with_their_own_product_share_a_launch_of_the_experts(sgmm, device, monkeypatch, rows):
+    class Custom(torch.nn.Linear):
+        pass
+
+    model, sizes, launch = model_on(device), set(), sgmm.sgmm_linear
+    for layer in find_state(model).layers:
+        layer.base_layer.__class__ = Custom
+    monkeypatch.setattr(
+        sgmm, "sgmm_linear", lambda x, layers, *a, **k: sizes.add(len(layers)) or launch(x, layers, *a, **k)
+    )
+    assert_as_exact_as_stock(model, batch(rows, length=12, device=device), GENERIC)
+    assert sizes == {1, 2, 3}
 
 
 @pytest.mark.parametrize("images", [False, True])

@@ -23,6 +23,11 @@ def own_tensors(module: nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
 
 
+def add_each(left: list[torch.Tensor], right: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Several sums in one launch."""
+    return [left[0] + right[0]] if len(left) == 1 else list(torch._foreach_add(left, right))
+
+
 class Graph(Protocol):
     def replay(self) -> None: ...
 

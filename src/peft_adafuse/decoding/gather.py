@@ -1,6 +1,7 @@
 """The `"gather"` strategy: each linear reads its base weight and the routed experts, and writes neither."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,7 @@ from ..ops.reference import Operand
 from ..routing.choice import Choice
 from ..routing.route import choose_by_row, widen
 from ..routing.router import NORM_EPS, Router
-from . import graph
+from .beside import Beside, Group
 from .eligibility import is_plain_linear
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -41,6 +42,8 @@ class Gather:
         self.operands = {layer: _operand(layer, adapter) for layer in state.layers if adapter in layer.scaling}
         self.routers = {layer: router for layer in state.layers if (router := layer.router(adapter)) is not None}
         self.early = {layer for layer in self.operands if adapter is not None and layer.early[adapter]}
+        own_product = {layer for layer, operand in self.operands.items() if operand.weight is None}
+        self._beside = Beside(state.blocks, own_product - self.early)
         exact = state.model.dtype == torch.float64
         self._weight_dtype = torch.float64 if exact else torch.float32
         self.route, self.pinned = self._empty_route(rows, width), self._empty_route(rows, width)
@@ -116,11 +119,10 @@ class Gather:
             flat = flat.to(torch.get_autocast_dtype(x.device.type))
         route = self.pinned if layer in self.early else self.route
         if operand.weight is None or operand.weight.dtype != flat.dtype:
-            operand = Operand(None, None, *operand[2:])
-            if self._takes(flat) and not torch.compiler.is_compiling() and (branch := graph.branch(x.device)):
-                return self._beside(branch, lambda: layer.base_layer(x, *args, **kwargs), flat, operand, route)
+            if self._takes(flat) and not (args or kwargs or torch.compiler.is_compiling()):
+                return self._beside.output(layer, x, functools.partial(self._experts_only, flat.contiguous(), route))
             base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)
-            flat = flat.to(base.dtype)
+            flat, operand = flat.to(base.dtype), Operand(None, None, *operand[2:])
         if not self._takes(flat):
             y = reference.sgmm_linear(flat, [operand], route, residual=base)
         elif torch.compiler.is_compiling():
@@ -130,19 +132,11 @@ class Gather:
             y = self._launch(flat.contiguous(), [operand], route, residual=None if base is None else base.contiguous())
         return y.view(*x.shape[:-1], -1)
 
-    def _beside(
-        self, branch: Any, base: Callable[[], Tensor], x: Tensor, operand: Operand, route: tuple[Tensor, Tensor]
-    ) -> Tensor:
-        """Alone, the experts are a chain of waits for memory. Beside the base layer's product they cost only an add."""
-        main, x = torch.cuda.current_stream(), x.contiguous()
-        branch.wait_stream(main)
-        with torch.cuda.stream(branch):
-            self._chained = False
-            delta = self._launch(x, [operand], route)
-        y = base()
-        main.wait_stream(branch)
+    def _experts_only(self, x: Tensor, route: tuple[Tensor, Tensor], group: Group) -> Tensor:
         self._chained = False
-        return y + delta.view(y.shape).to(y.dtype)
+        shares = self._launch(x, [Operand(None, None, *self.operands[layer][2:]) for layer in group], route)
+        self._chained = False
+        return shares
 
     def _takes(self, x: Tensor) -> bool:
         return self.counters is not None and x.dtype in HALF_TYPES
