@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from accelerate import cpu_offload
 from paths import assert_as_exact_as_stock, assert_equals_stock, cache_of, generate, logits_of, ran
 from tiny import VOCAB, adapt, base_model, batch, distance
 from tokenizers import Tokenizer, decoders, models
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import DynamicCache, PreTrainedTokenizerFast, StoppingCriteria
 
 from peft_adafuse import last_decode, record_routing
@@ -190,6 +193,28 @@ def test_what_the_fast_loop_cannot_serve_goes_to_the_stock_loop(model, graph_dev
         assert distance(logits_of(output), logits_of(generate(model, inputs, experts="2"))) < 1e-4
     with pytest.raises(ValueError, match=reason):
         generate(model, inputs, adafuse_strategy="gather", **options)
+
+
+def test_synced_and_sharded_calls_go_to_the_stock_loop(tmp_path):
+    model, inputs = adapt(base_model()), batch(2)
+    expected = generate(model, inputs).sequences
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        assert torch.equal(generate(model, inputs, synced_gpus=True).sequences, expected)
+        assert ran(model)[0] == "off" and "synced_gpus" in last_decode(model).reason
+        fully_shard(model.get_decoder().layers[1], mesh=init_device_mesh("cpu", (1,)))
+        assert torch.equal(generate(model, inputs).sequences, expected)
+        assert ran(model)[0] == "off" and "sharded weights" in last_decode(model).reason
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_offloaded_weights_go_to_the_stock_loop():
+    model, inputs = adapt(base_model()), batch(2)
+    expected = generate(model, inputs).sequences
+    cpu_offload(model.get_decoder().layers[1].input_layernorm, torch.device("cpu"))
+    assert torch.equal(generate(model, inputs).sequences, expected)
+    assert ran(model)[0] == "off" and "offloaded weights" in last_decode(model).reason
 
 
 def test_beams_follow_each_rows_experts(model, graph_device):

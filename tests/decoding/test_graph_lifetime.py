@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import threading
 import weakref
@@ -120,9 +121,10 @@ def test_users_hooks_go_to_the_stock_loop_and_libraries_hooks_do_not(model, inpu
     with block.mlp.register_forward_hook(lambda *args: calls.append(1)):
         generate(model, inputs, new=6)
     assert len(calls) == 6 and ran(model)[0] == "off" and "layers.1.mlp" in last_decode(model).reason
-    block.mlp.forward = lambda x: x
-    generate(model, inputs)
-    assert "replaced" in last_decode(model).reason
+    for disguise in (lambda function: function, functools.wraps(block.mlp.forward), torch.no_grad()):
+        block.mlp.forward = disguise(lambda x: x)
+        generate(model, inputs)
+        assert "replaced" in last_decode(model).reason
 
 
 def test_a_huge_max_length_allocates_nothing_up_front(model, inputs):

@@ -116,7 +116,10 @@ def is_library_code(function: Any) -> bool:
     """Whether a hook or a replaced `forward` was left by a library that we know to keep no per-token state in it."""
     while isinstance(function, functools.partial):
         function = function.func
-    return (getattr(function, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+    # `functools.wraps` copies `__module__`, so ask where the code of each layer of wrapping was written.
+    module = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+    package, inner = module.partition(".")[0], getattr(function, "__wrapped__", None)
+    return package in _LIBRARIES if inner is None else package in (*_LIBRARIES, "torch") and is_library_code(inner)
 
 
 def is_offloaded(module: nn.Module) -> bool:
@@ -127,6 +130,8 @@ def is_offloaded(module: nn.Module) -> bool:
 def replaced_forward(module: nn.Module) -> Any:
     """The `forward` set on this instance, if any, looking through Accelerate's wrappers."""
     attributes = vars(module)
+    if "forward" not in attributes:
+        return None
     wrapped = attributes.get("_old_forward") if "_hf_hook" in attributes else attributes.get("_original_forward")
-    forward = wrapped or attributes.get("forward")
+    forward = wrapped or attributes["forward"]
     return None if getattr(forward, "__func__", None) is type(module).forward else forward

@@ -18,6 +18,14 @@ def has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
+def all_modules(root: nn.Module) -> list[nn.Module]:
+    """Like `modules()`, but several times faster, and a shared module appears once for each parent."""
+    found = [root]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
     """Like `parameters(recurse=False)` and `buffers(recurse=False)`, which are several times slower."""
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]

@@ -1,5 +1,6 @@
 """Which calls our loop, the merges and a CUDA graph can serve. Each `why_...` gives a reason against, or `None`."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.pytorch_utils import Conv1D
 
 from .._compat import generation
-from .._compat.torch import forward_hooks, has_global_hooks, own_tensors
+from .._compat.torch import all_modules, forward_hooks, has_global_hooks, own_tensors
 from . import graph
 from .call import Call
 
@@ -41,20 +42,36 @@ def _why_model_needs_stock_loop(model: nn.Module) -> str | None:
     if has_global_hooks():
         return "a global forward hook is registered"
     devices: set[torch.device] = set()
-    for name, module in model.named_modules():
-        name = name or type(model).__name__
+    for module in all_modules(model):
         tensors = own_tensors(module)
-        sharded = hasattr(type(module), "reshard") or type(module).__name__ == "FullyShardedDataParallel"
-        if sharded or any(hasattr(tensor, "device_mesh") or hasattr(tensor, "ds_id") for tensor in tensors):
-            return f"the weights of `{name}` are sharded"
-        if generation.is_offloaded(module):
-            return f"the weights of `{name}` are offloaded"
-        if not all(map(generation.is_library_code, forward_hooks(module))):
-            return f"`{name}` has a forward hook, which a CUDA graph would skip"
-        if (forward := generation.replaced_forward(module)) is not None and not generation.is_library_code(forward):
-            return f"`{name}` has had its `forward` replaced"
-        devices.update(tensor.device for tensor in tensors if isinstance(tensor, nn.Parameter))
+        if objection := _why_module_needs_stock_loop(module, tensors):
+            name = next(name for name, other in model.named_modules() if other is module)
+            return f"`{name or type(model).__name__}` {objection}"
+        for tensor in tensors:
+            if isinstance(tensor, nn.Parameter):
+                devices.add(tensor.device)
     return "the model is spread over several devices" if len(devices) > 1 else None
+
+
+def _why_module_needs_stock_loop(module: nn.Module, tensors: list[Tensor]) -> str | None:
+    if _is_sharding_wrapper(type(module)):  # type: ignore[arg-type]
+        return "has sharded weights"
+    for tensor in tensors:
+        if hasattr(tensor, "device_mesh") or hasattr(tensor, "ds_id"):
+            return "has sharded weights"
+    if generation.is_offloaded(module):
+        return "has offloaded weights"
+    for hook in forward_hooks(module):
+        if not generation.is_library_code(hook):
+            return "has a forward hook, which a CUDA graph would skip"
+    if (forward := generation.replaced_forward(module)) is not None and not generation.is_library_code(forward):
+        return "has had its `forward` replaced"
+    return None
+
+
+@functools.cache
+def _is_sharding_wrapper(kind: type) -> bool:
+    return hasattr(kind, "reshard") or kind.__name__ == "FullyShardedDataParallel"
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import generation
-from .._compat.torch import own_tensors
+from .._compat.torch import all_modules, own_tensors
 from ..layer import AdaFuseLinear
 
 _SCALARS = (int, float, str, bool)
@@ -27,7 +27,7 @@ class Fingerprint(NamedTuple):
 def fingerprint(model: Any, device: torch.device) -> Fingerprint:
     memory: list[Any] = []
     settings: list[Any] = [torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)]
-    for module in model.modules():
+    for module in all_modules(model):
         memory += (id(module), type(module), generation.replaced_forward(module) is None)
         for tensor in own_tensors(module):
             memory += _places(tensor)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._compat import generation
+from .._compat.torch import all_modules
 from ..hooks.state import State, find_state
 from ..routing.choice import Choice
 from .call import STRATEGIES, Call, DecodeReport
@@ -96,7 +97,7 @@ class Generate:
         """`Trainer` leaves a model in training mode, where dropout is on and checkpointing may drop the cache."""
         with self._lock:
             self._callers += 1
-            self._training += [module for module in self.state.model.modules() if module.training]
+            self._training += [module for module in all_modules(self.state.model) if module.training]
             for module in self._training:
                 module.training = False
         try:

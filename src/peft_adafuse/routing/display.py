@@ -45,7 +45,7 @@ def plot(ids: Tensor, weights: Tensor, names: list[str], labels: Sequence[str] |
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError('`plot` needs matplotlib: pip install matplotlib.') from error
+        raise ImportError("`plot` needs matplotlib: pip install matplotlib.") from error
     _require_tokens(ids)
     if not names:
         raise ValueError("No adapter was active, so the record has no experts to plot.")
