@@ -24,15 +24,33 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
 using u64 = unsigned long long;
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct Index { u32 x, y, z; };
+struct alignas(8) uint2 {
+  u32 x, y;
+};
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
+struct Index {
+  u32 x, y, z;
+};
 static Index threadIdx, blockIdx, gridDim;
 
 namespace emulator {
-struct Copy { void* to; const void* from; int group; };
-struct Barrier { int arrived, round; };
-struct Thread { bool started, done; const int* awaited; int round, pending, groups; jmp_buf resume; Copy copies[512]; };
+struct Copy {
+  void* to;
+  const void* from;
+  int group;
+};
+struct Barrier {
+  int arrived, round;
+};
+struct Thread {
+  bool started, done;
+  const int* awaited;
+  int round, pending, groups;
+  jmp_buf resume;
+  Copy copies[512];
+};
 
 static Thread threads[THREADS];
 static Barrier block_barriers[16], warp_barriers[THREADS / 32];
@@ -100,7 +118,11 @@ inline bool run_grid(void (*kernel)(), Index grid) {
 }
 
 template <class To, class From>
-inline To bits_as(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+inline To bits_as(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 inline float widen(u16 bits) { return IS_BF16 ? bits_as<float>(u32(bits) << 16) : float(bits_as<_Float16>(bits)); }
 inline float half_of(u32 pair, int i) { return widen(pair >> (16 * i)); }
 inline u32 narrow(float value) {
@@ -115,7 +137,10 @@ inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 inline int __ffsll(u64 bits) { return __builtin_ffsll(bits); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline void atomicOr(u64* bits, u64 more) { *bits |= more; }
-template <class T> inline T __ldcg(const T* address) { return *address; }
+template <class T>
+inline T __ldcg(const T* address) {
+  return *address;
+}
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
 inline void __threadfence() {}
 inline void __syncthreads() { emulator::wait(emulator::block_barriers[0], THREADS); }
@@ -200,7 +225,10 @@ inline void await_copies() {
   thread.pending = kept;
 }
 
-struct Signal { short count, arrived; int round; };
+struct Signal {
+  short count, arrived;
+  int round;
+};
 inline void set_up(Signal& signal, int count) { signal = {short(count), 0, 0}; }
 inline void arrive(Signal& signal) {
   if (++signal.arrived == signal.count) signal.arrived = 0, signal.round++;
@@ -211,7 +239,9 @@ inline void await_round(Signal& signal, u32 parity) {
 }
 
 template <int ID, int COUNT>
-inline void barrier() { emulator::wait(emulator::block_barriers[ID], COUNT); }
+inline void barrier() {
+  emulator::wait(emulator::block_barriers[ID], COUNT);
+}
 inline int load_acquire(const int* counter) { return *counter; }
 inline void increment_release(int* counter) { ++*counter; }
 inline void let_next_kernel_start() {}

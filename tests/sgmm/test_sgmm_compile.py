@@ -1,6 +1,7 @@
 """NVRTC needs no GPU, so every kernel is compiled here for every supported architecture."""
 
 import concurrent.futures
+import random
 
 import pytest
 import torch
@@ -67,6 +68,31 @@ def test_every_kernel_compiles_and_fits(sgmm, nvrtc, monkeypatch, capability):
     for kernel in kernels:
         assert kernel.shared_bytes <= CARDS[capability][1]
         assert sgmm.compiler.compile_kernel(kernel.source, kernel.macros, capability).startswith(b"\x7fELF")
+
+
+def random_problem(sgmm, draw):
+    glu, tokens = draw.random() < 0.3, draw.choice([1, 2, 4, 8, 16, 32, 64])
+    sizes = [1, 37, 64, 576, 1536, 4096, 14336, 28672, 151936]
+    outputs = (draw.choice(sizes),) * 2 if glu else tuple(draw.choices(sizes, k=draw.randint(1, 3)))
+    inputs, experts = draw.choice(sizes[:-1]), draw.choice([1, 3, 8, 64, 1024])
+    width = draw.choice([0, 1, 2, 16, 1024 // tokens])
+    base = not width or glu or draw.random() < 0.8
+    alignment = (inputs % 8 == 0, all(size % 8 == 0 for size in outputs))
+    options = (base, base and draw.random() < 0.5, glu, not glu and draw.random() < 0.5, draw.choice(["float", "Bf16"]))
+    return sgmm.tiling.Problem(
+        True, tokens, inputs, outputs, *alignment, *options, experts, draw.choice([8, 24, 1024]), width
+    )
+
+
+def test_any_shape_gets_tiles_that_fit_and_compile(sgmm, nvrtc):
+    draw = random.Random(0)
+    for index in range(3000):
+        capability = draw.choice(list(CARDS))
+        problem, limits = random_problem(sgmm, draw), sgmm.driver.Limits(capability, *CARDS[capability])
+        kernel, *_ = sgmm.linear._specialise.__wrapped__(problem, limits)
+        assert kernel.shared_bytes <= limits.shared_bytes, problem
+        if index < 12:  # the source asserts that the tiles suit it
+            assert sgmm.compiler.compile_kernel(kernel.source, kernel.macros, capability)
 
 
 def compile_router(sgmm):

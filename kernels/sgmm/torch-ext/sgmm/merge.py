@@ -13,7 +13,7 @@ _Args = structure("segments ids weights old_ids old_weights", "count")
 
 THREADS = 256
 TILE_ROWS = 512
-STAGES = 3
+STAGES = 3  # deeper queues were slower; a second block streams while the first loads its experts
 BLOCKS_PER_SM = 2
 
 

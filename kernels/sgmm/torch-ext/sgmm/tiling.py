@@ -139,5 +139,5 @@ def _fit(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
         elif tiling.tiles > 1:
             tiling = replace(tiling, tiles=tiling.tiles - 1)
         else:
-            return Tiling(32, 64, 3, 2, 2, loader_warps=2, terms=min(tiling.terms, 32))
+            return Tiling(32, 64, 2, 2, 2, loader_warps=2, terms=min(tiling.terms, 32))
     return tiling

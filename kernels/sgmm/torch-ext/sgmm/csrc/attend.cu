@@ -8,10 +8,10 @@ struct Args {
   const Element* qkv;  // [rows, (QUERY_HEADS + 2 * KEY_HEADS) * DIM]
   Element* keys;       // [rows, KEY_HEADS, capacity, DIM]
   Element* values;
-  const bool* mask;        // [rows, capacity]
-  const i64* length;       // the filled slots, and so the new token's slot
-  const i64* positions;    // [rows]
-  const float* frequency;  // [DIM / 2]
+  const bool* mask;           // [rows, capacity]
+  const i64* length;          // the filled slots, and so the new token's slot
+  const i64* positions;       // [rows]
+  const float* frequency;     // [DIM / 2]
   const Element* query_gain;  // [DIM], if HEAD_NORM
   const Element* key_gain;
   Element* out;     // [rows, QUERY_HEADS * DIM]
@@ -31,8 +31,8 @@ struct alignas(16) Tile {
   Element keys[16][VALUE_CHUNKS * 64 + 32], values[16][VALUE_CHUNKS * 64 + 8];
 };
 
-// A softmax over a part of the keys is its highest score, the sum of exp(score - top), and the values weighted by those.
-// There is one for each warp, and a last one for the new token.
+// A softmax over a part of the keys is its highest score, the sum of exp(score - top), and the values weighted by
+// those. There is one for each warp, and a last one for the new token.
 struct Shared {
   union {
     Tile tiles[WARPS][STAGES];
@@ -100,7 +100,8 @@ DEVICE void absorb(Softmax& softmax, const Tile& tile, u32 visible, const Octet 
   for (int c = 0; c < VALUE_CHUNKS; c++) {
     Octet values[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) values[i] = load<8, true>(&tile.values[key_of(i)][c * 64 + g * 8], DIM - c * 64 - g * 8);
+    for (int i = 0; i < 4; i++)
+      values[i] = load<8, true>(&tile.values[key_of(i)][c * 64 + g * 8], DIM - c * 64 - g * 8);
 #pragma unroll
     for (int j = 0; j < 8; j++) {
       u32 halves = j % 2 ? 0x7632 : 0x5410;
@@ -120,11 +121,13 @@ DEVICE void publish(const Softmax& softmax, Shared& shared) {
   if (t == 0) shared.top[warp][g] = softmax.top, shared.sum[warp][g] = sum;
 #pragma unroll
   for (int i = 0; i < VALUE_CHUNKS * 16; i++)
-    if (int d = i / 16 * 64 + t * 16 + i % 16; d < DIM) shared.weighted[warp][g][d] = softmax.weighted[i / 16][i % 8][i % 16 / 8];
+    if (int d = i / 16 * 64 + t * 16 + i % 16; d < DIM)
+      shared.weighted[warp][g][d] = softmax.weighted[i / 16][i % 8][i % 16 / 8];
 }
 
 // One warp norms a head and turns each pair of dimensions (d, d + DIM / 2) by its angle.
-DEVICE void rotate(const Element* from, const Element* gain, float eps, const float* cosine, const float* sine, Element* to) {
+DEVICE void rotate(const Element* from, const Element* gain, float eps, const float* cosine, const float* sine,
+                   Element* to) {
   float low[TURNS] = {}, high[TURNS] = {}, squares = 0.f;
 #pragma unroll
   for (int i = 0; i < TURNS; i++)
@@ -136,7 +139,8 @@ DEVICE void rotate(const Element* from, const Element* gain, float eps, const fl
 #pragma unroll
   for (int i = 0; i < TURNS; i++)
     if (int d = threadIdx.x % 32 + i * 32; d < DIM / 2) {
-      if constexpr (HEAD_NORM) low[i] *= inverse_rms * to_float(gain[d]), high[i] *= inverse_rms * to_float(gain[d + DIM / 2]);
+      if constexpr (HEAD_NORM)
+        low[i] *= inverse_rms * to_float(gain[d]), high[i] *= inverse_rms * to_float(gain[d + DIM / 2]);
       to[d] = to_element(low[i] * cosine[i] - high[i] * sine[i]);
       to[d + DIM / 2] = to_element(high[i] * cosine[i] + low[i] * sine[i]);
     }
@@ -180,7 +184,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
   constexpr int STRIDE = 16 * WARPS;
   int first = begin + warp * 16;
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; stage++) fetch_tile(shared.tiles[warp][stage], keys, values, first + stage * STRIDE, end);
+  for (int stage = 0; stage < STAGES; stage++)
+    fetch_tile(shared.tiles[warp][stage], keys, values, first + stage * STRIDE, end);
   u32 visible = visible_keys(mask, first + lane * STRIDE, end);  // a lane holds that of one of the next 32 tiles
   float cosine[TURNS], sine[TURNS];
 #pragma unroll
@@ -196,8 +201,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
   int own_dims = threadIdx.x * 8;
   Octet value = load<8, true, FRESH>(new_value + own_dims, DIM - own_dims);
   for (int head = warp; head <= HEADS; head += WARPS)
-    rotate(head < HEADS ? queries + (first_head + head) * DIM : new_key, head < HEADS ? p.query_gain : p.key_gain, p.eps,
-           cosine, sine, shared.rotated[head]);
+    rotate(head < HEADS ? queries + (first_head + head) * DIM : new_key, head < HEADS ? p.query_gain : p.key_gain,
+           p.eps, cosine, sine, shared.rotated[head]);
   __syncthreads();
 
   if (own_dims < DIM) {
@@ -210,7 +215,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
   }
   for (int head = warp; head < HEADS; head += WARPS) {
     float product = 0.f;
-    for (int d = lane; d < DIM; d += 32) product += to_float(shared.rotated[head][d]) * to_float(shared.rotated[HEADS][d]);
+    for (int d = lane; d < DIM; d += 32)
+      product += to_float(shared.rotated[head][d]) * to_float(shared.rotated[HEADS][d]);
     product = sum_lanes(product);
     if (lane == 0) shared.top[WARPS][head] = split ? LOWEST : product * p.scale, shared.sum[WARPS][head] = split == 0;
   }

@@ -2,8 +2,12 @@
 #pragma once
 #include <ptx.cuh>
 
-struct Bf16 { u16 bits; };
-struct F16 { u16 bits; };
+struct Bf16 {
+  u16 bits;
+};
+struct F16 {
+  u16 bits;
+};
 #if IS_BF16
 using Element = Bf16;
 #else

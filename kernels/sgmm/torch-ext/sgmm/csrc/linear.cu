@@ -1,9 +1,9 @@
 // sgmm_linear: up to three linear layers that share an input, each with its routed experts, in one launch.
 //
-// There is about one block for each multiprocessor, so that the experts' share is needed only at the very end. Its warps
-// have three roles: loaders and multipliers stream the base weights (linear_base.cuh), while expert warps work out that
-// share (linear_experts.cuh). The multipliers then add both up and write the result.
-// An RMS norm of the input costs no pass of its own: the gain goes into W and A, and 1 / rms into the result.
+// There is about one block for each multiprocessor, so that the experts' share is needed only at the very end. Its
+// warps have three roles: loaders and multipliers stream the base weights (linear_base.cuh), while expert warps work
+// out that share (linear_experts.cuh). The multipliers then add both up and write the result. An RMS norm of the input
+// costs no pass of its own: the gain goes into W and A, and 1 / rms into the result.
 #include "linear_args.cuh"
 #if BASE
 #include "linear_base.cuh"
@@ -58,7 +58,8 @@ DEVICE Residuals load_residuals(const Args& p) {
   Residuals residuals = {};
 #pragma unroll
   for (int n = 0; n < (RESIDUAL ? OUTPUTS : 0); n++) {
-    int i = threadIdx.x + n * MULTIPLIERS, token = least(i / SPAN, p.tokens - 1), row = least(i % SPAN, span.rows() - 1);
+    int i = threadIdx.x + n * MULTIPLIERS, token = least(i / SPAN, p.tokens - 1),
+        row = least(i % SPAN, span.rows() - 1);
     residuals.of[n] = read_fresh(p.residual + token * OUT + span.column + row);
   }
   return residuals;

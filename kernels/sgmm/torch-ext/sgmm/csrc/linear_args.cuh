@@ -37,8 +37,8 @@ constexpr int BLOCKS = GLU ? END0 : END1 + ceil_div(OUT2, SPAN);
 
 struct Span {
   int layer, first;
-  int size;    // of the layer's output
-  int column;  // of y, for `first`
+  int size;                                         // of the layer's output
+  int column;                                       // of y, for `first`
   DEVICE int rows() const { return size - first; }  // less than SPAN in a layer's last block
 };
 

@@ -1,6 +1,6 @@
-// The base product of `sgmm_linear`. Loader warps copy ROWS x STAGE_COLUMNS of W at a time, with those columns of x, into
-// a ring of stages. Multiplier warps feed the stages to the tensor cores. Both go through the block's TILES tiles of rows
-// in turn. One warp doing both jobs can't issue instructions fast enough to keep up with the memory.
+// The base product of `sgmm_linear`. Loader warps copy ROWS x STAGE_COLUMNS of W at a time, with those columns of x,
+// into a ring of stages. Multiplier warps feed the stages to the tensor cores. Both go through the block's TILES tiles
+// of rows in turn. One warp doing both jobs can't issue instructions fast enough to keep up with the memory.
 #pragma once
 #include "linear_args.cuh"
 
@@ -41,7 +41,8 @@ struct Ring {
 DEVICE int own_tiles() { return least(TILES, ceil_div(own_span(0).rows(), TILE_SPAN)); }
 
 DEVICE void set_up_stages(BaseShared& shared) {
-  if (threadIdx.x < STAGES) set_up(shared.filled[threadIdx.x], LOADERS), set_up(shared.emptied[threadIdx.x], MULTIPLIERS);
+  if (threadIdx.x < STAGES)
+    set_up(shared.filled[threadIdx.x], LOADERS), set_up(shared.emptied[threadIdx.x], MULTIPLIERS);
   __syncthreads();
 }
 
@@ -55,7 +56,10 @@ DEVICE void stage_rows(Element* to, const Element* from, int first_row, int rows
 #pragma unroll
     for (int column = 0; column < STAGE_COLUMNS; column += ROW_LOADERS * 8)
       if (COUNT % PASS_ROWS == 0 || first_row + row < COUNT)
-        stage_chunk<IN_ALIGNED>(to + row * PITCH + column, from + row * IN + column, WHOLE ? 8 : row < rows ? columns - column : 0);
+        stage_chunk<IN_ALIGNED>(to + row * PITCH + column, from + row * IN + column,
+                                WHOLE        ? 8
+                                : row < rows ? columns - column
+                                             : 0);
 }
 
 DEVICE void run_loaders(const Args& p, BaseShared& shared) {
@@ -63,7 +67,8 @@ DEVICE void run_loaders(const Args& p, BaseShared& shared) {
   int steps = own_tiles() * PANELS, span_rows = own_span(0).rows();
   const Element* weights[SPANS];
 #pragma unroll
-  for (int i = 0; i < SPANS; i++) weights[i] = p.layers[own_span(i).layer].weight + i64(own_span(i).first + row) * IN + column;
+  for (int i = 0; i < SPANS; i++)
+    weights[i] = p.layers[own_span(i).layer].weight + i64(own_span(i).first + row) * IN + column;
 
   // The first stages get their weights before the kernel ahead has ended, and their x after.
   int ahead = least(STAGES, steps);
@@ -88,9 +93,11 @@ DEVICE void run_loaders(const Args& p, BaseShared& shared) {
     }
     if (turn >= ahead) {
       const Element* from = p.x + (row * IN + first_column + column);
-      if (whole && p.tokens == TOKENS) stage_rows<TOKENS, IN_ALIGNED>(&stage.x[row][column], from, row, TOKENS, STAGE_COLUMNS);
+      if (whole && p.tokens == TOKENS)
+        stage_rows<TOKENS, IN_ALIGNED>(&stage.x[row][column], from, row, TOKENS, STAGE_COLUMNS);
       else stage_rows<TOKENS, false>(&stage.x[row][column], from, row, p.tokens - row, columns - column);
-      if constexpr (NORM) stage_rows<1, false>(&stage.x[TOKENS][column], p.gain + first_column + column, row, 1, columns - column);
+      if constexpr (NORM)
+        stage_rows<1, false>(&stage.x[TOKENS][column], p.gain + first_column + column, row, 1, columns - column);
       IN_ALIGNED ? arrive_after_copies(shared.filled[ring.stage]) : arrive(shared.filled[ring.stage]);
     }
     ring.advance();
@@ -127,8 +134,8 @@ DEVICE void multiply(const Stage& stage, const Lane& lane, float (&products)[WAR
       for (int k = 0; k < 4; k += 2)
 #pragma unroll
         for (int m = 0; m < WARP_TILES; m++)
-          mma(products[m][n], w[2 * m].words[k], w[2 * m + 1].words[k], w[2 * m].words[k + 1], w[2 * m + 1].words[k + 1],
-              x.words[k], x.words[k + 1]);
+          mma(products[m][n], w[2 * m].words[k], w[2 * m + 1].words[k], w[2 * m].words[k + 1],
+              w[2 * m + 1].words[k + 1], x.words[k], x.words[k + 1]);
     }
   }
 }

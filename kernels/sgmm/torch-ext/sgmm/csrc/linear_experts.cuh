@@ -118,7 +118,8 @@ DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 user
       u32 pairs[4];
 #pragma unroll
       for (int k = 0; k < 8; k += 2)
-        pairs[k / 2] = NORM ? round_pair(a[u][k] * gain[u][k], a[u][k + 1] * gain[u][k + 1]) : round_pair(a[u][k], a[u][k + 1]);
+        pairs[k / 2] =
+            NORM ? round_pair(a[u][k] * gain[u][k], a[u][k + 1] * gain[u][k + 1]) : round_pair(a[u][k], a[u][k + 1]);
 #pragma unroll
       for (int i = 0; i < JOB_TOKENS / 8; i++) {
         const u32 *near = x[u][i / 2 * 2].words + i % 2 * 2, *far = x[u][i / 2 * 2 + 1].words + i % 2 * 2;
@@ -127,7 +128,8 @@ DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 user
     }
   }
 #pragma unroll
-  for (int i = 0; i < JOB_TOKENS / 4; i++) shared.shrunk[thread / 32][i / 2 * 8 + g][2 * t + i % 2] = sums[i / 4][i % 4];
+  for (int i = 0; i < JOB_TOKENS / 4; i++)
+    shared.shrunk[thread / 32][i / 2 * 8 + g][2 * t + i % 2] = sums[i / 4][i % 4];
   sync_expert_warps();
 #pragma unroll
   for (int user = thread / 8; user < JOB_TOKENS; user += 16) {
@@ -175,7 +177,8 @@ DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int fi
   constexpr int QUADS = RANK / 4, ITEMS = PAIRS * QUADS;
   constexpr int BATCH = least(ceil_div(ITEMS, EXPERT_THREADS), most(1, 16 / SPLITS));
 #pragma unroll 4
-  for (int i = thread; i < sizeof shared.hidden / 16; i += EXPERT_THREADS) reinterpret_cast<uint4*>(shared.hidden)[i] = {};
+  for (int i = thread; i < sizeof shared.hidden / 16; i += EXPERT_THREADS)
+    reinterpret_cast<uint4*>(shared.hidden)[i] = {};
   sync_expert_warps();
 #pragma unroll 1
   for (int start = thread; start < ITEMS; start += BATCH * EXPERT_THREADS) {
@@ -189,7 +192,8 @@ DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int fi
       terms[u] = expert >= 0 && r < shared.ranks[layer][place] && term < TERMS ? term : -1;
 #pragma unroll
       for (int split = 0; split < SPLITS; split++)
-        parts[u][split] = load<4, true, FRESH>(partials_of(p, layer, split, place, pair / WIDTH) + r, terms[u] >= 0 ? 4 : 0);
+        parts[u][split] =
+            load<4, true, FRESH>(partials_of(p, layer, split, place, pair / WIDTH) + r, terms[u] >= 0 ? 4 : 0);
     }
 #pragma unroll
     for (int i = 0; i < BATCH * 4; i++) {
@@ -198,7 +202,8 @@ DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int fi
 #pragma unroll
       for (int split = 0; split < SPLITS; split++) sum += parts[u][split][i % 4];
       if (terms[u] >= 0)
-        shared.hidden[pair / WIDTH][terms[u] + i % 4] = round_to_tf32(sum * shared.weights[pair] * p.layers[layer].scale);
+        shared.hidden[pair / WIDTH][terms[u] + i % 4] =
+            round_to_tf32(sum * shared.weights[pair] * p.layers[layer].scale);
     }
   }
 }
@@ -209,16 +214,19 @@ DEVICE void stage_b(const Args& p, ExpertShared& shared, const Span& span, int f
   const Layer& layer = p.layers[span.layer];
 #pragma unroll 4
   for (int i = thread; i < TERMS * CHUNKS; i += EXPERT_THREADS) {
-    int term = first_term + i / CHUNKS, place = least(term / RANK, IN_USE - 1), r = term - place * RANK, row = i % CHUNKS * B_CHUNK;
+    int term = first_term + i / CHUNKS, place = least(term / RANK, IN_USE - 1), r = term - place * RANK,
+        row = i % CHUNKS * B_CHUNK;
     const BANK* b = layer.b + (i64(shared.listed[place]) * layer.rank + r) * span.size + span.first + row;
-    stage_chunk<OUT_ALIGNED>(&shared.b[i / CHUNKS][row], b, r < shared.ranks[span.layer][place] ? span.rows() - row : 0);
+    stage_chunk<OUT_ALIGNED>(&shared.b[i / CHUNKS][row], b,
+                             r < shared.ranks[span.layer][place] ? span.rows() - row : 0);
   }
   commit_copies();
 }
 
 // Each warp takes every fourth strip of eight rows, STRIPS of them at a time. Lane t has terms 2t and 2t + 1 of eight.
 DEVICE void multiply_b(ExpertShared& shared, int span_index, bool add, int thread) {
-  constexpr int TOKEN_TILES = ceil_div(TOKENS, 16), STRIDE = EXPERT_WARPS * 8, STRIPS = least(3, ceil_div(SPAN, STRIDE));
+  constexpr int TOKEN_TILES = ceil_div(TOKENS, 16), STRIDE = EXPERT_WARPS * 8,
+                STRIPS = least(3, ceil_div(SPAN, STRIDE));
   int g = thread % 32 / 4, t = thread % 4;
 #pragma unroll 1
   for (int row = thread / 32 * 8; row < SPAN; row += STRIPS * STRIDE) {

@@ -30,8 +30,8 @@ constexpr int DEPTH_UNROLL = DEPTH_STEPS <= 4 ? DEPTH_STEPS : 1;  // more than t
 
 struct Shared {
   Octet weights[THREADS / 32][STAGES][8][8];  // a row's octets are swizzled, for both orders of access
-  u32 left[DEPTH_STEPS * 8][TILE_ROWS + 8];  // two terms in a word
-  int bank_row[DEPTH_STEPS * 16];            // of each term; -1 if it is unused
+  u32 left[DEPTH_STEPS * 8][TILE_ROWS + 8];   // two terms in a word
+  int bank_row[DEPTH_STEPS * 16];             // of each term; -1 if it is unused
   float factor[DEPTH_STEPS * 16];
   Segment segment;
 };
@@ -80,8 +80,10 @@ DEVICE void stage_left(const Segment& segment, Shared& shared, int first_row) {
       Pack<float, 8> words;
 #pragma unroll
       for (int k = 0; k < 8; k++)
-        words.words[k] = round_pair(terms[u][0][k] * shared.factor[2 * pair], terms[u][1][k] * shared.factor[2 * pair + 1]);
-      if (start + u * THREADS < ITEMS) *reinterpret_cast<Pack<float, 8>*>(&shared.left[pair][item % OCTETS * 8]) = words;
+        words.words[k] =
+            round_pair(terms[u][0][k] * shared.factor[2 * pair], terms[u][1][k] * shared.factor[2 * pair + 1]);
+      if (start + u * THREADS < ITEMS)
+        *reinterpret_cast<Pack<float, 8>*>(&shared.left[pair][item % OCTETS * 8]) = words;
     }
   }
 }
@@ -107,7 +109,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) sgmm_merge(
   int first_row = tile / across * TILE_ROWS, rows = least(TILE_ROWS, segment.rows - first_row);
 
   // A lane moves one octet of rows `lane / 8` and four further. It computes octet g of rows 2t and 2t + 1.
-  int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, first_column = tile % across * TILE_COLUMNS + threadIdx.x / 32 * 64;
+  int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4,
+      first_column = tile % across * TILE_COLUMNS + threadIdx.x / 32 * 64;
   int columns_left = segment.columns - first_column - lane % 8 * 8;
   i64 origin = i64(first_row + lane / 8) * segment.columns + first_column + lane % 8 * 8;
   auto offset = [&](int step, int i) { return origin + (step * 8 + i * 4) * segment.columns; };
@@ -146,7 +149,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) sgmm_merge(
       u32 near = shared.left[depth * 8 + t][step * 8 + g], far = shared.left[depth * 8 + 4 + t][step * 8 + g];
 #pragma unroll
       for (int k = 0; k < 8; k += 2)
-        mma(sums[k / 2], right[depth][0][k], right[depth][0][k + 1], right[depth][1][k], right[depth][1][k + 1], near, far);
+        mma(sums[k / 2], right[depth][0][k], right[depth][0][k + 1], right[depth][1][k], right[depth][1][k + 1], near,
+            far);
     }
 #pragma unroll
     for (int i = 0; i < 2; i++) {

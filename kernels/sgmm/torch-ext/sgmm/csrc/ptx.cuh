@@ -46,7 +46,8 @@ DEVICE u32 multiply_pairs(u32 a, u32 b) {
 //   a0: (g, 2t..2t+1)   a1: (g+8, 2t..)   a2: (g, 2t+8..)   a3: (g+8, 2t+8..)
 //   b0: (2t..2t+1, g)   b1: (2t+8.., g)   c0, c1: (g, 2t..2t+1)   c2, c3: (g+8, 2t..)
 DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME ".f32 "
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT_NAME "." ELEMENT_NAME
+               ".f32 "
                "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
@@ -55,9 +56,10 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 // c[16x8] += a[16x8] b[8x8], with fp32's range and fp16's precision. A lane holds
 //   a0: (g, t)   a1: (g+8, t)   a2: (g, t+4)   a3: (g+8, t+4)   b0: (t, g)   b1: (t+4, g)
 DEVICE void mma_tf32(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 // The tensor cores ignore the low 13 bits, so adding half of their range rounds.
 DEVICE u32 round_to_tf32(float value) { return __float_as_uint(value) + 0x1000; }
@@ -75,12 +77,15 @@ DEVICE void await_copies() {
 }
 
 // A signal in shared memory completes a round each time that `count` arrivals have come.
-struct Signal { u64 state; };
+struct Signal {
+  u64 state;
+};
 DEVICE void set_up(Signal& signal, int count) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&signal)), "r"(count) : "memory");
 }
 DEVICE void arrive(Signal& signal) {
-  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(&signal)) : "memory");
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(&signal))
+               : "memory");
 }
 DEVICE void arrive_after_copies(Signal& signal) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&signal)) : "memory");

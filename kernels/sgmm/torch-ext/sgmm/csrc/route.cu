@@ -2,12 +2,12 @@
 #include "common.cuh"
 
 struct Args {
-  const Element* x;    // [rows, IN]
-  const float* weight; // [EXPERTS, IN]
-  const float* bias;   // [EXPERTS]
-  const bool* routed;  // [rows]: the route of any other row is left as it is
-  int* ids;            // [rows, width]
-  float* weights;      // [rows, width]
+  const Element* x;     // [rows, IN]
+  const float* weight;  // [EXPERTS, IN]
+  const float* bias;    // [EXPERTS]
+  const bool* routed;   // [rows]: the route of any other row is left as it is
+  int* ids;             // [rows, width]
+  float* weights;       // [rows, width]
   int width;
   float eps;
 };
