@@ -77,15 +77,20 @@ class State:
         """The adapter that a forward pass would use; `None` for the base model."""
         if not self.layers or self.layers[0].disable_adapters:
             return None
-        configs = getattr(self.model, "peft_config", {})
+        configs = self.configs()
         active: Any = self.layers[0].active_adapters
-        names = [name for name in active if isinstance(configs.get(name), AdaFuseConfig)]
+        names = [name for name in active if name in configs]
         if len(names) > 1:
             raise ValueError(
                 f"The AdaFuse adapters {names} are both active, but a token has one route. Activate one with "
                 "`set_adapter(name)`, and mix its experts with `experts=`."
             )
         return names[0] if names else None
+
+    def configs(self) -> dict[str, AdaFuseConfig]:
+        """Ours among the model's adapters, by name."""
+        every = getattr(self.model, "peft_config", {})
+        return {name: config for name, config in every.items() if isinstance(config, AdaFuseConfig)}
 
     def config(self, adapter: str) -> AdaFuseConfig:
         return self.model.peft_config[adapter]
@@ -198,6 +203,12 @@ def _by_token(finished: ForwardPass) -> tuple[Tensor, Tensor, Tensor | None]:
 def optional_state(model: nn.Module) -> State | None:
     """The state of a base model, a `PeftModel`, or a wrapper around either; `None` if it has no AdaFuse layers."""
     return next((vars(module)[ATTRIBUTE] for module in model.modules() if ATTRIBUTE in vars(module)), None)
+
+
+def adafuse_configs(model: nn.Module) -> dict[str, AdaFuseConfig]:
+    """The AdaFuse adapters of any model, which may have none."""
+    state = optional_state(model)
+    return {} if state is None else state.configs()
 
 
 def find_state(model: nn.Module) -> State:

@@ -10,17 +10,11 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import safe_open
 
 from ..config import AdaFuseConfig
-from ..hooks.state import find_state, optional_state
+from ..hooks.state import adafuse_configs, find_state
 
 CARD_NAME = "README.md"
 _START, _END = "<!-- peft-adafuse -->", "<!-- /peft-adafuse -->"
 _SECTION = re.compile(rf"^{_START}\r?$.*?^{_END}\r?$", re.MULTILINE | re.DOTALL)
-
-
-def adafuse_configs(model: Any) -> dict[str, AdaFuseConfig]:
-    state = optional_state(model)
-    configs = {} if state is None else getattr(state.model, "peft_config", {})
-    return {name: config for name, config in configs.items() if isinstance(config, AdaFuseConfig)}
 
 
 def write_card(model: Any, folder: Path, source: str, revision: str | None = None, *, on_hub: bool = False) -> None:

@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from .._compat.transformers import adapter_weights_loaded_by
 from .._compat.wrapping import Call, wrap_method
 from ..config import AdaFuseConfig, ConfigError
-from ..hooks.state import optional_state
+from ..hooks.state import adafuse_configs, optional_state
 from .checks import WeightsError
 from .keys import KEY_PREFIX
 from .snapshot import Snapshot
@@ -86,7 +86,7 @@ def _load_with_transformers(call: Call) -> Any:
     model, adapter = call["self"], call["adapter_name"] or "default"
 
     def load(weights: dict[str, Tensor] | None, files: list[str]) -> bool:
-        if not _is_adafuse(model, adapter):
+        if adapter not in adafuse_configs(model):
             return False
         if weights is None:
             weights = {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
@@ -104,16 +104,11 @@ def _all_or_nothing(model: nn.Module, adapter: str, folder: str | None) -> Itera
     try:
         yield
     except BaseException as error:
-        if isinstance(error, ConfigError) or _is_adafuse(model, adapter):
+        if isinstance(error, ConfigError) or adapter in adafuse_configs(model):
             before.restore()
             if folder is not None and isinstance(error, ConfigError | WeightsError | SafetensorError | KeyError):
                 raise _naming(folder, error) from error
         raise
-
-
-def _is_adafuse(model: nn.Module, adapter: str) -> bool:
-    state = optional_state(model)
-    return state is not None and isinstance(getattr(state.model, "peft_config", {}).get(adapter), AdaFuseConfig)
 
 
 def _folder(source: Any, subfolder: str | None) -> str | None:

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from .._compat.transformers import before_upload
 from .._compat.wrapping import Call, wrap_method
-from .card import CARD_NAME, adafuse_configs, write_card
+from ..hooks.state import adafuse_configs
+from .card import CARD_NAME, write_card
 
 
 def guard_savers() -> None:
