@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .._compat import generation
-from ..ops import reference
 from .cache import empty_out
 from .call import Call, DecodeReport
 from .check import StockStep
@@ -133,7 +132,7 @@ class Decoder:
 
     def _start_eager(self, plan: Plan) -> None:
         self._engine = plan.new_engine(plan.paths[-1])
-        self._engine.begin(plan.choice, plan.replayed)
+        self._engine.begin(plan.choice)
 
     def _try_graph(self, plan: Plan, path: Path, key: Any, inputs: dict[str, Any], stock: StockStep) -> bool:
         if key in self._pool.failures:
@@ -147,7 +146,7 @@ class Decoder:
             self._engine = self._session = None
             if self._call.strategy != "auto" and isinstance(error, getattr(path.ops, "KernelError", ())):
                 raise
-            reason = self._note_failure(plan, path, error)
+            reason = self._note_failure(plan, path.fused, error)
             if not isinstance(error, torch.OutOfMemoryError):
                 self._pool.failures[key] = reason
             return False
@@ -173,11 +172,11 @@ class Decoder:
         session.positions.copy_(session.cache.length if positions is None else positions[:, -1])
 
         self._engine = engine = session.engine
-        engine.begin(plan.choice, plan.replayed)
+        engine.begin(plan.choice)
         if unverified:
             engine.force(*stock.route)
             stock.compare(session.rehearse())
-            engine.follow(plan.choice, plan.replayed)
+            engine.follow(plan.choice)
             self._pool.verified.add(key)
         elif not session.captured:
             session.rehearse()
@@ -194,7 +193,7 @@ class Decoder:
             session.capture()
             return
         except RuntimeError as error:
-            self._note_failure(self._plan, Path(reference, True, session.step.fused), error)
+            self._note_failure(self._plan, session.step.fused, error)
         session.engine.finish()
         session.cache.append_to(self.cache, self._length, free=True)
         self._session = None
@@ -202,12 +201,12 @@ class Decoder:
             self._kwargs = generation.advance(self._model, self._kwargs)
         self._start_eager(self._plan)
 
-    def _note_failure(self, plan: Plan, path: Path, error: Exception) -> str:
+    def _note_failure(self, plan: Plan, fused: bool, error: Exception) -> str:
         if isinstance(error, torch.OutOfMemoryError):
             self._pool.release()
             reason = "the GPU has no memory left for a CUDA graph's cache"
         else:
-            reason = f"the {'fused' if path.fused else 'captured'} step failed ({type(error).__name__}: {error})"
+            reason = f"the {'fused' if fused else 'captured'} step failed ({type(error).__name__}: {error})"
         plan.reasons.append(reason)
         self._pool.warn_once(reason)
         return reason

@@ -17,7 +17,7 @@ from .call import Call
 _GRAPH_INPUTS = {"input_ids", "attention_mask", "position_ids", generation.CACHE, "use_cache", "logits_to_keep"}
 
 
-def why_stock_loop(call: Call, input_ids: Tensor, arguments: dict[str, Any]) -> str | None:
+def why_stock_loop(call: Call, arguments: dict[str, Any]) -> str | None:
     config, cache = arguments["generation_config"], arguments.get(generation.CACHE)
     if call.strategy == "off":
         return 'the call asked for `adafuse_strategy="off"`'

@@ -56,16 +56,17 @@ class Gather:
     def held_bytes(self) -> int:
         return 0
 
-    def begin(self, choice: Choice, replayed: bool) -> None:
-        """Start a call. With `replayed`, each step's route comes through `force`."""
+    def begin(self, choice: Choice) -> None:
+        """Start a call."""
         _fill(self.pinned, self._empty_route(*self.pinned[0].shape))
         if (pins := choice.pinned_route(self.device, self._weight_dtype)) is not None:
             _fill(self.pinned, (pins.ids[:, 0], pins.weights[:, 0]))
-        self.follow(choice, replayed)
+        self.follow(choice)
 
-    def follow(self, choice: Choice, replayed: bool) -> None:
+    def follow(self, choice: Choice) -> None:
+        """Route the next steps as `choice` says, which undoes `force`."""
         _fill(self.route, self.pinned)
-        self.routed.copy_(choice.routed_rows(self.device).flatten() & (not replayed))
+        self.routed.copy_(choice.routed_rows(self.device).flatten())
 
     def force(self, ids: Tensor, weights: Tensor) -> None:
         """Give the next step this route, `[rows, width]`, in place of the router's."""

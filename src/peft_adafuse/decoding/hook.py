@@ -77,7 +77,7 @@ class Generate:
 
     def _decode(self, call: Call, stock_loop: Callable[..., Any], input_ids: Tensor, **arguments: Any) -> Any:
         """Takes the place of the stock loop, with its arguments."""
-        if reason := call.stock_reason or why_stock_loop(call, input_ids, arguments):
+        if reason := call.stock_reason or why_stock_loop(call, arguments):
             call.use_stock_loop(reason)
             return stock_loop(input_ids, **arguments)
         config, streamer = arguments.pop("generation_config"), arguments.pop("streamer", None)

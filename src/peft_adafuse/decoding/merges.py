@@ -45,8 +45,8 @@ class Merge(Gather):
     def held_bytes(self) -> int:
         return 0 if self._subtracts else sum(target.nbytes for target in self._targets.values())
 
-    def begin(self, choice: Choice, replayed: bool) -> None:
-        super().begin(choice, replayed)
+    def begin(self, choice: Choice) -> None:
+        super().begin(choice)
         self._every_step = choice.needs_router
         if not self._every_step:
             self._merge()
@@ -80,7 +80,7 @@ class MergeInPlace(Merge):
         self._switches = 0
         self._interval = min(SWITCHES_PER_ANCHOR.get(target.dtype, 4096) for target in self._targets.values())
 
-    def begin(self, choice: Choice, replayed: bool) -> None:
+    def begin(self, choice: Choice) -> None:
         self._originals = [
             (weight, torch.empty_like(weight, device="cpu", pin_memory=weight.is_cuda).copy_(weight))
             for weight in self._targets.values()
@@ -88,7 +88,7 @@ class MergeInPlace(Merge):
         self._forget()
         self.state.guard.rewritten = True
         self.state.guard.switches += 1
-        super().begin(choice, replayed)
+        super().begin(choice)
 
     def before_step(self) -> None:
         if self._every_step and self._switches == self._interval:

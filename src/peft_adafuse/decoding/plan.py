@@ -37,7 +37,6 @@ class Plan:
         self.call, model, replay = call, call.state.model, call.state.channel.replay
         self.rows, self.device = len(inputs["input_ids"]), model.device
         self.choice = call.choice.spread_over(self.rows)
-        self.replayed = replay is not None and call.adapter is not None
         self.reasons: list[str] = []
 
         top_k = 1 if call.adapter is None else call.state.config(call.adapter).top_k
