@@ -22,14 +22,17 @@ class Refusal(Exception):
 
 
 class Hub(ThreadingHTTPServer):
-    """`repos[name][branch or commit]` maps file names to bytes. `requests` lists the paths that were asked for."""
+    """`repos[name][branch or commit]` maps file names to bytes. `requests` lists the paths that were asked for.
+
+    `private` maps a repo to the token that may read it.
+    """
 
     daemon_threads = True
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.requests, self.down = {}, [], False
+        self.repos, self.requests, self.down, self.private = {}, [], False, {}
 
     def commit(self, repo, branch, files):
         revisions = self.repos.setdefault(repo, {})
@@ -73,7 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(content)
 
     def revisions(self, repo):
-        if repo not in self.server.repos:
+        token = self.server.private.get(repo)
+        if repo not in self.server.repos or (token and self.headers.get("Authorization") != f"Bearer {token}"):
             raise Refusal("RepoNotFound")
         return self.server.repos[repo]
 

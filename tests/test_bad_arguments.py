@@ -107,7 +107,7 @@ def test_bad_calls(method, arguments, cause):
 def test_merging_says_what_to_use(method):
     model = adapt(base_model())
     before = fingerprint(model)
-    with pytest.raises(ValueError, match="adafuse_strategy"):
+    with pytest.raises(ValueError, match='experts="sql"'):
         getattr(model, method)()
     assert fingerprint(model) == before
 

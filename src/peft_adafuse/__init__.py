@@ -3,13 +3,28 @@
 from ._compat.peft import register_tuner
 from .config import AdaFuseConfig
 from .decoding.hook import last_decode, release_caches
+from .experts.export import export_lora
+from .experts.fitting import choose_experts, fit_router
+from .experts.importing import freeze_experts, from_loras
 from .hooks.state import record_routing
 from .model import AdaFuseModel
 from .saving.load import guard_loaders
 from .saving.save import guard_savers
 from .training import AdaFuseTrainerMixin
 
-__all__ = ["AdaFuseConfig", "AdaFuseModel", "AdaFuseTrainerMixin", "last_decode", "record_routing", "release_caches"]
+__all__ = [
+    "AdaFuseConfig",
+    "AdaFuseModel",
+    "AdaFuseTrainerMixin",
+    "choose_experts",
+    "export_lora",
+    "fit_router",
+    "freeze_experts",
+    "from_loras",
+    "last_decode",
+    "record_routing",
+    "release_caches",
+]
 
 register_tuner(AdaFuseConfig, AdaFuseModel)
 guard_loaders()

@@ -115,6 +115,7 @@ class AdaFuseConfig(PeftConfig):
 
     router_module: str | None = None
     router_ready: bool = True
+    experts_imported: bool = False
     expert_ranks: dict[str, int | list[int]] | None = None
     early_modules: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION

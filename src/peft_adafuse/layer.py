@@ -12,13 +12,15 @@ from . import tensor_parallel
 from ._compat.accelerate import offloaded_execution_device
 from .config import AdaFuseConfig
 from .ops.masked import add_up_projection, down_projection, mask_experts
+from .ops.mixing import Factors, join_experts
 from .routing.channel import Channel
+from .routing.choice import Mix
 from .routing.route import Route
 from .routing.router import Router
 
 NO_MERGE = (
-    "An AdaFuse adapter picks experts for each token, so it has no single merged form. `generate` is already fast "
-    'without merging; `generate(adafuse_strategy="merge")` merges for one call.'
+    "An AdaFuse adapter picks experts for each token, so it has no single merged form. Name a mix, as in "
+    '`merge_and_unload(experts="sql")`. `generate` is fast without merging.'
 )
 
 
@@ -59,7 +61,9 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
 
     _disable_adapters: bool
     set_adapter: Callable[..., None]
+    set_requires_grad: Callable[[str, bool], None]
     delete_adapter: Callable[[str], None]
+    weight: Tensor
 
     adapter_layer_names = ("adafuse_A", "adafuse_B", "adafuse_router")
     other_param_names = ("adafuse_dropout", "scaling", "ranks", "early", "adapters")
@@ -83,7 +87,8 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     def update_layer(self, adapter: str, config: AdaFuseConfig, name: str) -> None:
         """Create what `config` puts in the module called `name`: banks, the router, or both."""
         if name == config.router_module:
-            self.adafuse_router[adapter] = Router(self.in_features, config.num_experts, config.top_k)
+            options = {"ready": config.router_ready, "learns_from_all": config.experts_imported}
+            self.adafuse_router[adapter] = Router(self.in_features, config.num_experts, config.top_k, **options)
         if ranks := (config.expert_ranks or {}).get(name):
             rank = ranks if isinstance(ranks, int) else max(ranks)
             up_bound = 0.0 if config.init_weights else rank**-0.5
@@ -95,10 +100,13 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
                 self.ranks[adapter] = tuple(ranks)
             self.scaling[adapter] = config._scale_of(name)
             self.early[adapter] = name in config.early_modules
-            if config.experts_frozen:
-                self.frozen_peft_weight_names[adapter] = ("adafuse_A", "adafuse_B")
+            self.keep_frozen(adapter, config.experts_frozen)
         self._move_adapter_to_device_of_base_layer(adapter)
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
+
+    def keep_frozen(self, adapter: str, frozen: bool) -> None:
+        """Say whether PEFT must pass over the experts whenever it makes `adapter` trainable."""
+        self.frozen_peft_weight_names[adapter] = ("adafuse_A", "adafuse_B") if frozen else ()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (current := self.channel.current) is not None:
@@ -138,6 +146,13 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
 
         return self.adafuse_B[adapter](mask_experts(self.adafuse_A[adapter](x, down), route.gates), up)
 
+    @torch.no_grad()
+    def mixed_factors(self, adapter: str, mix: Mix) -> Factors:
+        """One LoRA that equals `mix`, with all of its weights and the scale folded in."""
+        a, b = (tensor_parallel.whole(banks[adapter].weight) for banks in (self.adafuse_A, self.adafuse_B))
+        ranks = self.ranks.get(adapter, (a.shape[1],) * len(a))
+        return join_experts(a, b, ranks, [(expert, weight * self.scaling[adapter]) for expert, weight in mix])
+
     def whole_input(self, x: Tensor) -> Tensor:
         """`x` with all its features: under tensor parallelism, a layer may be handed one rank's part."""
         return x if x.shape[-1] == self.in_features else tensor_parallel.gather(self.base_layer, x, self.in_features)
@@ -147,6 +162,10 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
 
     def unmerge(self) -> None:
         raise ValueError(NO_MERGE)
+
+    def unload_and_optionally_merge_module(self, **options: Any) -> nn.Module:
+        """PEFT's hook for taking a layer out. `merge_and_unload` has folded the mix in by then."""
+        return self.base_layer
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
         """An offloaded weight is on the meta device between calls. Its experts stay where it runs."""

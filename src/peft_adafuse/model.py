@@ -5,18 +5,18 @@ from typing import Any, ClassVar
 
 from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from ._compat.peft import tie_modules_to_save
 from .config import AdaFuseConfig
 from .decoding.hook import install_generate, remove_generate
 from .hooks.state import ATTRIBUTE, NO_ADAPTER_NAMES, State, find_state
-from .layer import NO_MERGE, AdaFuseLinear
+from .layer import AdaFuseLinear
+from .merging import fold_into_base
 from .saving.checks import check_weights
 from .saving.keys import own_keys, plain
 from .saving.snapshot import Snapshot
 from .targets import find_blocks, plan
-from .tensor_parallel import copy_from_first_rank
+from .tensor_parallel import copy_from_first_rank, whole
 
 
 class AdaFuseModel(BaseTuner):
@@ -74,9 +74,6 @@ class AdaFuseModel(BaseTuner):
             setattr(parent, target_name, target)
         target.update_layer(adapter_name, peft_config, current_key)
 
-    def _check_merge_allowed(self) -> None:
-        raise ValueError(NO_MERGE)
-
     def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> AbstractContextManager:
         if kwargs.get("adapter_names") is not None:  # `PeftModel` would drop it
             raise ValueError(NO_ADAPTER_NAMES)
@@ -94,12 +91,40 @@ class AdaFuseModel(BaseTuner):
     def _get_adapter_state_dict(
         cls, model: nn.Module, config: AdaFuseConfig, adapter_name: str, state_dict: dict[str, Tensor], **unused: Any
     ) -> dict[str, Tensor]:
-        weights = {key: state_dict[key] for key in own_keys(state_dict, adapter_name).values()}
-        return {key: tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for key, tensor in weights.items()}
+        weights = {key: whole(state_dict[key]) for key in own_keys(state_dict, adapter_name).values()}
+        if not config.router_ready:  # the configuration is saved next
+            config.router_ready = any(bool(weights[key].any()) for key in weights if ".adafuse_router." in key)
+        return weights
+
+    def merge_and_unload(
+        self,
+        progressbar: bool = False,
+        safe_merge: bool = False,
+        adapter_names: list[str] | None = None,
+        *,
+        experts: Any = None,
+    ) -> nn.Module:
+        """Add one mix of the active adapter's experts to the base weights for good, and return the base model.
+
+        Args:
+            progressbar: Show PEFT's progress bar.
+            safe_merge: Before changing any weight, check that all will stay finite.
+            adapter_names: Only the active adapter can be named.
+            experts: A name, or a dict of names and weights. An adapter with one expert needs none.
+        """
+        state = find_state(self.model)
+        if adapter_names not in (None, [adapter := state.require_adapter()]):
+            raise ValueError(f"Only the active adapter, {adapter!r}, can be merged. Call `set_adapter` first.")
+        fold_into_base(state, adapter, state.choose(experts).single_mix(), safe_merge)
+        self._remove_hooks()
+        return super().merge_and_unload(progressbar=progressbar, safe_merge=safe_merge, adapter_names=[adapter])
 
     def unload(self) -> nn.Module:
         """Return the base model, without experts, router or hooks."""
+        self._remove_hooks()
+        return super().unload()
+
+    def _remove_hooks(self) -> None:
         state = find_state(self.model)
         remove_generate(state)
         state.remove()
-        return super().unload()

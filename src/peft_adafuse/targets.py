@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from torch import nn
@@ -37,27 +37,59 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     raise ValueError(f"Found no list of decoder blocks in {type(model).__name__}.")
 
 
+class Survey(NamedTuple):
+    """The linear layers of a model's decoder blocks, by full name.
+
+    Attributes:
+        prefix: The name of the block list.
+        usable: Those that can hold experts, in the order that they run.
+        unfit: Why the others can't.
+    """
+
+    prefix: str
+    linears: dict[str, nn.Module]
+    usable: list[str]
+    unfit: dict[str, str]
+    inputs: dict[str, list[Sighting]]
+
+    @classmethod
+    def of(cls, model: Any) -> "Survey":
+        prefix, _ = find_blocks(model)
+        linears = _linears(model, prefix)
+        inputs = trace(model, linears, f"{prefix}.0.")
+        unfit = {name: reason for name in linears if (reason := _why_unfit(model, name, inputs.get(name, [])))}
+        return cls(prefix, linears, [name for name in inputs if name not in unfit], unfit, inputs)
+
+    def router_site(self, router_input: str) -> str:
+        for name in self.usable:
+            if name.startswith(f"{self.prefix}.0.") and (router_input == "token" or self.inputs[name][0].has_context):
+                return name
+        raise ConfigError(
+            "No linear layer of the first block has an input that depends on earlier tokens, so the router has no "
+            'context to read. Use `router_input="token"`.'
+        )
+
+
 def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
     """A copy of `config` that names every module with experts, and the router's. A saved config already does."""
     config.__post_init__()  # it may have been edited since it was made
-    prefix, _ = find_blocks(model)
-    linears = _linears(model, prefix)
     if config.expert_ranks is not None:
+        linears = _linears(model, find_blocks(model)[0])
         for name in filter(None, [*config.expert_ranks, config.router_module]):
             if name not in linears:
                 raise ConfigError(f"The adapter is for another base model: this one has no linear layer `{name}`.")
+        _check_router_is_free(config)
         return config
 
     config = copy.deepcopy(config)
-    inputs = trace(model, linears, f"{prefix}.0.")
-    unfit = {name: reason for name in linears if (reason := _why_unfit(model, name, inputs.get(name, [])))}
-    usable = [name for name in inputs if name not in unfit]
+    survey = Survey.of(model)
+    usable = survey.usable
     if config.target_modules is None or str(config.target_modules).lower() == "all-linear":
         config.target_modules = {name.rpartition(".")[2] for name in usable}
     else:
-        _check_named_targets(model, config, linears, unfit)
+        _check_named_targets(model, config, survey.linears, survey.unfit)
     if config.num_experts > 1:
-        config.router_module = _router_site([n for n in usable if n.startswith(f"{prefix}.0.")], inputs, config)
+        config.router_module = survey.router_site(config.router_input)
         _check_router_is_free(config)
         usable = usable[usable.index(config.router_module) :]
     config.expert_ranks = {name: config._rank_of(name) for name in usable if check_target_module_exists(config, name)}
@@ -110,16 +142,6 @@ def _check_named_targets(
             )
         reason = unfit.get(name, "it isn't a linear layer of the decoder blocks")
         raise ConfigError(f"`{name}` matches `target_modules`, but can't hold experts: {reason}.")
-
-
-def _router_site(first_block: list[str], inputs: dict[str, list[Sighting]], config: AdaFuseConfig) -> str:
-    for name in first_block:
-        if config.router_input == "token" or inputs[name][0].has_context:
-            return name
-    raise ConfigError(
-        "No linear layer of the first block has an input that depends on earlier tokens, so the router has no context "
-        'to read. Use `router_input="token"`.'
-    )
 
 
 def _check_router_is_free(config: AdaFuseConfig) -> None:

@@ -22,6 +22,11 @@ def copy_from_first_rank(model: nn.Module, weights: list[nn.Parameter]) -> None:
             weight.data.copy_(distribute_tensor(weight.data, mesh, [Replicate()] * mesh.ndim).to_local())
 
 
+def whole(weight: Any) -> Tensor:
+    """All of a weight that may be sharded. If it is, every rank must make the call."""
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+
 def gather(base: nn.Module, x: Tensor, features: int) -> Tensor:
     """Join the ranks' columns of `base`'s input."""
     shape = torch.Size((*x.shape[:-1], features))

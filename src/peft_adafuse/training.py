@@ -1,12 +1,16 @@
 """The trainer mixin."""
 
+import functools
+import warnings
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from ._compat.transformers import trainer_sums_losses
+from ._compat.transformers import keeping_column, trainer_sums_losses
+from .column import COLUMN, ExpertsCollator, check_column_kept, pinned_by_column
 from .hooks.balance import Load, share_of_step
 from .hooks.state import optional_state
 from .routing.router import Router
@@ -26,11 +30,14 @@ class AdaFuseTrainerMixin(_Base):
         class MyTrainer(AdaFuseTrainerMixin, SFTTrainer): ...
 
     Training logs gain `router_balance_loss`, `router_entropy` (in nats), `expert_load_min`, `expert_load_max` and, for
-    up to 32 experts, `expert_load/<name>`. On a model without an AdaFuse adapter, the mixin does nothing.
+    up to 32 experts, `expert_load/<name>`. A data set's `experts` column pins each row's route. On a model without an
+    AdaFuse adapter, the mixin does nothing.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if optional_state(self.model) is not None:
+            check_column_kept([*args, *kwargs.values()], [self.train_dataset, self.eval_dataset])
         self._routing_sums: Tensor | None = None  # passes, balance loss, tokens, entropy, then each expert's choices
         for module in self.model.modules():
             if isinstance(module, Router) and module.weight.element_size() < 4:
@@ -42,9 +49,39 @@ class AdaFuseTrainerMixin(_Base):
         if any(not issubclass(base, AdaFuseTrainerMixin) and hasattr(base, "train") for base in earlier):
             raise TypeError(f"List `AdaFuseTrainerMixin` before the trainer among the bases of {cls.__name__}.")
 
+    def get_train_dataloader(self) -> Any:
+        with self._keeping_experts():
+            return super().get_train_dataloader()
+
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._keeping_experts():
+            return super().get_eval_dataloader(*args, **kwargs)
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with self._keeping_experts():
+            return super().get_test_dataloader(*args, **kwargs)
+
+    def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with pinned_by_column(model, inputs) as others:
+            return super().prediction_step(model, others, *args, **kwargs)
+
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        with pinned_by_column(model, inputs) as others:
+            result = self._balanced_loss(model, others, return_outputs, num_items_in_batch)
+        if others is not inputs and torch.is_grad_enabled() and not return_outputs and not result.requires_grad:
+            warnings.warn("A batch trained nothing: its rows are all pinned, and the experts are frozen.", stacklevel=1)
+            result.requires_grad_()
+        return result
+
+    def _keeping_experts(self) -> AbstractContextManager:
+        state = optional_state(self.model)
+        if state is None or (adapter := state.active_adapter()) is None:
+            return nullcontext()
+        return keeping_column(self, COLUMN, functools.partial(ExpertsCollator, names=state.config(adapter)._names))
+
+    def _balanced_loss(self, model: nn.Module, inputs: Any, return_outputs: bool, num_items_in_batch: Any) -> Any:
         options = {"return_outputs": return_outputs, "num_items_in_batch": num_items_in_batch}
         state = optional_state(self.model)
         if state is None or (adapter := state.active_adapter()) is None or not model.training:

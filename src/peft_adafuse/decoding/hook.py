@@ -36,18 +36,18 @@ class Generate:
     def __call__(self, *args: Any, experts: Any = None, adafuse_strategy: str = "auto", **kwargs: Any) -> Any:
         """Transformers' `generate`, with `experts=` and `adafuse_strategy=`; see docs/generation.md."""
         state, model, channel = self.state, self.state.model, self.state.channel
-        outer = channel.generating
+        outer = channel.standing
         try:
             choice = outer if outer is not None and experts is None else self._choose(experts, args, kwargs)
             call = self._check(adafuse_strategy, choice, kwargs)
             stock_generate = self.replaced or functools.partial(type(model).generate, model)
             with state.guard.hold(exclusive=call.strategy == "merge_inplace"), self._evaluating():
-                channel.generating = choice
+                channel.standing = choice
                 try:
                     with generation.diverted(model, functools.partial(self._decode, call)):
                         return stock_generate(*args, **kwargs)
                 finally:
-                    channel.generating, channel.report = outer, call.report
+                    channel.standing, channel.report = outer, call.report
         except BaseException:
             if (streamer := kwargs.get("streamer")) is not None:
                 streamer.end()  # or its reader would wait for ever
@@ -66,8 +66,8 @@ class Generate:
         if strategy not in STRATEGIES:
             raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
         call = Call(self.state, self.state.active_adapter(), strategy, choice)
-        if call.adapter is not None and choice.needs_router and not self.state.config(call.adapter).router_ready:
-            raise ValueError("This adapter's router is untrained. Run `fit_router`, or pin experts with `experts=`.")
+        if call.adapter is not None and choice.needs_router:
+            self.state.require_ready_router(call.adapter)
         if call.merges:
             check_mergeable(call)
         custom = self.replaced or kwargs.get("custom_generate") or generation.has_own_sampling_loop(self.state.model)

@@ -11,6 +11,10 @@ from ..routing.route import Route, choose_by_row
 from ..routing.router import Router
 
 
+class RouterReached(Exception):
+    """Ends a pass early, with the router's input `[rows, tokens, features]` and `real_tokens`."""
+
+
 class ForwardPass:
     """
     Attributes:
@@ -37,8 +41,11 @@ class ForwardPass:
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.needs_router and (router := layer.router(self.adapter)) is not None:
+            whole = layer.whole_input(x).reshape(self.rows, -1, layer.in_features)
+            if layer.channel.stops_at_router:
+                raise RouterReached(whole, self.real_tokens(x.device))
             self._check_grad(router)
-            self._run_router(router, layer.whole_input(x))
+            self._run_router(router, whole)
         y = layer.base_layer(x, *args, **kwargs)
         if self.adapter is None or self.adapter not in layer.scaling:
             return y
@@ -56,12 +63,15 @@ class ForwardPass:
         return torch.ones(self.rows, self.length, dtype=torch.bool, device=device)
 
     def _run_router(self, router: Router, x: Tensor) -> None:
-        self.logits = logits = router(x.reshape(self.rows, -1, x.shape[-1]))
+        self.logits = logits = router(x)
         ids, weights = router.pick(logits)
         if any(mix is not None for mix in self.choice.mixes):
             pinned = (self.pinned.ids, self.pinned.weights) if self.pinned else (ids[..., :0], weights[..., :0])
             ids, weights = choose_by_row(self.choice.routed_rows(x.device), (ids, weights), pinned)
         self.route = Route.over_all(ids, weights, logits.shape[-1])
+        if router.learns_from_all and logits.requires_grad:  # the same values, with another gradient
+            dense = logits.softmax(-1) * self.choice.routed_rows(x.device)
+            self.route = Route(ids, weights, self.route.gates.detach() + (dense - dense.detach()))
 
     def _check_grad(self, module: Any) -> None:
         if self.expects_grad and not torch.is_grad_enabled() and module.weight.requires_grad:

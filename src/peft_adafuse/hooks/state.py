@@ -1,6 +1,7 @@
 """What AdaFuse keeps on a base model, and the hooks that start and end each forward pass."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,8 @@ from ..routing.channel import Channel
 from ..routing.choice import Choice
 from ..routing.record import Replay, RoutingRecord
 from ..routing.route import Route
+from ..routing.router import Router
+from ..tensor_parallel import whole
 from .balance import Balance, share_of_step
 from .checkpointing import RestoreRoute, RoutedCheckpoint
 from .exclusive import WeightGuard
@@ -25,6 +28,10 @@ ATTRIBUTE = "_adafuse_state"
 NO_ADAPTER_NAMES = (
     "AdaFuse doesn't take `adapter_names=`. To vary by row, pass a list as `experts=`; to change the whole adapter, "
     "call `set_adapter(name)`."
+)
+UNTRAINED_ROUTER = (
+    "This adapter's router is untrained, so its choices are arbitrary. Run `fit_router`, train it, or pin experts with "
+    "`experts=`."
 )
 
 
@@ -95,6 +102,25 @@ class State:
     def config(self, adapter: str) -> AdaFuseConfig:
         return self.model.peft_config[adapter]
 
+    def require_adapter(self) -> str:
+        if (adapter := self.active_adapter()) is None:
+            raise ValueError("The model's AdaFuse adapter is disabled or isn't the active one.")
+        return adapter
+
+    def router(self, adapter: str) -> Router | None:
+        return next(filter(None, (layer.router(adapter) for layer in self.layers)), None)
+
+    def router_is_ready(self, adapter: str) -> bool:
+        """An untrained router is zero. So any trainer makes it ready, and so do weights from a checkpoint."""
+        config = self.config(adapter)
+        if not config.router_ready:
+            config.router_ready = (router := self.router(adapter)) is None or bool(whole(router.weight).any())
+        return config.router_ready
+
+    def require_ready_router(self, adapter: str) -> None:
+        if not self.router_is_ready(adapter):
+            raise ValueError(UNTRAINED_ROUTER)
+
     def choose(self, experts: Any) -> Choice:
         """Check `experts=` against the active adapter. With adapters disabled, every choice gives the base model."""
         adapter = self.active_adapter()
@@ -125,7 +151,7 @@ class State:
         if inputs is None:
             raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
         if choice is None:
-            choice = channel.generating.spread_over(len(inputs)) if channel.generating else self.choose(None)
+            choice = channel.standing.spread_over(len(inputs)) if channel.standing else self.choose(None)
         choice.check_rows(len(inputs))
 
         adapter = self.active_adapter()
@@ -141,7 +167,13 @@ class State:
             started.needs_router = False
         if torch.is_grad_enabled() and decoder.training:
             self._prepare_training()
+        elif started.needs_router and not (decoder.training or channel.stops_at_router):
+            self._warn_if_untrained(self.require_adapter())
         return args, kwargs
+
+    def _warn_if_untrained(self, adapter: str) -> None:
+        if not torch.compiler.is_compiling() and not self.router_is_ready(adapter):
+            warnings.warn(UNTRAINED_ROUTER, stacklevel=1)
 
     def _prepare_training(self) -> None:
         if self.on_training is not None and not torch.compiler.is_compiling():

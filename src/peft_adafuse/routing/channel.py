@@ -22,7 +22,8 @@ class Channel(PerThread):
         current: The pass that the layers are part of.
         finished: The last pass's balance loss, from the end of the blocks until the model adds it.
         requested: `experts=` of the model's `forward`, on its way to the decoder.
-        generating: `experts=` of the `generate` call in progress.
+        standing: `experts=` for passes that are given none: that of the `generate` call or trainer batch in progress.
+        stops_at_router: Whether a pass ends with `RouterReached` where the router would run.
         decoding: Whether `current` is a decoding step that the forward hooks must leave alone.
         records: The open `record_routing` contexts.
         replay: A route to use in place of the router's.
@@ -33,7 +34,8 @@ class Channel(PerThread):
         self.current: Pass | None = None
         self.finished: Any = None
         self.requested: Choice | None = None
-        self.generating: Choice | None = None
+        self.standing: Choice | None = None
+        self.stops_at_router = False
         self.decoding = False
         self.records: tuple[RoutingRecord, ...] = ()
         self.replay: Replay | None = None

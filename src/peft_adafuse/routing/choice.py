@@ -43,6 +43,15 @@ class Choice:
     def width(self) -> int:
         return max([0, *(len(mix or ()) for mix in self.mixes)])
 
+    def single_mix(self) -> Mix:
+        """For work that makes one set of weights. A list will do if its rows agree, as `choose_experts` gives one."""
+        if (mix := self.mixes[0]) is None or len(set(self.mixes)) > 1:
+            raise ValueError(
+                "The router picks experts for each token, and a list for each row, so neither has a single merged "
+                'form. Name one mix, such as `experts="sql"` or `experts={"sql": 0.5, "bash": 0.5}`.'
+            )
+        return mix
+
     def check_rows(self, rows: int) -> None:
         if self.per_row and len(self.mixes) != rows:
             raise ValueError(f"`experts` has {len(self.mixes)} entries, but the batch has {rows} rows.")

@@ -10,22 +10,33 @@ from torch.nn import functional
 NORM_EPS = 1e-6
 
 
-class Router(nn.Module):
-    """Scores the experts from a token's normalised input, in fp32: in bf16, 0.36% of Top-2 choices change."""
+def normalise(x: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
 
-    def __init__(self, in_features: int, num_experts: int, top_k: int) -> None:
+
+class Router(nn.Module):
+    """Scores the experts from a token's normalised input, in fp32: in bf16, 0.36% of Top-2 choices change.
+
+    Attributes:
+        learns_from_all: Whether training takes the gradient through the softmax over all experts. Through the picked
+            ones alone, a router never learns of a finished expert that it doesn't pick yet.
+    """
+
+    def __init__(
+        self, in_features: int, num_experts: int, top_k: int, *, ready: bool = True, learns_from_all: bool = False
+    ) -> None:
         super().__init__()
-        self.top_k = top_k
-        self.weight = nn.Parameter(torch.empty(num_experts, in_features, dtype=torch.float32))
+        self.top_k, self.learns_from_all = top_k, learns_from_all
+        self.weight = nn.Parameter(torch.zeros(num_experts, in_features, dtype=torch.float32))
         self.bias = nn.Parameter(torch.zeros(num_experts, dtype=torch.float32))
-        nn.init.uniform_(self.weight, -(in_features**-0.5), in_features**-0.5)
+        if ready:  # otherwise it stays zero, which is how we tell that nothing has trained it
+            nn.init.uniform_(self.weight, -(in_features**-0.5), in_features**-0.5)
 
     def forward(self, x: Tensor) -> Tensor:
         """`[..., in_features]` to logits `[..., num_experts]`."""
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
-            normed = functional.rms_norm(x.to(dtype), x.shape[-1:], eps=NORM_EPS)
-            return functional.linear(normed, self.weight.to(dtype), self.bias.to(dtype))
+            return functional.linear(normalise(x.to(dtype)), self.weight.to(dtype), self.bias.to(dtype))
 
     def pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of the best experts."""

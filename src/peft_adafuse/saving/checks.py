@@ -27,12 +27,12 @@ def check_weights(base: Any, adapter: str, weights: dict[str, Tensor]) -> None:
     optional = (*auxiliary, *(plain(f"{name}.") for name, module in modules if module in embeddings))
 
     if not any(".adafuse_" in key for key in given):
-        raise WeightsError(f"These aren't the weights of an AdaFuse adapter: they hold {_some(given) or 'nothing'}.")
+        raise WeightsError(f"These aren't the weights of an AdaFuse adapter: they hold {some(given) or 'nothing'}.")
     if missing := required.keys() - given.keys():
         part = "The router is" if all("adafuse_router" in key for key in missing) else "Some weights are"
-        raise WeightsError(f"{part} missing: {_some(missing)}.")
+        raise WeightsError(f"{part} missing: {some(missing)}.")
     if unknown := [key for key in given if key not in required and not key.startswith(optional)]:
-        raise WeightsError(f"The adapter's configuration has no place for {_some(unknown)}.")
+        raise WeightsError(f"The adapter's configuration has no place for {some(unknown)}.")
     offloaded = [plain(f"{name}.") for name, module in base.named_modules() if has_offloaded_params(module)]
     for prefix in optional:
         if any(key.startswith(prefix) for key in given) and any(name.startswith(prefix) for name in offloaded):
@@ -54,6 +54,6 @@ def _check_tensor(key: str, tensor: Tensor, target: Tensor) -> None:
         raise WeightsError(f"`{key}` holds NaN or infinite values.")
 
 
-def _some(keys: Iterable[str]) -> str:
+def some(keys: Iterable[str]) -> str:
     names = sorted(keys)
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

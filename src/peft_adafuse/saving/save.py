@@ -3,6 +3,8 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,16 +31,23 @@ def _save(call: Call) -> Any:
     if not adafuse_configs(model) or not call["is_main_process"] or os.path.isfile(call["save_directory"]):
         return call()
     destination = Path(call["save_directory"])
-    destination.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="_saving-", dir=destination) as scratch:
-        staged = Path(scratch, destination.resolve().name)  # `push_to_hub=True` names the repo after the folder
-        staged.mkdir()
+    with staging(destination) as staged:
         if (destination / CARD_NAME).is_file():
             shutil.copy(destination / CARD_NAME, staged)
         result = call(save_directory=str(staged))
         write_card(model, staged, str(destination))
-        _move_files(staged, destination)
     return result
+
+
+@contextmanager
+def staging(destination: Path) -> Iterator[Path]:
+    """An empty folder, whose files move to `destination` if the block ends well."""
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="_saving-", dir=destination) as scratch:
+        staged = Path(scratch, destination.resolve().name)  # `push_to_hub=True` names the repo after the folder
+        staged.mkdir()
+        yield staged
+        _move_files(staged, destination)
 
 
 def _move_files(staged: Path, destination: Path) -> None:

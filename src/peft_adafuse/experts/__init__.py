@@ -1,0 +1,1 @@
+"""Work on an adapter's experts: importing, fitting a router, exporting."""

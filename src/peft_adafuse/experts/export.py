@@ -1,0 +1,96 @@
+"""Writes a mix of experts as a plain LoRA."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, get_peft_model_state_dict
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from ..hooks.state import State, find_state
+from ..layer import AdaFuseLinear
+from ..ops.mixing import Factors, decompose
+from ..saving.keys import KEY_PREFIX, plain
+from ..saving.save import staging
+
+_CARRIED = (
+    *("base_model_name_or_path", "revision", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
+)
+
+
+def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], rank: int | None = None) -> float:
+    """Write a mix of the active adapter's experts to `folder`, as a LoRA that PEFT loads without this package.
+
+    Args:
+        model: A model with an active AdaFuse adapter.
+        experts: A name, or a dict of names and weights.
+        folder: Where to write. It may hold an earlier LoRA, but no other kind of adapter.
+        rank: Cut each layer's change to this rank, by SVD. By default the LoRA is exact, and its rank is the sum of
+            the experts' ranks.
+
+    Returns:
+        The error of the cut, relative to the mix's change of the weights, in the Frobenius norm over all layers.
+    """
+    state = find_state(model)
+    adapter, mix = state.require_adapter(), state.choose(experts).single_mix()
+    if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 1):
+        raise ValueError(f"`rank` must be a whole number, 1 or more; got {rank!r}.")
+    _check_destination(Path(folder))
+    lora = {
+        plain(name): layer.mixed_factors(adapter, mix)
+        for name, layer in state.model.named_modules()
+        if isinstance(layer, AdaFuseLinear) and adapter in layer.scaling
+    }
+    lora = {name: factors for name, factors in lora.items() if len(factors.a)} or lora
+    lora, error = (lora, 0.0) if rank is None else _cut(lora, rank)
+
+    width = max(1, *(len(factors.a) for factors in lora.values()))  # one rank for all: vLLM reads no `rank_pattern`
+    saved = get_peft_model_state_dict(state.model, adapter_name=adapter)
+    weights = {plain(key): tensor for key, tensor in saved.items() if ".adafuse_" not in key}
+    for name, factors in lora.items():
+        a, b = (functional.pad(factor, (0, 0, 0, width - len(factor))) for factor in factors)
+        weights |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b.T}
+    with staging(Path(folder)) as staged:
+        copies = {
+            KEY_PREFIX + key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in weights.items()
+        }
+        save_file(copies, staged / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
+        _lora_config(state, adapter, set(lora), width).save_pretrained(staged)
+    return error
+
+
+def _check_destination(folder: Path) -> None:
+    if (file := folder / CONFIG_NAME).is_file() and (kind := json.loads(file.read_bytes()).get("peft_type")) != "LORA":
+        raise ValueError(f"{folder} holds an adapter of type {kind}, which the LoRA would replace. Choose another.")
+
+
+def _cut(lora: dict[str, Factors], rank: int) -> tuple[dict[str, Factors], float]:
+    cut, lost, total = {}, 0.0, 0.0
+    for name, factors in lora.items():
+        (a, b), values = decompose(factors)
+        cut[name] = Factors(a[:rank], b[:rank])
+        lost, total = lost + float(values[rank:].square().sum()), total + float(values.square().sum())
+    return cut, math.sqrt(lost / total) if total else 0.0
+
+
+def _lora_config(state: State, adapter: str, modules: set[str], rank: int) -> LoraConfig:
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=rank,
+        target_modules={name.rpartition(".")[2] for name in modules},
+        fan_in_fan_out=any(isinstance(layer.base_layer, Conv1D) for layer in state.layers),
+        task_type="CAUSAL_LM",
+        inference_mode=True,
+        **{option: getattr(state.config(adapter), option) for option in _CARRIED},
+    )
+    names = {plain(name) for name, _ in state.model.named_modules()}
+    if {name for name in names if check_target_module_exists(config, name)} != modules:
+        config.target_modules = modules
+    return config

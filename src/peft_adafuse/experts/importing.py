@@ -1,0 +1,106 @@
+"""Makes an adapter whose experts are existing LoRAs."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model
+from torch import nn
+
+from ..config import MAX_EXPERTS, MAX_RANK, AdaFuseConfig, ConfigError
+from ..hooks.state import find_state
+from ..ops.mixing import Factors
+from ..saving.checks import some
+from ..targets import Survey
+from .lora_reader import LoraReader, naming
+from .sources import LoraError, LoraFiles, Source
+
+_OPTIONS = (
+    *("top_k", "router_input", "router_aux_loss_coef", "experts_frozen", "lora_dropout", "modules_to_save"),
+    *("trainable_token_indices", "ensure_weight_tying", "task_type", "inference_mode", "revision"),
+)
+
+
+def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | None = None, **config: Any) -> PeftModel:
+    """Turn PEFT LoRAs into the frozen experts of one adapter, whose router is still to be fitted or trained.
+
+    Each expert, pinned with `experts=name`, gives the output of its source. A LoRA for which that can't hold raises a
+    `ValueError` that names the cause, before `base` is changed.
+
+    Args:
+        base: The causal language model that the LoRAs were trained on.
+        loras: Each expert's name, and its folder or `org/repo[/subfolder][@revision]` on the Hub.
+        token: For private repositories; by default, that of `hf auth login` or `HF_TOKEN`.
+        **config: `AdaFuseConfig` options that the LoRAs don't decide, such as `top_k` (2) and `router_input`
+            (`"context"`). `router_aux_loss_coef` is 0 here: tasks needn't be equally common.
+    """
+    if not isinstance(loras, Mapping) or not 1 <= len(loras) <= MAX_EXPERTS:
+        raise ValueError(f'`from_loras` takes a dict of 1 to {MAX_EXPERTS} names and sources: {{"sql": "org/repo"}}.')
+    if decided := sorted(config.keys() - _OPTIONS):
+        raise ConfigError(f"`from_loras` doesn't take `{decided[0]}`. Its options are {', '.join(_OPTIONS)}.")
+    defaults: dict[str, Any] = {"top_k": min(2, len(loras)), "router_input": "context", "router_aux_loss_coef": 0.0}
+    defaults |= {"experts_frozen": True, "task_type": "CAUSAL_LM"}
+    settings = AdaFuseConfig(num_experts=len(loras), expert_names=list(loras), **defaults | config)
+
+    survey = Survey.of(base)
+    reader, experts = LoraReader(base, survey), []
+    for name, source in loras.items():
+        with naming(name, source):
+            experts.append(reader.read(LoraFiles.find(source, token)))
+            check_ranks(experts[-1], MAX_RANK, "the limit")
+    ranks = {
+        module: [len(expert[module].a) if module in expert else 0 for expert in experts]
+        for module in survey.usable
+        if any(module in expert for expert in experts)
+    }
+    model = get_peft_model(base, describe(settings, survey, ranks))
+    _fill_banks(base, experts)
+    if settings.early_modules:
+        warnings.warn(
+            f"{some(settings.early_modules)} run before the router, so their experts act only on pinned routes. "
+            '`router_input="token"` routes them too, but sees no context.',
+            stacklevel=2,
+        )
+    return model
+
+
+def freeze_experts(model: nn.Module, frozen: bool = True) -> None:
+    """Train the active adapter's router alone, or with `frozen=False` its experts too. The choice is saved."""
+    state = find_state(model)
+    config = state.config(adapter := state.require_adapter())
+    config.experts_frozen, config.inference_mode = bool(frozen), False
+    for layer in state.layers:
+        layer.keep_frozen(adapter, frozen)
+        layer.set_requires_grad(adapter, True)
+
+
+def check_ranks(lora: dict[str, Factors], most: int, limit: str) -> None:
+    for module, factors in lora.items():
+        if len(factors.a) > most:
+            raise LoraError(f"It has rank {len(factors.a)} at `{module}`, and {limit} is {most}.")
+
+
+def describe(config: AdaFuseConfig, survey: Survey, ranks: dict[str, list[int]]) -> AdaFuseConfig:
+    """Fill in `config` for experts of these ranks, with their scales folded into B."""
+    config.expert_ranks = dict(ranks)
+    config.target_modules = {module.rpartition(".")[2] for module in ranks}
+    config.r = config.lora_alpha = max(map(max, ranks.values()))
+    config.experts_imported = True
+    if config.num_experts > 1:
+        config.router_module, config.router_ready = survey.router_site(config.router_input), False
+        config.early_modules = [
+            name for name in survey.usable[: survey.usable.index(config.router_module)] if name in ranks
+        ]
+    return config
+
+
+@torch.no_grad()
+def _fill_banks(base: nn.Module, experts: list[dict[str, Factors]]) -> None:
+    for module in {module for expert in experts for module in expert}:
+        layer: Any = base.get_submodule(module)
+        for side, banks in enumerate((layer.adafuse_A, layer.adafuse_B)):
+            bank = banks["default"].weight.zero_()
+            for index, expert in enumerate(experts):
+                if module in expert:
+                    bank[index, : len(expert[module][side])] = expert[module][side]

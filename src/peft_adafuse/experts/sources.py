@@ -1,0 +1,99 @@
+"""Finds and reads a LoRA's two files, in a folder or on the Hub."""
+
+import hashlib
+import json
+import os
+import pickle
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+Source = str | os.PathLike[str]
+"""A folder, or `org/repo[/subfolder][@revision]` on the Hub."""
+
+_WEIGHTS_NAMES = (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)
+
+
+class LoraError(ValueError):
+    """A LoRA can't be found, read or used exactly."""
+
+
+class LoraFiles(NamedTuple):
+    config: Path
+    weights: Path
+    commit: str | None
+
+    @classmethod
+    def find(cls, source: Source, token: str | bool | None = None) -> "LoraFiles":
+        if os.path.isdir(source):
+            return cls._in_folder(Path(source))
+        if isinstance(source, os.PathLike) or os.path.exists(source) or source.startswith((".", "/", "~")):
+            raise LoraError("It isn't a folder.")
+        try:
+            return cls._on_hub(source, token)
+        except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
+            raise LoraError(
+                "It isn't a folder, and no LoRA could be fetched from the Hub under that name, as in "
+                f"`org/repo[/subfolder][@revision]`. A private repository needs `hf auth login` or `token=`. {error}"
+            ) from error
+
+    @classmethod
+    def _in_folder(cls, folder: Path) -> "LoraFiles":
+        if not (folder / CONFIG_NAME).is_file():
+            inner = sorted(str(file.parent) for file in folder.glob(f"*/{CONFIG_NAME}"))
+            raise LoraError(f"The folder has no {CONFIG_NAME}." + (f" These do: {inner}." if inner else ""))
+        for name in _WEIGHTS_NAMES:
+            if (folder / name).is_file():
+                return cls(folder / CONFIG_NAME, folder / name, None)
+        raise LoraError(f"The folder has neither {' nor '.join(_WEIGHTS_NAMES)}.")
+
+    @classmethod
+    def _on_hub(cls, source: str, token: str | bool | None) -> "LoraFiles":
+        path, _, revision = source.partition("@")
+        parts = path.rstrip("/").split("/")
+        where: dict[str, Any] = {"repo_id": "/".join(parts[:2]), "subfolder": "/".join(parts[2:]), "token": token}
+        config = Path(hf_hub_download(filename=CONFIG_NAME, revision=revision or None, **where))
+        commit = config.parents[len(parts[2:])].name  # a branch could move between the two downloads
+        try:
+            weights = hf_hub_download(filename=SAFETENSORS_WEIGHTS_NAME, revision=commit, **where)
+        except EntryNotFoundError:
+            weights = hf_hub_download(filename=WEIGHTS_NAME, revision=commit, **where)
+        return cls(config, Path(weights), commit)
+
+    def version(self) -> str:
+        """The Hub's commit, or a hash of the two files."""
+        if self.commit is not None:
+            return self.commit
+        digest = hashlib.sha256(self.config.read_bytes())
+        with self.weights.open("rb") as file:
+            return f"sha256:{hashlib.file_digest(file, lambda: digest).hexdigest()}"
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            config = json.loads(self.config.read_bytes())
+        except ValueError as error:
+            raise LoraError(f"{CONFIG_NAME} isn't valid JSON: {error}.") from error
+        if not isinstance(config, dict):
+            raise LoraError(f"{CONFIG_NAME} doesn't hold a JSON object.")
+        return config
+
+    def read_weights(self) -> dict[str, Tensor]:
+        try:
+            if self.weights.name == SAFETENSORS_WEIGHTS_NAME:
+                return load_file(self.weights)
+            weights = torch.load(self.weights, map_location="cpu", weights_only=True)
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+            raise LoraError(
+                f"{self.weights.name} is truncated, is a Git LFS pointer, or holds objects other than tensors, which "
+                "are never loaded."
+            ) from error
+        if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
+            raise LoraError(f"{self.weights.name} doesn't hold a dict of tensors.")
+        return weights
