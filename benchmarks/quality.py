@@ -1,0 +1,73 @@
+"""Held-out loss by domain, for the ways to combine LoRAs and for adapters trained from scratch.
+
+    python benchmarks/quality.py --data DIR
+
+DIR holds `<domain>.train.jsonl` and `<domain>.test.jsonl`, whose rows have a `prompt` and a `completion`. The study
+resumes where it stopped. Copies of this command share the work, and two with `--threads 1` suit two cores best.
+"""
+
+import argparse
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+from study import imported, scratch
+from study.lab import Lab, Losses, mean
+
+
+def table(first: str, rows: dict[str, list[Losses]]) -> str:
+    """Markdown. Several losses in a row are seeds: it shows their mean, and the standard deviation of the last column."""
+    domains = list(next(iter(rows.values()))[0])
+    lines = [[first, *domains, "Mean"], ["---"] * (len(domains) + 2)]
+    for label, runs in rows.items():
+        means = [mean(run) for run in runs]
+        spread = f" ± {statistics.stdev(means):.3f}" if len(runs) > 1 else ""
+        by_domain = [f"{statistics.fmean(run[domain] for run in runs):.3f}" for domain in domains]
+        lines.append([label, *by_domain, f"{statistics.fmean(means):.3f}{spread}"])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def by_recipe(losses: dict[scratch.Recipe, Losses]) -> dict[str, list[Losses]]:
+    rows: dict[str, list[Losses]] = {}
+    for recipe, run in losses.items():
+        rows.setdefault(recipe.name.partition(" seed")[0], []).append(run)
+    return rows
+
+
+def combining(lab: Lab) -> Iterable[str]:
+    yield table("One LoRA for each domain", {label: [losses] for label, losses in imported.compare(lab).items()})
+    yield f"fit_router took {imported.seconds_to_fit(lab):.1f} s of CPU time."
+
+
+def from_scratch(lab: Lab) -> Iterable[str]:
+    best, lora, tried = scratch.tune(lab)
+    yield table("Tuning, on the validation split", by_recipe(tried))
+    test, validation = scratch.compare(lab, best, lora)
+    yield table("The router's input, on the validation split", by_recipe(validation))
+    yield table("From scratch", by_recipe(test))
+
+
+SECTIONS = {"combining": combining, "scratch": from_scratch}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--out", type=Path, default=Path("adafuse-quality"), help="for adapters and finished results")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--share", type=float, default=1.0, help="of each split's rows, for a shorter or longer study")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    lab = Lab(options.model, options.data, options.out, options.share)
+    print(*[part for name in options.only for part in SECTIONS[name](lab)], sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
