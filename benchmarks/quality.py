@@ -19,7 +19,7 @@ from study.lab import Lab, Losses, mean
 
 
 def table(first: str, rows: dict[str, list[Losses]]) -> str:
-    """Markdown. Several losses in a row are seeds: it shows their mean, and the standard deviation of the last column."""
+    """Markdown. Several losses in a row are seeds: it shows their mean, and in the last column their spread."""
     domains = list(next(iter(rows.values()))[0])
     lines = [[first, *domains, "Mean"], ["---"] * (len(domains) + 2)]
     for label, runs in rows.items():

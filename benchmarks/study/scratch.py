@@ -14,7 +14,7 @@ from .per_layer import route_every_layer
 
 EXPERTS, TOP_K, RANK = 8, 2, 8
 SEEDS = (0, 1, 2)
-ALPHAS = (8, 16, 32, 64)
+ALPHAS = {"context": (8, 32, 64, 128), "lora": (32, 64, 128)}
 CHALLENGERS = {"init": ("shared-A", "small-router"), "balance": (0.0, 0.1)}
 MARGIN = 0.003
 """On one seed, a setting replaces the one before it only if it lowers the validation loss by this share."""
@@ -36,13 +36,14 @@ class Recipe(NamedTuple):
 
 def tune(lab: Lab) -> tuple[Recipe, Recipe, dict[Recipe, Losses]]:
     """The best AdaFuse and LoRA recipes, one setting at a time, and every validation loss on the way."""
-    seen = _trials(lab, [Recipe(method, alpha) for method in ("context", "lora") for alpha in ALPHAS], "validation")
+    scales = [[Recipe(method, alpha) for alpha in alphas] for method, alphas in ALPHAS.items()]
+    seen = _trials(lab, [recipe for recipes in scales for recipe in recipes], "validation")
 
     def winner(holder: Recipe, challengers: Iterable[Recipe]) -> Recipe:
         best = min(challengers, key=lambda recipe: mean(seen[recipe]))
         return best if mean(seen[best]) < (1 - MARGIN) * mean(seen[holder]) else holder
 
-    start, lora = (winner(Recipe(m, ALPHAS[0]), [Recipe(m, alpha) for alpha in ALPHAS]) for m in ("context", "lora"))
+    start, lora = (winner(recipes[0], recipes) for recipes in scales)
     variants = {key: [start._replace(**{key: value}) for value in values] for key, values in CHALLENGERS.items()}
     seen |= _trials(lab, [recipe for recipes in variants.values() for recipe in recipes], "validation")
     best = start._replace(**{key: getattr(winner(start, recipes), key) for key, recipes in variants.items()})

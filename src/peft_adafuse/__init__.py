@@ -3,11 +3,14 @@
 from ._compat.peft import register_tuner
 from .config import AdaFuseConfig
 from .decoding.hook import last_decode, release_caches
+from .experts.compression import prune_experts, quantize_experts
+from .experts.dropping import adapter_drop
 from .experts.export import export_lora
 from .experts.fitting import choose_experts, fit_router
 from .experts.importing import freeze_experts, from_loras
 from .hooks.state import record_routing
 from .model import AdaFuseModel
+from .routing.choice import Stack
 from .saving.load import guard_loaders
 from .saving.save import guard_savers
 from .training import AdaFuseTrainerMixin
@@ -16,12 +19,16 @@ __all__ = [
     "AdaFuseConfig",
     "AdaFuseModel",
     "AdaFuseTrainerMixin",
+    "Stack",
+    "adapter_drop",
     "choose_experts",
     "export_lora",
     "fit_router",
     "freeze_experts",
     "from_loras",
     "last_decode",
+    "prune_experts",
+    "quantize_experts",
     "record_routing",
     "release_caches",
 ]

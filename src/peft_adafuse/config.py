@@ -32,6 +32,8 @@ _CONTAINERS: dict[str, Any] = {
     "router_module": str,
     "expert_ranks": dict,
     "early_modules": list,
+    "expert_inputs": dict,
+    "dropped_layers": list,
 }
 
 
@@ -82,7 +84,8 @@ class AdaFuseConfig(PeftConfig):
         ensure_weight_tying: Keep tied embeddings tied when `modules_to_save` names one of them.
         init_weights: `True` starts as the base model. `False` starts with random, non-zero experts.
         expert_names: The names that `experts=` takes; `"0"`, `"1"`, ... by default.
-        expert_type: `"lora"`.
+        expert_type: `"lora"`, or a bottleneck of width `r`: `"houlsby"` after the attention and after the MLP,
+            `"pfeiffer"` after the MLP, or `"parallel"` beside it.
         router_input: `"context"` reads the first linear input of block 0 that depends on earlier tokens;
             `"token"` reads the first of all, which depends on the token alone.
         router_aux_loss_coef: Weight of the balance loss, which is added in training mode only.
@@ -108,7 +111,7 @@ class AdaFuseConfig(PeftConfig):
     ensure_weight_tying: bool = False
     init_weights: bool = True
     expert_names: list[str] | None = None
-    expert_type: Literal["lora"] = "lora"
+    expert_type: Literal["lora", "houlsby", "pfeiffer", "parallel"] = "lora"
     router_input: Literal["context", "token"] = "context"
     router_aux_loss_coef: float = 0.01
     experts_frozen: bool = False
@@ -118,6 +121,9 @@ class AdaFuseConfig(PeftConfig):
     experts_imported: bool = False
     expert_ranks: dict[str, int | list[int]] | None = None
     early_modules: list[str] = field(default_factory=list)
+    expert_inputs: dict[str, str] = field(default_factory=dict)
+    expert_bits: int | None = None
+    dropped_layers: list[int] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self) -> None:
@@ -130,12 +136,25 @@ class AdaFuseConfig(PeftConfig):
             self.layers_to_transform = list(self.layers_to_transform)
         self.rank_pattern = self.rank_pattern or {}
         self.alpha_pattern = self.alpha_pattern or {}
+        self.expert_inputs = self.expert_inputs or {}
+        self.dropped_layers = self.dropped_layers or []
         self._check()
         super().__post_init__()
 
     @property
     def _names(self) -> list[str]:
         return self.expert_names or [str(index) for index in range(self.num_experts)]
+
+    @property
+    def _is_serial(self) -> bool:
+        return self.expert_type in ("houlsby", "pfeiffer")
+
+    def _require_lora(self, action: str) -> None:
+        if self.expert_type != "lora":
+            raise ValueError(
+                f'Experts of `expert_type="{self.expert_type}"` have a non-linearity, so they are no change to a '
+                f"weight, and can't be {action}."
+            )
 
     def _rank_of(self, module: str) -> int:
         return self.rank_pattern.get(get_pattern_key(self.rank_pattern.keys(), module), self.r)
@@ -169,7 +188,8 @@ class AdaFuseConfig(PeftConfig):
         _check_number("lora_dropout", self.lora_dropout, 0, 1)
         _check_number("router_aux_loss_coef", self.router_aux_loss_coef, 0)
         _check_option("init_weights", self.init_weights, (True, False))
-        _check_option("expert_type", self.expert_type, ("lora",))
+        _check_option("expert_type", self.expert_type, ("lora", "houlsby", "pfeiffer", "parallel"))
+        _check_option("expert_bits", self.expert_bits, (None, 8, 4))
         _check_option("router_input", self.router_input, ("context", "token"))
         names = self.expert_names
         if names is not None and not (
@@ -184,10 +204,22 @@ class AdaFuseConfig(PeftConfig):
             raise ConfigError("`layers_pattern` needs `layers_to_transform`.")
         if self.expert_ranks is not None:
             self._check_filled_in(self.expert_ranks)
+        elif self.expert_type != "lora" and self.target_modules is not None:
+            raise ConfigError(
+                f'`expert_type="{self.expert_type}"` decides where the experts go, so it takes no `target_modules`. '
+                "`layers_to_transform` picks blocks."
+            )
+        elif self.expert_bits or self.dropped_layers:
+            raise ConfigError(
+                "A new adapter takes no `expert_bits` or `dropped_layers`. Train it, then call `quantize_experts` or "
+                "`adapter_drop`."
+            )
 
     def _check_filled_in(self, expert_ranks: dict[str, int | list[int]]) -> None:
         if self.num_experts > 1 and self.router_module is None:
             raise ConfigError("`router_module` is missing, and an adapter with several experts needs its router.")
+        if self.expert_inputs.keys() != (expert_ranks.keys() if self.expert_type == "parallel" else set()):
+            raise ConfigError("`expert_inputs` must name an input for each module with parallel experts, and no other.")
         for module, ranks in expert_ranks.items():
             name = f"expert_ranks[{module!r}]"
             if not isinstance(ranks, list):

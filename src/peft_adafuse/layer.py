@@ -1,18 +1,21 @@
-"""A linear layer with a bank of LoRA experts for each adapter, and in one layer of the model, the router."""
+"""A linear layer with a bank of experts for each adapter, and in one layer of the model, the router."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from . import tensor_parallel
 from ._compat.accelerate import offloaded_execution_device
+from .bank import Bank
 from .config import AdaFuseConfig
 from .ops.masked import add_up_projection, down_projection, mask_experts
 from .ops.mixing import Factors, join_experts
+from .ops.quantized import Stacked
 from .routing.channel import Channel
 from .routing.choice import Mix
 from .routing.route import Route
@@ -32,29 +35,17 @@ def linear_features(module: Any) -> tuple[int, int] | None:
     return sizes if all(isinstance(size, int) for size in sizes) else None  # type: ignore[return-value]
 
 
-class Bank(nn.Module):
-    """One factor of every expert, stacked as `[experts, rank, features]`. PEFT needs a module, not a parameter."""
-
-    def __init__(self, experts: int, rank: int, features: int, bound: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(experts, rank, features))
-        if bound:
-            nn.init.uniform_(self.weight, -bound, bound)
-
-    def forward(self, x: Tensor, product: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """`product(x, stack)`. Offloading and sharding libraries keep the stack in place only during this call."""
-        return product(x, self.weight)
-
-    def extra_repr(self) -> str:
-        return "experts={}, rank={}, features={}".format(*self.weight.shape)
-
-
 class AdaFuseLinear(nn.Module, BaseTunerLayer):
     """
     Attributes:
         scaling: Each adapter's factor on its experts' output.
         ranks: The true rank of each expert, for adapters whose banks are padded with zeros.
         early: Whether the layer runs before an adapter's router, and so takes experts from pinned routes only.
+        bottlenecks: For adapters whose experts aren't LoRAs: `"serial"` ones read the layer's output, and `"parallel"`
+            ones the input of the MLP that the layer ends.
+        opens_mlp: The adapters whose parallel experts read this layer's input.
+        dropped: The adapters whose experts are skipped here.
+        live_ranks: A pool's `ranks`, on the device, where graphs read them.
         adapters: All of the model's adapters, with or without a part here. When the active one is deleted, each layer
             picks the next from those it knows, and all must pick the same.
     """
@@ -66,7 +57,10 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     weight: Tensor
 
     adapter_layer_names = ("adafuse_A", "adafuse_B", "adafuse_router")
-    other_param_names = ("adafuse_dropout", "scaling", "ranks", "early", "adapters")
+    other_param_names = (
+        *("adafuse_dropout", "scaling", "ranks", "early", "bottlenecks", "opens_mlp", "dropped", "live_ranks"),
+        "adapters",
+    )
 
     def __init__(self, base_layer: nn.Module, channel: Channel) -> None:
         super().__init__()
@@ -80,6 +74,10 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         self.scaling: dict[str, float] = {}
         self.ranks: dict[str, tuple[int, ...]] = {}
         self.early: dict[str, bool] = {}
+        self.bottlenecks: dict[str, str] = {}
+        self.opens_mlp: dict[str, None] = {}
+        self.dropped: dict[str, None] = {}
+        self.live_ranks: dict[str, Tensor] = {}
         self.adapters: dict[str, None] = {}
         self.merged_adapters: list[str] = []
         self.frozen_peft_weight_names: dict[str, tuple[str, ...]] = {}
@@ -89,11 +87,16 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         if name == config.router_module:
             options = {"ready": config.router_ready, "learns_from_all": config.experts_imported}
             self.adafuse_router[adapter] = Router(self.in_features, config.num_experts, config.top_k, **options)
+        if name in config.expert_inputs.values():
+            self.opens_mlp[adapter] = None
         if ranks := (config.expert_ranks or {}).get(name):
             rank = ranks if isinstance(ranks, int) else max(ranks)
-            up_bound = 0.0 if config.init_weights else rank**-0.5
-            self.adafuse_A[adapter] = Bank(config.num_experts, rank, self.in_features, self.in_features**-0.5)
-            self.adafuse_B[adapter] = Bank(config.num_experts, rank, self.out_features, up_bound)
+            inputs, up_bound = self.in_features, 0.0 if config.init_weights else rank**-0.5
+            if config.expert_type != "lora":
+                inputs, self.bottlenecks[adapter] = self.out_features, "serial" if config._is_serial else "parallel"
+            experts, bits = config.num_experts, config.expert_bits
+            self.adafuse_A[adapter] = Bank.new(experts, rank, inputs, inputs**-0.5, bits)
+            self.adafuse_B[adapter] = Bank.new(experts, rank, self.out_features, up_bound, bits)
             if config.lora_dropout:
                 self.adafuse_dropout[adapter] = nn.Dropout(config.lora_dropout)
             if isinstance(ranks, list):
@@ -103,6 +106,17 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             self.keep_frozen(adapter, config.experts_frozen)
         self._move_adapter_to_device_of_base_layer(adapter)
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
+
+    def acts(self, adapter: str | None) -> bool:
+        """Whether the layer has experts of `adapter` that aren't dropped."""
+        return adapter in self.scaling and adapter not in self.dropped
+
+    def banks(self, adapter: Any) -> tuple[Bank, Bank]:
+        return self.adafuse_A[adapter], self.adafuse_B[adapter]  # type: ignore[return-value]
+
+    def true_ranks(self, adapter: str) -> Sequence[int]:
+        experts, rank, _ = self.banks(adapter)[0].stack.shape
+        return self.ranks.get(adapter, (rank,) * experts)
 
     def keep_frozen(self, adapter: str, frozen: bool) -> None:
         """Say whether PEFT must pass over the experts whenever it makes `adapter` trainable."""
@@ -127,31 +141,36 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
 
     def add_experts(self, y: Tensor, x: Tensor, adapter: str, route: Route) -> Tensor:
         """Add the experts' output for `x` to the base layer's output `y`, differentiably."""
+        rank = route.widest(self.ranks.get(adapter))
+        if rank == 0 and not torch.is_grad_enabled():  # with gradients, DDP expects every bank to be used
+            return y
         if adapter in self.adafuse_dropout:
             x = self.adafuse_dropout[adapter](x)
         base = self.base_layer
-        split_input, split_output = x.shape[-1] != self.in_features, y.shape[-1] != self.out_features
 
-        def down(x: Tensor, bank: Tensor) -> Tensor:
-            a = route.select(bank)
-            if split_input:
+        def down(x: Tensor, bank: Stacked) -> Tensor:
+            a = route.select(bank, rank)
+            if x.shape[-1] != a.shape[-1]:
                 return tensor_parallel.project_shard(base, x.to(y.dtype), a, down_projection)
             return down_projection(x.to(y.dtype), a)
 
-        def up(hidden: Tensor, bank: Tensor) -> Tensor:
-            b = route.select(bank)
-            if split_output:
+        def up(hidden: Tensor, bank: Stacked) -> Tensor:
+            b = route.select(bank, rank)
+            if y.shape[-1] != b.shape[-1]:
                 hidden, b = tensor_parallel.for_output_shard(base, hidden, b)
             return add_up_projection(y, hidden, b, self.scaling[adapter])
 
-        return self.adafuse_B[adapter](mask_experts(self.adafuse_A[adapter](x, down), route.gates), up)
+        hidden = self.adafuse_A[adapter](x, down)
+        if adapter in self.bottlenecks:
+            hidden = functional.gelu(hidden)
+        return self.adafuse_B[adapter](mask_experts(hidden, route.gates), up)
 
     @torch.no_grad()
     def mixed_factors(self, adapter: str, mix: Mix) -> Factors:
         """One LoRA that equals `mix`, with all of its weights and the scale folded in."""
-        a, b = (tensor_parallel.whole(banks[adapter].weight) for banks in (self.adafuse_A, self.adafuse_B))
-        ranks = self.ranks.get(adapter, (a.shape[1],) * len(a))
-        return join_experts(a, b, ranks, [(expert, weight * self.scaling[adapter]) for expert, weight in mix])
+        a, b = (bank.values() for bank in self.banks(adapter))
+        scaled = [(expert, weight * self.scaling[adapter]) for expert, weight in mix if self.acts(adapter)]
+        return join_experts(a, b, self.true_ranks(adapter), scaled)
 
     def whole_input(self, x: Tensor) -> Tensor:
         """`x` with all its features: under tensor parallelism, a layer may be handed one rank's part."""

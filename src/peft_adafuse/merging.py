@@ -12,7 +12,7 @@ from .routing.choice import Mix
 @torch.no_grad()
 def fold_into_base(state: State, adapter: str, mix: Mix, check_finite: bool) -> None:
     """Everything that can be refused is, before the first weight changes."""
-    layers = [layer for layer in state.layers if adapter in layer.scaling]
+    layers = [layer for layer in state.layers if layer.acts(adapter)]
     if not all(is_plain_linear(layer.base_layer) and not layer.weight.is_meta for layer in layers):
         raise ValueError(
             "A mix can't be merged exactly into a quantized, sharded or offloaded base. Load the base in 16 or 32 bits "

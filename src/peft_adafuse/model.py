@@ -40,6 +40,7 @@ class AdaFuseModel(BaseTuner):
                 if adapter_name in layer.adapters:  # a second `get_peft_model` replaces the adapter of that name
                     layer.delete_adapter(adapter_name)
             super().inject_adapter(model, adapter_name, *args, **kwargs)
+            find_state(model).drop(adapter_name, self.peft_config[adapter_name].dropped_layers)
         except BaseException:
             before.restore()
             del self.peft_config[adapter_name]
@@ -52,6 +53,8 @@ class AdaFuseModel(BaseTuner):
     @staticmethod
     def _check_target_module_exists(peft_config: AdaFuseConfig, key: str) -> Any:
         if key == peft_config.router_module or key in (peft_config.expert_ranks or {}):
+            return True
+        if key in peft_config.expert_inputs.values():
             return True
         verdict = check_target_module_exists(peft_config, key)
         return False if verdict else verdict  # keeps PEFT's marker for an excluded module
@@ -115,6 +118,7 @@ class AdaFuseModel(BaseTuner):
         state = find_state(self.model)
         if adapter_names not in (None, [adapter := state.require_adapter()]):
             raise ValueError(f"Only the active adapter, {adapter!r}, can be merged. Call `set_adapter` first.")
+        state.config(adapter)._require_lora("merged")
         fold_into_base(state, adapter, state.choose(experts).single_mix(), safe_merge)
         self._remove_hooks()
         return super().merge_and_unload(progressbar=progressbar, safe_merge=safe_merge, adapter_names=[adapter])

@@ -69,13 +69,31 @@ class Survey(NamedTuple):
             'context to read. Use `router_input="token"`.'
         )
 
+    def sublayers(self, expert_type: str) -> tuple[list[str], dict[str, str]]:
+        """For bottleneck experts: the last layer of each attention; and the first layer of each MLP, by its last."""
+        blocks: dict[str, dict[str, list[str]]] = {}
+        for name in self.usable:
+            block = name.removeprefix(f"{self.prefix}.").partition(".")[0]
+            blocks.setdefault(block, {}).setdefault(name.rpartition(".")[0], []).append(name)
+        pairs = [list(parts.values()) for parts in blocks.values()]
+        if self.unfit or not all(len(pair) == 2 and all(map(self._keeps_width, pair)) for pair in pairs):
+            raise ConfigError(
+                f'`expert_type="{expert_type}"` needs blocks of one attention and one dense MLP, and this model\'s '
+                'are built otherwise. Use `expert_type="lora"`.'
+            )
+        return [attention[-1] for attention, _ in pairs], {mlp[-1]: mlp[0] for _, mlp in pairs}
+
+    def _keeps_width(self, names: list[str]) -> bool:
+        first, last = (linear_features(self.linears[name]) for name in (names[0], names[-1]))
+        return len(names) > 1 and first is not None and last is not None and first[0] == last[1]
+
 
 def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
     """A copy of `config` that names every module with experts, and the router's. A saved config already does."""
     config.__post_init__()  # it may have been edited since it was made
     if config.expert_ranks is not None:
         linears = _linears(model, find_blocks(model)[0])
-        for name in filter(None, [*config.expert_ranks, config.router_module]):
+        for name in filter(None, [*config.expert_ranks, *config.expert_inputs.values(), config.router_module]):
             if name not in linears:
                 raise ConfigError(f"The adapter is for another base model: this one has no linear layer `{name}`.")
         _check_router_is_free(config)
@@ -83,16 +101,21 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
 
     config = copy.deepcopy(config)
     survey = Survey.of(model)
-    usable = survey.usable
+    usable = sites = survey.usable
+    if config.expert_type != "lora":
+        attentions, mlps = survey.sublayers(config.expert_type)
+        sites = [*mlps, *(attentions if config.expert_type == "houlsby" else ())]
     if config.target_modules is None or str(config.target_modules).lower() == "all-linear":
-        config.target_modules = {name.rpartition(".")[2] for name in usable}
+        config.target_modules = {name.rpartition(".")[2] for name in sites}
     else:
         _check_named_targets(model, config, survey.linears, survey.unfit)
     if config.num_experts > 1:
         config.router_module = survey.router_site(config.router_input)
         _check_router_is_free(config)
         usable = usable[usable.index(config.router_module) :]
-    config.expert_ranks = {name: config._rank_of(name) for name in usable if check_target_module_exists(config, name)}
+    targets = [name for name in usable if name in sites and check_target_module_exists(config, name)]
+    config.expert_ranks = {name: config._rank_of(name) for name in targets}
+    config.expert_inputs = {name: mlps[name] for name in targets} if config.expert_type == "parallel" else {}
     if not config.expert_ranks:
         names = sorted({name.rpartition(".")[2] for name in usable})
         raise ConfigError(

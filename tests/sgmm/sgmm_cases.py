@@ -2,6 +2,7 @@
 
 import torch
 
+from peft_adafuse.ops.quantized import Quantized
 from peft_adafuse.ops.reference import Operand
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -28,6 +29,23 @@ def random_layer(inputs, outputs, experts, rank, dtype, bank, device, bias=False
     return Operand(weight, offset, a, b, ranks, 1.5)
 
 
+def quantized_layer(layer, bits):
+    """`layer` with random codes and scales for banks, and with the values that they stand for."""
+    stored, values = [], []
+    for bank in (layer.a, layer.b):
+        features, top = bank.shape[-1], 2 ** (bits - 1)
+        codes = torch.randint(-top, top, bank.shape)
+        scales = (torch.rand(*bank.shape[:2], -(-features // 64)) + 0.5) * bank.nan_to_num().std().item() / top
+        scales = scales.masked_fill(bank[..., :1].isnan().cpu(), torch.nan).bfloat16()
+        values.append((codes * scales.float()[..., torch.arange(features) // 64]).to(bank.device))
+        if bits == 4:
+            nibbles = torch.nn.functional.pad(codes % 16, (0, features % 2))
+            codes = nibbles[..., 0::2] + 16 * nibbles[..., 1::2]
+        codes = codes.to(bank.device, torch.int8 if bits == 8 else torch.uint8)
+        stored.append(Quantized(codes, scales.to(bank.device), features))
+    return layer._replace(a=stored[0], b=stored[1]), layer._replace(a=values[0], b=values[1])
+
+
 def random_route(tokens, width, experts, device, holes=False):
     ids = torch.rand(tokens, experts).argsort(-1)[:, :width].int()
     weights = torch.rand(tokens, width) + 0.2
@@ -46,11 +64,11 @@ def chosen_experts(layer, ids, weights):
             yield weight * layer.scale, layer.a[expert, :rank].double(), layer.b[expert, :rank].double()
 
 
-def expected_output(layer, x, route):
+def expected_output(layer, x, route, activation=lambda hidden: hidden):
     y = x.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias.double())
     for token in range(len(x)):
         for factor, a, b in chosen_experts(layer, route[0][token], route[1][token]):
-            y[token] += factor * (b.T @ (a @ x[token].double()))
+            y[token] += factor * (b.T @ activation(a @ x[token].double()))
     return y
 
 

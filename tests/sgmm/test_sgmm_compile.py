@@ -7,6 +7,7 @@ import pytest
 import torch
 from sgmm_cases import BF16, FP16, FP32
 
+from peft_adafuse.ops.quantized import Quantized
 from peft_adafuse.ops.reference import Operand
 
 # Multiprocessors, and the most shared memory of a block: A100, A10, L4, H100 and RTX 5090.
@@ -28,7 +29,7 @@ def nvrtc(tmp_path, monkeypatch):
 
 
 def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096, inner=11008):
-    """What a fused step, an experts-only layer and both merges would launch."""
+    """What a fused step, an experts-only layer, a quantized bottleneck and both merges would launch."""
     kernels = []
     monkeypatch.setattr(sgmm.driver, "limits", lambda device: sgmm.driver.Limits(capability, *CARDS[capability]))
     monkeypatch.setattr(sgmm.driver, "launch", lambda kernel, *args: kernels.append(kernel))
@@ -48,6 +49,8 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
     sgmm.sgmm_linear(x, [square], route, counters, residual=x)
     if tokens == 1:
         sgmm.sgmm_linear(x, [square._replace(weight=None)], route, counters, residual=x)
+        codes = Quantized.zeros(8, 16, hidden, 8 if dtype == BF16 else 4)
+        sgmm.sgmm_linear(x, [Operand(None, None, codes, codes)], route, counters, gelu=True, residual=x)
         sgmm.route(x, empty(8, hidden, dtype=FP32), empty(8, dtype=FP32), 2, 1e-6, rows, route)
         one = (route[0][0], route[1][0])
         sgmm.sgmm_merge(
@@ -79,8 +82,9 @@ def random_problem(sgmm, draw):
     base = not width or glu or draw.random() < 0.8
     alignment = (inputs % 8 == 0, all(size % 8 == 0 for size in outputs))
     options = (base, base and draw.random() < 0.5, glu, not glu and draw.random() < 0.5, draw.choice(["float", "Bf16"]))
+    bits = draw.choice([0, 0, 4, 8]) if options[-1] == "float" else 0
     return sgmm.tiling.Problem(
-        True, tokens, inputs, outputs, *alignment, *options, experts, draw.choice([8, 24, 1024]), width
+        True, tokens, inputs, outputs, *alignment, *options, experts, draw.choice([8, 24, 1024]), width, bits
     )
 
 

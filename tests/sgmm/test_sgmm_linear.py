@@ -2,7 +2,18 @@ import dataclasses
 
 import pytest
 import torch
-from sgmm_cases import BF16, FP16, FP32, TOLERANCE, expected_output, randn, random_layer, random_route, rms_norm
+from sgmm_cases import (
+    BF16,
+    FP16,
+    FP32,
+    TOLERANCE,
+    expected_output,
+    quantized_layer,
+    randn,
+    random_layer,
+    random_route,
+    rms_norm,
+)
 from tiny import distance
 
 from peft_adafuse.ops import reference
@@ -19,9 +30,10 @@ class Case:
     dtype: torch.dtype = BF16
     bank: torch.dtype = FP32
     options: str = ""
+    bits: int = 0
 
     def __str__(self):
-        return f"{self.tokens}x{self.inputs}x{self.outputs}-{self.options}".replace(" ", "")
+        return f"{self.tokens}x{self.inputs}x{self.outputs}-{self.options}-{self.bits}".replace(" ", "")
 
     def run(self, sgmm, device):
         """The kernel's output, a function that computes it again, and the float64 answer."""
@@ -32,6 +44,9 @@ class Case:
             )
             for out, rank in zip(self.outputs, self.ranks, strict=False)
         ]
+        stored = layers
+        if self.bits:
+            stored, layers = zip(*(quantized_layer(layer, self.bits) for layer in layers), strict=True)
         x = randn(self.tokens, self.inputs, dtype=self.dtype, device=device, std=3 if "norm" in flags else 1)
         route = random_route(self.tokens, self.width, self.experts, device, "holes" in flags)
         if "same" in flags:
@@ -48,7 +63,7 @@ class Case:
         counters = sgmm.new_counters(device)
 
         def launch():
-            y = sgmm.sgmm_linear(x, layers, route, counters, **options)
+            y = sgmm.sgmm_linear(x, stored, route, counters, **options)
             assert not counters.any()
             return y
 
@@ -67,11 +82,16 @@ SMALL = [
     Case(70, 776, (33,), ranks=(2,), experts=4, options="residual holes"),
     Case(5, 72, (50,), ranks=(0,), options="norm"),
     Case(2, 520, (400,), ranks=(100,), experts=3, options="ragged"),
+    Case(1, 264, (136, 72), ranks=(9, 4), options="norm ragged", bits=8),
+    Case(3, 67, (37,), ranks=(5,), dtype=FP16, options="residual", bits=8),
+    Case(20, 200, (136, 136), ranks=(40, 3), options="norm glu holes", bits=4),
+    Case(2, 131, (69,), ranks=(5,), options="ragged bias", bits=4),
 ]
 LARGE = [
     *(Case(tokens, 4096, (4096, 1024, 1024), options="norm") for tokens in (1, 4, 16, 64)),
     *(Case(tokens, 4096, (11008, 11008), bank=BF16, options="norm glu") for tokens in (1, 8, 32)),
     *(Case(tokens, 11008, (4096,), dtype=FP16, options="residual") for tokens in (1, 50)),
+    *(Case(tokens, 4096, (11008, 11008), options="norm glu", bits=bits) for tokens in (1, 32) for bits in (8, 4)),
     Case(1, 4099, (4097,), ranks=(300,), options="bias ragged"),
     Case(33, 2048, (8200,), ranks=(64,), experts=256, width=1, bank=BF16, options="ragged"),
 ]
@@ -112,6 +132,15 @@ def test_experts_only_form_adds_to_an_existing_output(sgmm, device, tokens):
     base = x @ layer.weight.T
     y = sgmm.sgmm_linear(x, [layer._replace(weight=None)], route, sgmm.new_counters(device), residual=base)
     assert distance(y, expected_output(layer, x, route)) < TOLERANCE[BF16]
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_gelu_between_the_factors(sgmm, device, tokens):
+    layer = random_layer(1100, 1100, 4, 13, BF16, FP32, device, ragged=True)
+    x, route = randn(tokens, 1100, dtype=BF16, device=device), random_route(tokens, 2, 4, device, holes=tokens > 1)
+    y = sgmm.sgmm_linear(x, [layer._replace(weight=None)], route, sgmm.new_counters(device), gelu=True, residual=x)
+    identity = layer._replace(weight=torch.eye(1100, device=device))
+    assert distance(y, expected_output(identity, x, route, torch.nn.functional.gelu)) < TOLERANCE[BF16]
 
 
 @pytest.mark.gpu

@@ -18,7 +18,7 @@ ROUNDINGS_PER_BLOCK = 4
 class StockStep:
     """
     Attributes:
-        route: Ids and weights `[rows, width]`, after `run`.
+        route: Ids and weights `[rows, width]`, after `run`; of a `Stack`, only its first expert.
     """
 
     def __init__(self, state: State, inputs: dict[str, Any]) -> None:
@@ -38,7 +38,8 @@ class StockStep:
             self._logits = self._state.model(**inputs, return_dict=True).logits[:, -1]
         finally:
             channel.records, channel.replay = callers
-        self.route = (record.ids[:, -1], record.weights[:, -1])
+        width = record.ids.shape[-1] - len(channel.standing.later if channel.standing else ())
+        self.route = (record.ids[:, -1, :width], record.weights[:, -1, :width])
 
     def compare(self, logits: Tensor) -> None:
         assert self._logits is not None

@@ -97,7 +97,8 @@ class Decoder:
         self._length += 1
         self._graph_steps += self._session is not None
         for record in self._channel.records:
-            record._add(self._engine.route[0][:, None], self._engine.route[1][:, None], input_ids[:, -1:])
+            ids, weights = (torch.cat(parts, -1) for parts in zip(self._engine.route, *self._engine.later, strict=True))
+            record._add(ids[:, None], weights[:, None], input_ids[:, -1:])
 
     def close(self) -> None:
         engine, session = self._engine, self._session

@@ -84,10 +84,12 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 def check_mergeable(call: Call) -> None:
     refusal = f'`adafuse_strategy="{call.strategy}"`'
+    if call.adapter is not None:
+        call.state.config(call.adapter)._require_lora(f"merged by {refusal}")
     if len(set(call.choice.mixes)) > 1:
         raise ValueError(f'{refusal} needs one route for the whole batch, but `experts` differs by row. Use "gather".')
     for layer in call.state.layers:
-        if call.adapter in layer.scaling and not is_plain_linear(layer.base_layer):
+        if layer.acts(call.adapter) and not is_plain_linear(layer.base_layer):
             kinds = (
                 f"{type(layer.base_layer).__name__} with a {type(getattr(layer.base_layer, 'weight', None)).__name__}"
             )

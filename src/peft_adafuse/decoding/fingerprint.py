@@ -33,7 +33,8 @@ def fingerprint(model: Any, device: torch.device) -> Fingerprint:
             memory += _places(tensor)
         settings += (*generation.peft_switches(module), *_scalars(module))
         if isinstance(module, AdaFuseLinear):
-            settings += (*module.scaling.items(), *module.ranks.items())
+            fixed_ranks = [item for item in module.ranks.items() if item[0] not in module.live_ranks]
+            settings += (*module.scaling.items(), *fixed_ranks, tuple(module.dropped))
     config = model.config.get_text_config()
     settings += (generation.attention_implementation(config), *_scalars(config))
     return Fingerprint(hash(tuple(memory)), hash(tuple(settings)))

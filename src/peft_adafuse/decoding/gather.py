@@ -29,6 +29,7 @@ class Gather:
         ops: The kernel package, or its PyTorch reference.
         route: int32 ids and fp32 weights `[rows, width]`.
         pinned: The caller's part of the route, for layers ahead of the router.
+        later: Like `route`, of width 1, for each stacked expert after the first.
         routed: bool `[rows]`: where the router decides.
         launched: Whether a CUDA kernel has been launched.
     """
@@ -39,7 +40,7 @@ class Gather:
         self, state: State, adapter: str | None, ops: ModuleType, rows: int, width: int, device: torch.device
     ) -> None:
         self.state, self.adapter, self.ops, self.device = state, adapter, ops, device
-        self.operands = {layer: _operand(layer, adapter) for layer in state.layers if adapter in layer.scaling}
+        self.operands = {layer: _operand(layer, adapter) for layer in state.layers if layer.acts(adapter)}
         self.routers = {layer: router for layer in state.layers if (router := layer.router(adapter)) is not None}
         self.early = {layer for layer in self.operands if adapter is not None and layer.early[adapter]}
         own_product = {layer for layer, operand in self.operands.items() if operand.weight is None}
@@ -47,6 +48,8 @@ class Gather:
         exact = state.model.dtype == torch.float64
         self._weight_dtype = torch.float64 if exact else torch.float32
         self.route, self.pinned = self._empty_route(rows, width), self._empty_route(rows, width)
+        self.later: list[tuple[Tensor, Tensor]] = []
+        self._mlp_input: Tensor | None = None
         self.routed = torch.zeros(rows, dtype=torch.bool, device=device)
         self.counters = ops.new_counters(device)
         self.launched = False
@@ -58,9 +61,11 @@ class Gather:
 
     def begin(self, choice: Choice) -> None:
         """Start a call."""
-        _fill(self.pinned, self._empty_route(*self.pinned[0].shape))
-        if (pins := choice.pinned_route(self.device, self._weight_dtype)) is not None:
-            _fill(self.pinned, (pins.ids[:, 0], pins.weights[:, 0]))
+        with torch.inference_mode(False):
+            self.later = self.later or [self._empty_route(len(self.routed), 1) for _ in choice.later]
+        for buffers, place in zip((self.pinned, *self.later), (choice, *choice.later), strict=True):
+            pins = place.pinned_route(self.device, self._weight_dtype)
+            _fill(buffers, self._empty_route(1, 1) if pins is None else (pins.ids[:, 0], pins.weights[:, 0]))
         self.follow(choice)
 
     def follow(self, choice: Choice) -> None:
@@ -92,8 +97,12 @@ class Gather:
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if layer in self.routers:
             self.run_router(self.routers[layer], x.reshape(-1, x.shape[-1]))
+        if self.adapter in layer.opens_mlp:
+            self._mlp_input = x
         if (operand := self.operands.get(layer)) is None:
             return layer.base_layer(x, *args, **kwargs)
+        if self.adapter in layer.bottlenecks:
+            return self._bottleneck(operand, layer.base_layer(x, *args, **kwargs))
         return self._adapted(layer, operand, x, *args, **kwargs)
 
     def run_router(self, router: Router, x: Tensor) -> None:
@@ -124,7 +133,7 @@ class Gather:
                 return self._beside.output(layer, x, functools.partial(self._experts_only, flat.contiguous(), route))
             base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)
             flat, operand = flat.to(base.dtype), Operand(None, None, *operand[2:])
-        if not self._takes(flat):
+        if not self._takes(flat) or (torch.compiler.is_compiling() and not isinstance(operand.a, Tensor)):
             y = reference.sgmm_linear(flat, [operand], route, residual=base)
         elif torch.compiler.is_compiling():
             y = compiled.sgmm_linear(flat, *operand, *route, self.counters, base)
@@ -132,6 +141,17 @@ class Gather:
         else:
             y = self._launch(flat.contiguous(), [operand], route, residual=None if base is None else base.contiguous())
         return y.view(*x.shape[:-1], -1)
+
+    def _bottleneck(self, operand: Operand, output: Tensor) -> Tensor:
+        """Down, GELU and up are one launch, which adds to the base layer's `output`."""
+        y, beside, self._mlp_input = output.reshape(-1, output.shape[-1]).contiguous(), self._mlp_input, None
+        for route in (self.route, *self.later):
+            x = y if beside is None else beside.reshape(y.shape).to(y.dtype).contiguous()
+            if self._takes(x) and not torch.compiler.is_compiling():
+                y = self._launch(x, [operand], route, gelu=True, residual=y)
+            else:
+                y = reference.sgmm_linear(x, [operand], route, gelu=True, residual=y)
+        return y.view(output.shape)
 
     def _experts_only(self, x: Tensor, route: tuple[Tensor, Tensor], group: Group) -> Tensor:
         self._chained = False
@@ -155,9 +175,10 @@ def _fill(buffers: tuple[Tensor, Tensor], route: tuple[Tensor, Tensor]) -> None:
 def _operand(layer: AdaFuseLinear, adapter: Any) -> Operand:
     """Without a weight if the base layer has to do its own product, as a quantized or transposed one does."""
     base: Any = layer.base_layer
-    a, b = layer.adafuse_A[adapter].weight, layer.adafuse_B[adapter].weight
-    assert isinstance(a, Tensor) and isinstance(b, Tensor)
-    ranks = torch.tensor(layer.ranks[adapter], dtype=torch.int32, device=a.device) if adapter in layer.ranks else None
-    if is_plain_linear(base) and isinstance(base, nn.Linear) and base.weight.is_contiguous():
+    a, b = (bank.stack for bank in layer.banks(adapter))
+    if (ranks := layer.live_ranks.get(adapter)) is None and adapter in layer.ranks:
+        ranks = torch.tensor(layer.ranks[adapter], dtype=torch.int32, device=a.device)
+    plain = is_plain_linear(base) and isinstance(base, nn.Linear) and base.weight.is_contiguous()
+    if plain and adapter not in layer.bottlenecks:
         return Operand(base.weight, base.bias, a, b, ranks, layer.scaling[adapter])
     return Operand(None, None, a, b, ranks, layer.scaling[adapter])

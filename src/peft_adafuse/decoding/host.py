@@ -28,16 +28,20 @@ class HostGather(Gather):
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         operand = self.operands.get(layer)
-        if operand is None or operand.weight is None or operand.a is None or operand.b is None or layer in self.early:
+        if operand is None or operand.weight is None or layer in self.early:
+            return super().linear(layer, x, *args, **kwargs)
+        a, b = operand.a, operand.b
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
             return super().linear(layer, x, *args, **kwargs)
         if layer in self.routers:
             self.run_router(self.routers[layer], x.reshape(1, -1))
         y = torch.nn.functional.linear(x, operand.weight, operand.bias)
         row, total = x.reshape(1, -1), y.view(1, -1)
-        if narrow := y.dtype != operand.a.dtype or x.dtype != y.dtype:
-            row, total = row.to(operand.a.dtype), total.to(operand.a.dtype)
+        if narrow := y.dtype != a.dtype or x.dtype != y.dtype:
+            row, total = row.to(a.dtype), total.to(a.dtype)
         for expert, weight in self._chosen:
             if (views := self._views.get((layer, expert))) is None:
-                views = self._views[layer, expert] = (operand.a.data[expert].T, operand.b.data[expert])
+                rank = None if operand.ranks is None else int(operand.ranks[expert])
+                views = self._views[layer, expert] = (a.data[expert, :rank].T, b.data[expert, :rank])
             total.addmm_(row.mm(views[0]), views[1], alpha=weight * operand.scale)
         return total.to(y.dtype).view(y.shape) if narrow else y

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from ..layer import AdaFuseLinear
 from ..ops import reference
+from ..ops.quantized import Quantized
 from ..ops.reference import Operand
 from ..routing.choice import Choice
 from ..routing.router import Router
@@ -28,9 +29,13 @@ class Merge(Gather):
         super().__init__(*args)
         self._sources: dict[AdaFuseLinear, Operand] = {}
         self._targets: dict[AdaFuseLinear, Tensor] = {}
+        self._expanded: list[tuple[Quantized, Tensor]] = []
         for layer in [layer for layer in self.operands if layer not in self.early]:
             base: Any = layer.base_layer
             weight, (a, b, ranks, scale) = base.weight.data, self.operands[layer][2:]
+            if isinstance(a, Quantized) and isinstance(b, Quantized):  # `sgmm_merge` reads plain banks only
+                self._expanded += [(a, a.expand()), (b, b.expand())]
+                a, b = (values for _, values in self._expanded[-2:])
             stored_as_is = isinstance(base, nn.Linear)
             self._sources[layer] = Operand(weight, None, *((a, b) if stored_as_is else (b, a)), ranks, scale)
             self._targets[layer] = target = weight if self._subtracts else torch.empty_like(weight)
@@ -43,10 +48,13 @@ class Merge(Gather):
 
     @property
     def held_bytes(self) -> int:
-        return 0 if self._subtracts else sum(target.nbytes for target in self._targets.values())
+        copies = () if self._subtracts else self._targets.values()
+        return sum(tensor.nbytes for tensor in (*copies, *(values for _, values in self._expanded)))
 
     def begin(self, choice: Choice) -> None:
         super().begin(choice)
+        for bank, values in self._expanded:
+            values.copy_(bank.expand())
         self._every_step = choice.needs_router
         if not self._every_step:
             self._merge()
@@ -78,7 +86,7 @@ class MergeInPlace(Merge):
         self._merged = (ids[0], weights[0])
         self._originals: list[tuple[Tensor, Tensor]] = []
         self._switches = 0
-        self._interval = min(SWITCHES_PER_ANCHOR.get(target.dtype, 4096) for target in self._targets.values())
+        self._interval = min([4096, *(SWITCHES_PER_ANCHOR.get(t.dtype, 4096) for t in self._targets.values())])
 
     def begin(self, choice: Choice) -> None:
         self._originals = [
@@ -86,7 +94,7 @@ class MergeInPlace(Merge):
             for weight in self._targets.values()
         ]
         self._forget()
-        self.state.guard.rewritten = True
+        self.state.guard.rewritten = bool(self._originals)  # there are none if every block is dropped
         self.state.guard.switches += 1
         super().begin(choice)
 

@@ -49,7 +49,7 @@ class Plan:
                 f'`adafuse_strategy="{call.strategy}"` needs one route for the whole batch, but the router would '
                 f'choose for each of {self.rows} rows. Pin `experts=`, or use "gather".'
             )
-        self.engine_key = (call.adapter, self.engine_class, changing, self.width)
+        self.engine_key = (call.adapter, self.engine_class, changing, self.width, len(self.choice.later))
         compiles = config.compile_config is not None and not config.disable_compile and not call.merges
         self.compile_options = config.compile_config.to_dict() if compiles else None
 

@@ -60,7 +60,9 @@ def _why_block_differs(block: Any, adapter: str | None, dtype: torch.dtype) -> s
                 return f"its blocks have a {type(base).__name__} that isn't a plain linear layer in {dtype}"
         if any(layer.router(adapter) is not None for layer in adapted if layer is not group[0]):
             return "its router reads in the middle of a group of layers that would be fused"
-        if len({layer.adafuse_A[adapter].weight.dtype for layer in adapted if adapter in layer.scaling}) > 1:
+        if any(adapter in layer.bottlenecks for layer in adapted):
+            return "its experts are bottlenecks, which the fused step doesn't cover"
+        if len({layer.banks(adapter)[0].weight.dtype for layer in adapted if layer.acts(adapter)}) > 1:
             return "its experts are stored in several dtypes"
     return None
 

@@ -39,7 +39,8 @@ def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], 
         The error of the cut, relative to the mix's change of the weights, in the Frobenius norm over all layers.
     """
     state = find_state(model)
-    adapter, mix = state.require_adapter(), state.choose(experts).single_mix()
+    state.config(adapter := state.require_adapter())._require_lora("exported as a LoRA")
+    mix = state.choose(experts).single_mix()
     if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 1):
         raise ValueError(f"`rank` must be a whole number, 1 or more; got {rank!r}.")
     _check_destination(Path(folder))

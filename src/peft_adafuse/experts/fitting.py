@@ -1,25 +1,20 @@
 """The router from the first block alone: fitting it to examples, and asking it once for a whole prompt."""
 
-import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..hooks.forward_pass import RouterReached
 from ..hooks.state import State, find_state
-from ..layer import linear_features
 from ..routing.router import normalise
+from .calibration import Batch, each_batch, prompts_of, router_input
 
 MOST_TOKENS = 16_384
 """For each expert. More are thinned evenly: a linear router gains nothing from them."""
 WEIGHT_DECAY = 1e-4
 ITERATIONS = 100
-
-Batch = Mapping[str, Any]
 
 
 def fit_router(model: nn.Module, examples: Mapping[str, Iterable[Batch] | Batch]) -> None:
@@ -55,9 +50,9 @@ def choose_experts(model: nn.Module, **inputs: Any) -> list[dict[str, float]]:
     state = find_state(model)
     names = state.config(adapter := state.require_adapter())._names
     if (router := state.router(adapter)) is None:
-        return [{names[0]: 1.0} for _ in _prompts(inputs)]
+        return [{names[0]: 1.0} for _ in prompts_of(inputs)]
     state.require_ready_router(adapter)
-    x, real = _router_input(state, inputs)
+    x, real = router_input(state, inputs)
     if not real.any(1).all():
         raise ValueError(f"Row {int(real.any(1).int().argmin())} is all padding, so there is nothing to choose from.")
     with torch.no_grad():
@@ -71,8 +66,8 @@ def choose_experts(model: nn.Module, **inputs: Any) -> list[dict[str, float]]:
 def _features(state: State, name: str, batches: Iterable[Batch] | Batch) -> Tensor:
     """The normalised input of the router for an expert's real tokens, `[tokens, features]`."""
     parts = []
-    for batch in [batches] if isinstance(batches, Mapping) else batches:
-        x, real = _router_input(state, batch)
+    for batch in each_batch(batches):
+        x, real = router_input(state, batch)
         parts.append(x[real].cpu())
     if not sum(map(len, parts)):
         raise ValueError(f"`fit_router` got no tokens for {name!r}.")
@@ -102,43 +97,3 @@ def _logistic_regression(features: list[Tensor]) -> tuple[Tensor, Tensor]:
 
         optimizer.step(objective)
         return weight.detach(), (bias - weight @ centre).detach()
-
-
-def _prompts(batch: Any) -> Tensor:
-    prompts = batch.get("input_ids", batch.get("inputs_embeds")) if isinstance(batch, Mapping) else None
-    if not isinstance(prompts, Tensor) or prompts.ndim < 2:
-        raise TypeError(
-            "A batch must hold `input_ids` as a tensor `[rows, tokens]`, as "
-            '`tokenizer(texts, padding=True, return_tensors="pt")` gives.'
-        )
-    return prompts
-
-
-def _router_input(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Run the model as far as the router. Returns its input `[rows, tokens, features]`, and which tokens are real."""
-    _prompts(batch)
-    inputs = {key: value.to(state.model.device) for key, value in batch.items() if isinstance(value, Tensor)}
-    inputs.pop("experts", None)
-    if "attention_mask" in inputs and "position_ids" in inspect.signature(state.model.forward).parameters:
-        inputs.setdefault("position_ids", (inputs["attention_mask"].long().cumsum(-1) - 1).clamp(min=0))
-    try:
-        with torch.no_grad(), _stopping_at_router(state):
-            state.model(**inputs, use_cache=False)
-    except RouterReached as reached:
-        return reached.args
-    raise RuntimeError("The forward pass never reached the router.")
-
-
-@contextmanager
-def _stopping_at_router(state: State) -> Iterator[None]:
-    """Also turns dropout off. Linear layers keep their mode: bitsandbytes repacks 4-bit weights in eval mode."""
-    training = [module for module in state.model.modules() if module.training and linear_features(module) is None]
-    standing, state.channel.standing, state.channel.stops_at_router = state.channel.standing, None, True
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        state.channel.standing, state.channel.stops_at_router = standing, False
-        for module in training:
-            module.training = True

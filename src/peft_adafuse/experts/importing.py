@@ -69,6 +69,8 @@ def freeze_experts(model: nn.Module, frozen: bool = True) -> None:
     """Train the active adapter's router alone, or with `frozen=False` its experts too. The choice is saved."""
     state = find_state(model)
     config = state.config(adapter := state.require_adapter())
+    if config.expert_bits and not frozen:
+        raise ValueError("Quantized experts can't be trained. Train the adapter that they were quantized from.")
     config.experts_frozen, config.inference_mode = bool(frozen), False
     for layer in state.layers:
         layer.keep_frozen(adapter, frozen)

@@ -21,6 +21,8 @@ class ForwardPass:
         adapter: The active adapter; `None` runs the base model.
         pinned: The caller's part of the route, which is all that layers ahead of the router get.
         route: The route of all other layers; `pinned` until the router has run.
+        later: The routes of stacked experts after the first.
+        mlp_input: Kept for parallel experts, from an MLP's first layer to its last.
         logits: The router's scores `[rows, tokens, experts]`, once it has run.
         tokens: The input ids, if the decoder was given any.
         mask: The decoder's attention mask.
@@ -35,6 +37,8 @@ class ForwardPass:
         self.mask = mask
         self.needs_router = adapter is not None and choice.needs_router
         self.pinned = self.route = choice.pinned_route(inputs.device, dtype) if adapter is not None else None
+        self.later = [route for place in choice.later if (route := place.pinned_route(inputs.device, dtype))]
+        self.mlp_input: Tensor | None = None
         self.logits: Tensor | None = None
         self.expects_grad = torch.is_grad_enabled()
         self.switches_seen = 0
@@ -45,15 +49,22 @@ class ForwardPass:
             if layer.channel.stops_at_router:
                 raise RouterReached(whole, self.real_tokens(x.device))
             self._check_grad(router)
-            self._run_router(router, whole)
+            self.follow(router, router(whole))
         y = layer.base_layer(x, *args, **kwargs)
-        if self.adapter is None or self.adapter not in layer.scaling:
+        if self.adapter in layer.opens_mlp:
+            self.mlp_input = x
+        elif self.mlp_input is not None and self.adapter in layer.bottlenecks:
+            x, self.mlp_input = self.mlp_input, None
+        if self.adapter is None or not layer.acts(self.adapter):
             return y
         route = self.pinned if layer.early[self.adapter] else self.route
         if route is None:
             return y
         self._check_grad(layer.adafuse_A[self.adapter])
-        return layer.add_experts(y, x, self.adapter, route)
+        serial = layer.bottlenecks.get(self.adapter) == "serial"
+        for place in (route, *self.later):
+            y = layer.add_experts(y, y if serial else x, self.adapter, place)
+        return y
 
     def real_tokens(self, device: torch.device) -> Tensor:
         """`[rows, tokens]`: false on padding."""
@@ -62,15 +73,16 @@ class ForwardPass:
             return mask[:, -self.length :].to(device, torch.bool)
         return torch.ones(self.rows, self.length, dtype=torch.bool, device=device)
 
-    def _run_router(self, router: Router, x: Tensor) -> None:
-        self.logits = logits = router(x)
+    def follow(self, router: Router, logits: Tensor) -> None:
+        """Complete the route from the router's scores."""
+        self.logits = logits
         ids, weights = router.pick(logits)
         if any(mix is not None for mix in self.choice.mixes):
             pinned = (self.pinned.ids, self.pinned.weights) if self.pinned else (ids[..., :0], weights[..., :0])
-            ids, weights = choose_by_row(self.choice.routed_rows(x.device), (ids, weights), pinned)
+            ids, weights = choose_by_row(self.choice.routed_rows(logits.device), (ids, weights), pinned)
         self.route = Route.over_all(ids, weights, logits.shape[-1])
         if router.learns_from_all and logits.requires_grad:  # the same values, with another gradient
-            dense = logits.softmax(-1) * self.choice.routed_rows(x.device)
+            dense = logits.softmax(-1) * self.choice.routed_rows(logits.device)
             self.route = Route(ids, weights, self.route.gates.detach() + (dense - dense.detach()))
 
     def _check_grad(self, module: Any) -> None:

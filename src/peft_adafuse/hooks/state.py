@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .._compat.threads import PerThread
 from .._compat.transformers import wrap_checkpoint_function
-from ..config import AdaFuseConfig
+from ..config import AdaFuseConfig, ConfigError
 from ..layer import AdaFuseLinear
 from ..routing.channel import Channel
 from ..routing.choice import Choice
@@ -123,8 +123,23 @@ class State:
 
     def choose(self, experts: Any) -> Choice:
         """Check `experts=` against the active adapter. With adapters disabled, every choice gives the base model."""
-        adapter = self.active_adapter()
-        return Choice(((),), False, 0) if adapter is None else Choice.parse(experts, self.config(adapter)._names)
+        if (adapter := self.active_adapter()) is None:
+            return Choice(((),), False, 0)
+        config = self.config(adapter)
+        return experts if isinstance(experts, Choice) else Choice.parse(experts, config._names, config._is_serial)
+
+    def layers_by_block(self) -> list[list[AdaFuseLinear]]:
+        return [[layer for layer in block.modules() if isinstance(layer, AdaFuseLinear)] for block in self.blocks]
+
+    def drop(self, adapter: str, blocks: list[int]) -> None:
+        """Skip `adapter`'s experts in these blocks, and in no others."""
+        if unknown := [block for block in blocks if type(block) is not int or not 0 <= block < len(self.blocks)]:
+            raise ConfigError(f"Can't drop block {unknown[0]!r}: the model has blocks 0 to {len(self.blocks) - 1}.")
+        for index, layers in enumerate(self.layers_by_block()):
+            for layer in layers:
+                layer.dropped.pop(adapter, None)
+                if index in blocks:
+                    layer.dropped[adapter] = None
 
     def _start_call(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         if not self.channel.decoding:
@@ -228,8 +243,9 @@ def _by_token(finished: ForwardPass) -> tuple[Tensor, Tensor, Tensor | None]:
     shape = (finished.rows, finished.length)
     if (route := finished.route) is None:
         return torch.full((*shape, 1), -1), torch.zeros(*shape, 1), tokens
-    real = finished.real_tokens(route.ids.device).unsqueeze(-1)
-    return torch.where(real, route.ids, -1), torch.where(real, route.weights, 0), tokens
+    real, routes = finished.real_tokens(route.ids.device).unsqueeze(-1), (route, *finished.later)
+    ids = torch.cat([torch.where(real, place.ids, -1) for place in routes], -1)
+    return ids, torch.cat([torch.where(real, place.weights, 0) for place in routes], -1), tokens
 
 
 def optional_state(model: nn.Module) -> State | None:

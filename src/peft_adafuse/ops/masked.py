@@ -5,7 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def add_masked_experts(y: Tensor, x: Tensor, a: Tensor, b: Tensor, gates: Tensor, scale: float) -> Tensor:
+def add_masked_experts(
+    y: Tensor, x: Tensor, a: Tensor, b: Tensor, gates: Tensor, scale: float, gelu: bool = False
+) -> Tensor:
     """Return `y + scale * sum_e gates[e] * x @ a[e].T @ b[e]`, computed in `y`'s dtype.
 
     Args:
@@ -14,8 +16,10 @@ def add_masked_experts(y: Tensor, x: Tensor, a: Tensor, b: Tensor, gates: Tensor
         a: `[experts, rank, in]`.
         b: `[experts, rank, out]`.
         gates: `[rows or 1, tokens or 1, experts]`, zero where a token doesn't use an expert.
+        gelu: Apply GELU between the two products.
     """
-    return add_up_projection(y, mask_experts(down_projection(x.to(y.dtype), a), gates), b, scale)
+    hidden = down_projection(x.to(y.dtype), a)
+    return add_up_projection(y, mask_experts(functional.gelu(hidden) if gelu else hidden, gates), b, scale)
 
 
 def down_projection(x: Tensor, a: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .masked import add_masked_experts
+from .quantized import Stacked, expanded
 
 
 class Operand(NamedTuple):
@@ -22,8 +23,8 @@ class Operand(NamedTuple):
 
     weight: Tensor | None
     bias: Tensor | None = None
-    a: Tensor | None = None
-    b: Tensor | None = None
+    a: Stacked | None = None
+    b: Stacked | None = None
     ranks: Tensor | None = None
     scale: float = 1.0
 
@@ -45,6 +46,7 @@ def sgmm_linear(
     route: tuple[Tensor, Tensor] | None,
     counters: None = None,
     *,
+    gelu: bool = False,
     residual: Tensor | None = None,
 ) -> Tensor:
     """One layer's `W x + bias + experts(x)` for `x` of `[tokens, in]`, or without a weight, `residual + experts(x)`."""
@@ -53,9 +55,11 @@ def sgmm_linear(
     assert y is not None
     if route is None or layer.a is None or layer.b is None:
         return y
-    ids, weights = route
-    gates = weights.new_zeros(len(x), len(layer.a)).scatter_add(1, ids.long().clamp(min=0), weights)
-    return add_masked_experts(y, x, layer.a, layer.b, gates.unsqueeze(1), layer.scale)
+    a, b, ids, weights = layer.a, layer.b, route[0].long().clamp(min=0), route[1]
+    if 2 * ids.numel() < a.shape[0]:  # copying the chosen experts then moves fewer bytes than reading them all
+        a, b, ids = a[ids.flatten()], b[ids.flatten()], torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    gates = weights.new_zeros(len(x), a.shape[0]).scatter_add(1, ids, weights)
+    return add_masked_experts(y, x, expanded(a), expanded(b), gates.unsqueeze(1), layer.scale, gelu)
 
 
 def sgmm_merge(table: SegmentTable, route: tuple[Tensor, Tensor], old: tuple[Tensor, Tensor] | None = None) -> None:
@@ -63,7 +67,7 @@ def sgmm_merge(table: SegmentTable, route: tuple[Tensor, Tensor], old: tuple[Ten
     ids, weights = route if old is None else (torch.cat([route[0], old[0]]), torch.cat([route[1], -old[1]]))
     ids = ids.long().clamp(min=0)
     for layer, target in zip(table.layers, table.targets, strict=True):
-        assert layer.weight is not None and layer.a is not None and layer.b is not None
+        assert layer.weight is not None and isinstance(layer.a, Tensor) and isinstance(layer.b, Tensor)
         dtype = torch.promote_types(target.dtype, torch.float32)
         b = layer.b[ids].to(dtype) * (weights.to(dtype) * layer.scale)[:, None, None]
         with torch.autocast(target.device.type, enabled=False):

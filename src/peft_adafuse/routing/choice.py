@@ -1,8 +1,9 @@
 """`experts=`: the caller's choice for each row, checked and turned into a route."""
 
+import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -15,25 +16,49 @@ Mix = tuple[tuple[int, float], ...]
 """Pairs of an expert's index and its weight, in index order."""
 
 
+class Stack:
+    """An `experts=` value for Houlsby and Pfeiffer experts: each of `names` reads the output of the one before it."""
+
+    def __init__(self, *names: str) -> None:
+        if not names or not all(isinstance(name, str) for name in names):
+            raise TypeError(f'`Stack` takes one or more names, as in `Stack("german", "legal")`; got {names!r}.')
+        self.names = names
+
+    def __repr__(self) -> str:
+        return f"Stack({', '.join(map(repr, self.names))})"
+
+
 @dataclass(frozen=True)
 class Choice:
     """
     Attributes:
         mixes: One for each row, or a single one for all. `None` leaves a row to the router.
         per_row: Whether the caller gave a list.
+        later: For each place in a `Stack` after its first, that expert of each row, or none.
     """
 
     mixes: tuple[Mix | None, ...]
     per_row: bool
     num_experts: int
+    later: tuple["Choice", ...] = ()
 
     @classmethod
-    def parse(cls, experts: Any, names: list[str]) -> "Choice":
+    def parse(cls, experts: Any, names: Sequence[str], serial: bool = False) -> "Choice":
         per_row = isinstance(experts, list)
         if per_row and not experts:
             raise ValueError("`experts` is an empty list. Give one entry for each row, or `{}` for no experts.")
-        mixes = tuple(_parse_mix(entry, names) for entry in (experts if per_row else [experts]))
-        return cls(mixes, per_row, len(names))
+        entries = experts if per_row else [experts]
+        if not serial and any(isinstance(entry, Stack) for entry in entries):
+            raise ValueError(
+                'A `Stack` needs serial experts, of `expert_type="houlsby"` or `"pfeiffer"`, and the `experts=` of '
+                "`forward` or `generate`. To add other experts up, pass a dict of names and weights."
+            )
+        rows = [entry.names if isinstance(entry, Stack) else (entry,) for entry in entries]
+        first, *later = (
+            cls(tuple(_parse_mix(entry, names) for entry in place), per_row, len(names))
+            for place in itertools.zip_longest(*rows, fillvalue={})
+        )
+        return replace(first, later=tuple(later))
 
     @property
     def needs_router(self) -> bool:
@@ -59,7 +84,8 @@ class Choice:
     def spread_over(self, rows: int) -> "Choice":
         """Repeat each entry, as `generate` repeats a prompt for beams and `num_return_sequences`."""
         repeats = max(rows // len(self.mixes), 1) if self.per_row else 1
-        return Choice(tuple(mix for mix in self.mixes for _ in range(repeats)), self.per_row, self.num_experts)
+        mixes = tuple(mix for mix in self.mixes for _ in range(repeats))
+        return Choice(mixes, self.per_row, self.num_experts, tuple(place.spread_over(rows) for place in self.later))
 
     def routed_rows(self, device: torch.device) -> Tensor:
         """`[rows or 1, 1, 1]`: true where the router decides."""
@@ -77,7 +103,8 @@ class Choice:
         gates = [[[mix.get(index, 0.0) for index in used]] for mix in mixes]
         adjacent = used[-1] - used[0] + 1 == len(used)
         subset = slice(used[0], used[-1] + 1) if adjacent else _send(used, torch.long, device)
-        return Route(_send(ids, torch.long, device), _send(weights, dtype, device), _send(gates, dtype, device), subset)
+        tensors = _send(ids, torch.long, device), _send(weights, dtype, device), _send(gates, dtype, device)
+        return Route(*tensors, subset, tuple(used))
 
 
 def _send(values: list, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -85,7 +112,7 @@ def _send(values: list, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
-def _parse_mix(entry: Any, names: list[str]) -> Mix | None:
+def _parse_mix(entry: Any, names: Sequence[str]) -> Mix | None:
     if entry is None:
         return ((0, 1.0),) if len(names) == 1 else None
     if isinstance(entry, str):

@@ -1,10 +1,13 @@
 """The route: which experts each token uses, and with what weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from ..ops.quantized import Stacked, expanded
 
 
 @dataclass(frozen=True)
@@ -15,23 +18,30 @@ class Route:
         weights: The same shape; 0 in an unused slot.
         gates: `[rows or 1, tokens or 1, experts]`: the weights spread over the experts in `subset`.
         subset: The part of a bank that the route can touch; `None` for all of it.
+        used: The experts in `subset`, for the host.
     """
 
     ids: Tensor
     weights: Tensor
     gates: Tensor
     subset: slice | Tensor | None = None
+    used: tuple[int, ...] = ()
 
     @classmethod
     def over_all(cls, ids: Tensor, weights: Tensor, num_experts: int) -> "Route":
         gates = weights.new_zeros(*ids.shape[:-1], num_experts).scatter_add(-1, ids.clamp(min=0), weights)
         return cls(ids, weights, gates)
 
-    def select(self, bank: Tensor) -> Tensor:
-        """The experts of `bank` that `gates` refers to."""
+    def widest(self, ranks: Sequence[int] | None) -> int | None:
+        """The largest of the true `ranks` that the route touches; `None` for a bank's whole width."""
+        return max(ranks[expert] for expert in self.used) if ranks is not None and self.used else None
+
+    def select(self, bank: Stacked, rank: int | None) -> Tensor:
+        """The experts of `bank` that `gates` refers to, without the padding past `rank`."""
         if self.subset is None:
-            return bank
-        return bank[self.subset if isinstance(self.subset, slice) else self.subset.to(bank.device)]
+            return expanded(bank)
+        experts = self.subset if isinstance(self.subset, slice) else self.subset.to(bank.device)
+        return expanded(bank[experts, : None if rank is None else max(rank, 1)])
 
 
 def widen(ids: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor]:

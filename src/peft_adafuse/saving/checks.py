@@ -50,6 +50,8 @@ def _check_tensor(key: str, tensor: Tensor, target: Tensor) -> None:
         )
     if target.is_floating_point() and not tensor.is_floating_point():
         raise WeightsError(f"`{key}` is {tensor.dtype}, where this model needs floating-point numbers.")
+    if not target.is_floating_point() and ".adafuse_" in key and tensor.dtype != target.dtype:
+        raise WeightsError(f"`{key}` is {tensor.dtype}, where the configuration's `expert_bits` needs {target.dtype}.")
     if not (tensor.to_local() if isinstance(tensor, DTensor) else tensor).isfinite().all():
         raise WeightsError(f"`{key}` holds NaN or infinite values.")
 

@@ -1,5 +1,6 @@
 """Launches csrc/linear.cu."""
 
+import ctypes
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import driver, tiling
-from .operands import COUNTERS, TYPE_NAMES, Layer, address, aligned, ceil_div, is_bf16, structure
+from .operands import COUNTERS, TYPE_NAMES, Layer, address, aligned, bank_addresses, ceil_div, is_bf16, structure
 from .tiling import Problem
 
 MAX_TOKENS = 64
@@ -16,7 +17,11 @@ MAX_SLOTS = 1024
 """More tokens, or more slots of all tokens together, take several launches."""
 
 _Layer = structure("weight bias a b ranks", "rank", "scale")
-_Args = structure("x gain residual y ids weights partials counters", "tokens", "eps", first=[("layers", _Layer * 3)])
+_Args = structure(
+    *("x gain residual y ids weights partials counters", "tokens", "eps"),
+    first=[("layers", _Layer * 3)],
+    last=[("scales", ctypes.c_void_p * 2 * 3)],
+)
 
 
 def sgmm_linear(
@@ -27,6 +32,7 @@ def sgmm_linear(
     *,
     norm: tuple[Tensor, float] | None = None,
     glu: bool = False,
+    gelu: bool = False,
     residual: Tensor | None = None,
     chained: bool = False,
 ) -> Tensor:
@@ -40,19 +46,24 @@ def sgmm_linear(
         counters: From `new_counters`.
         norm: The gain and epsilon of an RMS norm to apply to `x` first.
         glu: Return `silu(first layer) * second layer`.
+        gelu: Apply GELU to each `A x`. It can't go with `norm`.
         residual: Added to the result.
     """
     gain, eps = norm or (None, 0.0)
-    problem = _describe(x, layers, route, gain, glu, residual is not None)
+    if gelu and norm:
+        raise ValueError("`gelu` can't go with `norm`, whose factor is applied last.")
+    problem = _describe(x, layers, route, gain, glu, residual is not None)._replace(gelu=gelu)
     args = _Args(counters=address(counters, x, [COUNTERS], torch.int32), gain=address(gain, x, x.shape[1:]), eps=eps)
-    bank_dtype = next((layer.a.dtype for layer in layers if layer.a is not None), None)
+    first_bank = next((layer.a for layer in layers if layer.a is not None), None)
     for i, (layer, out) in enumerate(zip(layers, problem.outputs, strict=True)):
         rank = 0 if layer.a is None else layer.a.shape[1]
+        a, args.scales[i][0] = bank_addresses(layer.a, x, [problem.experts, rank, problem.inputs], first_bank)
+        b, args.scales[i][1] = bank_addresses(layer.b, x, [problem.experts, rank, out], first_bank)
         args.layers[i] = _Layer(
             address(layer.weight, x, [out, problem.inputs]),
             address(layer.bias, x, [out]),
-            address(layer.a, x, [problem.experts, rank, problem.inputs], bank_dtype),
-            address(layer.b, x, [problem.experts, rank, out], bank_dtype),
+            a,
+            b,
             address(layer.ranks, x, [problem.experts], torch.int32),
             rank,
             layer.scale,
@@ -106,8 +117,9 @@ def _describe(
         norm=gain is not None,
         glu=glu,
         residual=residual,
-        bank=TYPE_NAMES[banks[0].dtype] if banks else "float",
-        experts=len(banks[0]) if banks else 0,
+        bank=TYPE_NAMES[banks[0].dtype] if banks and isinstance(banks[0], Tensor) else "float",
+        bits=banks[0].bits if banks and not isinstance(banks[0], Tensor) else 0,
+        experts=banks[0].shape[0] if banks else 0,
         rank=ceil_div(max((bank.shape[1] for bank in banks), default=0), 8) * 8,
         width=width,
     )
@@ -134,7 +146,9 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         NORM=problem.norm,
         GLU=problem.glu,
         RESIDUAL=problem.residual,
+        GELU=problem.gelu,
         BANK=problem.bank,
+        BITS=problem.bits,
         EXPERTS=problem.experts,
         IN_USE=problem.in_use,
         RANK=problem.rank,

@@ -30,21 +30,22 @@ class SegmentTable:
     def __init__(self, layers: Sequence[Layer], targets: Sequence[Tensor], width: int, subtract: bool) -> None:
         self.width, self.subtract, self.count = width, subtract, len(layers)
         self.layers, self.targets = layers, targets
-        banks = [layer.a for layer in layers if layer.a is not None and layer.b is not None]
+        banks = [(la.a, la.b) for la in layers if isinstance(la.a, Tensor) and isinstance(la.b, Tensor)]
         if not layers or len(banks) != len(layers) or any(layer.weight is None for layer in layers):
-            raise ValueError("sgmm_merge takes one or more layers, each with a weight and both banks.")
-        like, experts, max_rank = targets[0], len(banks[0]), max(bank.shape[1] for bank in banks)
+            raise ValueError("sgmm_merge takes one or more layers, each with a weight and two unquantized banks.")
+        like, first, max_rank = targets[0], banks[0][0], max(a.shape[1] for a, _ in banks)
+        experts = len(first)
         tile_rows, shared_bytes = _fit((1 + subtract) * width * max_rank, driver.limits(like.device))
 
         segments = (_Segment * len(layers))()
         self.tiles = 0
-        for i, (layer, target, a) in enumerate(zip(layers, targets, banks, strict=True)):
+        for i, (layer, target, (a, b)) in enumerate(zip(layers, targets, banks, strict=True)):
             (rows, columns), rank = target.shape, a.shape[1]
             segments[i] = _Segment(
                 address(layer.weight, like, [rows, columns]),
                 address(target, like, [rows, columns]),
-                address(layer.b, like, [experts, rank, rows], banks[0].dtype),
-                address(a, like, [experts, rank, columns], banks[0].dtype),
+                address(b, like, [experts, rank, rows], first.dtype),
+                address(a, like, [experts, rank, columns], first.dtype),
                 address(layer.ranks, like, [experts], torch.int32),
                 *(rank, rows, columns, self.tiles, layer.scale),
             )
@@ -56,7 +57,7 @@ class SegmentTable:
             THREADS,
             shared_bytes,
             IS_BF16=is_bf16(like),
-            BANK=TYPE_NAMES[banks[0].dtype],
+            BANK=TYPE_NAMES[first.dtype],
             EXPERTS=experts,
             RANK=max_rank,
             WIDTH=width,

@@ -9,6 +9,26 @@ from torch import Tensor
 
 TYPE_NAMES = {torch.bfloat16: "Bf16", torch.float16: "F16", torch.float32: "float"}
 COUNTERS = 4096
+GROUP = 64
+
+
+class Quantized(Protocol):
+    """A bank of signed codes, as csrc/quantized.cuh lays them out. Only `sgmm_linear` reads it."""
+
+    @property
+    def codes(self) -> Tensor:
+        """int8 `[experts, rank, features]`, or at 4 bits uint8 with half as many columns, rounded up."""
+
+    @property
+    def scales(self) -> Tensor:
+        """bf16 `[experts, rank, groups]`."""
+
+    @property
+    def bits(self) -> int: ...
+
+    @property
+    def shape(self) -> torch.Size:
+        """`[experts, rank, features]`."""
 
 
 class Layer(Protocol):
@@ -22,11 +42,11 @@ class Layer(Protocol):
     def bias(self) -> Tensor | None: ...
 
     @property
-    def a(self) -> Tensor | None:
+    def a(self) -> Tensor | Quantized | None:
         """`[experts, rank, in]`, in fp32 or 16 bits; `None` for a layer without experts."""
 
     @property
-    def b(self) -> Tensor | None:
+    def b(self) -> Tensor | Quantized | None:
         """`[experts, rank, out]`."""
 
     @property
@@ -53,23 +73,41 @@ def address(tensor: Tensor | None, like: Tensor, shape: Sequence[int], dtype: to
     return tensor.data_ptr()
 
 
+def bank_addresses(
+    bank: Tensor | Quantized | None, like: Tensor, shape: Sequence[int], first: Tensor | Quantized | None
+) -> tuple[int | None, int | None]:
+    """The addresses of a bank's values and scales. It must be stored as the launch's `first` bank is."""
+    if bank is None:
+        return None, None
+    if isinstance(bank, Tensor) and isinstance(first, Tensor):
+        return address(bank, like, shape, first.dtype), None
+    if isinstance(bank, Tensor) or isinstance(first, Tensor | None) or bank.bits != first.bits:
+        raise ValueError("The banks of one launch must all be stored alike.")
+    *rows, features = shape
+    codes = address(bank.codes, like, [*rows, ceil_div(features * bank.bits, 8)], first.codes.dtype)
+    return codes, address(bank.scales, like, [*rows, ceil_div(features, GROUP)], torch.bfloat16)
+
+
 def is_bf16(tensor: Tensor) -> bool:
     if tensor.dtype not in (torch.bfloat16, torch.float16):
         raise ValueError(f"The kernels take bf16 or fp16; got {tensor.dtype}.")
     return tensor.dtype == torch.bfloat16
 
 
-def aligned(tensors: Iterable[Tensor | None]) -> bool:
+def aligned(tensors: Iterable[Tensor | Quantized | None]) -> bool:
     """Whether every row of these tensors can be read eight values at a time."""
-    return all(t is None or (t.shape[-1] % 8 == 0 and t.data_ptr() % 16 == 0) for t in tensors)
+    given = [(t.shape[-1], t if isinstance(t, Tensor) else t.codes) for t in tensors if t is not None]
+    return all(features % 8 == 0 and data.data_ptr() % 16 == 0 for features, data in given)
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def structure(pointers: str, ints: str = "", floats: str = "", first: Sequence[tuple[str, Any]] = ()) -> Any:
+def structure(
+    pointers: str, ints: str = "", floats: str = "", first: Sequence[Any] = (), last: Sequence[Any] = ()
+) -> Any:
     """The twin of a C struct whose members come in this order."""
     kinds = ((pointers, ctypes.c_void_p), (ints, ctypes.c_int), (floats, ctypes.c_float))
-    fields = [*first, *((name, kind) for names, kind in kinds for name in names.split())]
+    fields = [*first, *((name, kind) for names, kind in kinds for name in names.split()), *last]
     return type("Structure", (ctypes.Structure,), {"_fields_": fields})

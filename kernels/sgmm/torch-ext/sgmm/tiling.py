@@ -18,6 +18,7 @@ class Problem(NamedTuple):
         base: Whether there are base weights to stream.
         rank: The largest among the layers, rounded up to a multiple of 8.
         width: Slots of the route; 0 without experts.
+        bits: Of quantized banks' codes, which expand to a `bank` of floats; 0 for other banks.
     """
 
     bf16: bool
@@ -34,6 +35,8 @@ class Problem(NamedTuple):
     experts: int
     rank: int
     width: int
+    bits: int = 0
+    gelu: bool = False
 
     @property
     def in_use(self) -> int:

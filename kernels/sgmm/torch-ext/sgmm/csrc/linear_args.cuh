@@ -2,11 +2,19 @@
 #pragma once
 #include "common.cuh"
 
+// BANK is the type of an expert's values: in memory, or for quantized banks once they are expanded.
+#if BITS
+#include "quantized.cuh"
+using Stored = unsigned char;
+#else
+using Stored = BANK;
+#endif
+
 struct Layer {
   const Element* weight;  // [out, IN]
   const Element* bias;    // [out], or null
-  const BANK* a;          // [EXPERTS, rank, IN], or null for a layer without experts
-  const BANK* b;          // [EXPERTS, rank, out]
+  const Stored* a;        // [EXPERTS, rank, IN], or null for a layer without experts
+  const Stored* b;        // [EXPERTS, rank, out]
   const int* ranks;       // [EXPERTS]: true ranks, or null if all are `rank`
   int rank;
   float scale;
@@ -24,6 +32,9 @@ struct Args {
   int* counters;            // [2], zero before and after
   int tokens;
   float eps;
+#if BITS
+  const Bf16* scales[3][2];  // of each layer's A and B
+#endif
 };
 
 // A block's threads are these, in this order, then the expert warps.

@@ -1,6 +1,7 @@
 // The expert warps of `sgmm_linear`. They run beside the warps that stream the base weights:
 //   shrink: A x, as jobs of 8 rows of one A by SPLIT_COLUMNS columns, dealt out over the first JOB_BLOCKS blocks
 //   expand: delta = B (weight * scale * A x), for the block's own rows, once every job is done
+// With GELU, that activation comes between the two, which makes an expert a bottleneck adapter.
 // With the memory system saturated a load takes microseconds, so each stage issues all that it can before it waits.
 // Most of this code runs once, at the pace of instruction fetches, so every other loop stays rolled.
 #pragma once
@@ -72,7 +73,8 @@ DEVICE float* partials_of(const Args& p, int layer, int split, int place, int to
 struct Job {
   int layer, place, split, first_rank;
   int ranks;  // at most 0 if there is nothing to do
-  const BANK* a;
+  i64 row;    // of the bank, for `first_rank`
+  const Stored* a;
   DEVICE int begin() const { return split * SPLIT_COLUMNS; }
   DEVICE int end() const { return least(IN, begin() + SPLIT_COLUMNS); }
 };
@@ -80,8 +82,9 @@ struct Job {
 DEVICE Job describe(const Args& p, const ExpertShared& shared, int index) {
   int first_rank = index / SPLITS % RANK_GROUPS * 8, place = index / JOBS_PER_EXPERT;
   int layer = index / (SPLITS * RANK_GROUPS) % LAYERS;
-  const BANK* a = p.layers[layer].a + (i64(shared.listed[place]) * p.layers[layer].rank + first_rank) * IN;
-  return {layer, place, index % SPLITS, first_rank, least(8, shared.ranks[layer][place] - first_rank), a};
+  i64 row = i64(shared.listed[place]) * p.layers[layer].rank + first_rank;
+  const Stored* a = p.layers[layer].a + (BITS ? 0 : row * IN);
+  return {layer, place, index % SPLITS, first_rank, least(8, shared.ranks[layer][place] - first_rank), row, a};
 }
 
 // The index of the n-th set bit, or -1.
@@ -93,6 +96,15 @@ DEVICE int nth_bit(u64 bits, int n) {
   return n == 0 && bits >> index & 1 ? index : -1;
 }
 
+// Eight values from `column` of the job's row `g`.
+DEVICE auto load_a(const Args& p, const Job& job, int g, int column, int count) {
+#if BITS
+  return load_codes<IN_ALIGNED>(job.a, p.scales[job.layer][0], job.row + g, IN, column, count);
+#else
+  return load<8, IN_ALIGNED>(job.a + g * IN + column, count);
+#endif
+}
+
 // One job, for the first JOB_TOKENS tokens in `users`. The warps share out its columns.
 DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 users, int thread) {
   constexpr int OCTETS = TOKENS > 8 ? JOB_TOKENS / 8 : 1, BATCH = least(JOB_UNROLL, SPLIT_COLUMNS / EXPERT_THREADS);
@@ -102,12 +114,12 @@ DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 user
   float sums[JOB_TOKENS / 16][4] = {};
 #pragma unroll 1
   for (int start = job.begin(); start < job.end(); start += BATCH * EXPERT_THREADS) {
-    Pack<BANK, 8> a[BATCH];
+    decltype(load_a(p, job, 0, 0, 0)) a[BATCH];
     Octet x[BATCH][JOB_TOKENS / 8] = {}, gain[BATCH];
 #pragma unroll
     for (int u = 0; u < BATCH; u++) {
       int column = start + (thread / 32 * BATCH + u) * 32 + t * 8, left = job.end() - column;
-      a[u] = load<8, IN_ALIGNED>(job.a + g * IN + column, g < job.ranks ? left : 0);
+      a[u] = load_a(p, job, g, column, g < job.ranks ? left : 0);
       if constexpr (NORM) gain[u] = load<8, IN_ALIGNED>(p.gain + column, left);
 #pragma unroll
       for (int i = 0; i < OCTETS; i++)
@@ -201,6 +213,7 @@ DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int fi
       float sum = 0.f;
 #pragma unroll
       for (int split = 0; split < SPLITS; split++) sum += parts[u][split][i % 4];
+      if constexpr (GELU) sum *= 0.5f * (1.f + erff(sum * 0.70710678f));
       if (terms[u] >= 0)
         shared.hidden[pair / WIDTH][terms[u] + i % 4] =
             round_to_tf32(sum * shared.weights[pair] * p.layers[layer].scale);
@@ -208,6 +221,30 @@ DEVICE void gather_hidden(const Args& p, ExpertShared& shared, int layer, int fi
   }
 }
 
+#if BITS
+// Expands a span's rows of B, for TERMS terms from `first_term`. A row's codes are too few for a 16-byte copy.
+DEVICE void stage_b(const Args& p, ExpertShared& shared, const Span& span, int first_term, int thread) {
+  constexpr int CHUNKS = SPAN / 8, ITEMS = TERMS * CHUNKS, BATCH = least(ceil_div(ITEMS, EXPERT_THREADS), 6);
+  const Layer& layer = p.layers[span.layer];
+#pragma unroll 1
+  for (int start = thread; start < ITEMS; start += BATCH * EXPERT_THREADS) {
+    Codes b[BATCH];
+#pragma unroll
+    for (int u = 0; u < BATCH; u++) {
+      int i = start + u * EXPERT_THREADS, term = first_term + i / CHUNKS, row = i % CHUNKS * 8;
+      int place = least(term / RANK, IN_USE - 1), r = term - place * RANK;
+      int count = i < ITEMS && r < shared.ranks[span.layer][place] ? span.rows() - row : 0;
+      b[u] = load_codes<OUT_ALIGNED>(layer.b, p.scales[span.layer][1], i64(shared.listed[place]) * layer.rank + r,
+                                     span.size, span.first + row, count);
+    }
+#pragma unroll
+    for (int u = 0; u < BATCH; u++)
+      if (int i = start + u * EXPERT_THREADS; i < ITEMS)
+#pragma unroll
+        for (int k = 0; k < 8; k++) shared.b[i / CHUNKS][i % CHUNKS * 8 + k] = b[u][k];
+  }
+}
+#else
 // Starts to copy a span's rows of B, for TERMS terms from `first_term`.
 DEVICE void stage_b(const Args& p, ExpertShared& shared, const Span& span, int first_term, int thread) {
   constexpr int CHUNKS = SPAN / B_CHUNK;
@@ -222,6 +259,7 @@ DEVICE void stage_b(const Args& p, ExpertShared& shared, const Span& span, int f
   }
   commit_copies();
 }
+#endif
 
 // Each warp takes every fourth strip of eight rows, STRIPS of them at a time. Lane t has terms 2t and 2t + 1 of eight.
 DEVICE void multiply_b(ExpertShared& shared, int span_index, bool add, int thread) {

@@ -1,0 +1,84 @@
+"""Runs a model on a user's example batches: as far as the router, or for their loss."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..hooks.balance import IGNORED_LABEL
+from ..hooks.forward_pass import RouterReached
+from ..hooks.state import State
+from ..layer import linear_features
+
+Batch = Mapping[str, Any]
+
+
+def each_batch(batches: Iterable[Batch] | Batch) -> Iterable[Batch]:
+    return [batches] if isinstance(batches, Mapping) else batches
+
+
+def prompts_of(batch: Any) -> Tensor:
+    prompts = batch.get("input_ids", batch.get("inputs_embeds")) if isinstance(batch, Mapping) else None
+    if not isinstance(prompts, Tensor) or prompts.ndim < 2:
+        raise TypeError(
+            "A batch must hold `input_ids` as a tensor `[rows, tokens]`, as "
+            '`tokenizer(texts, padding=True, return_tensors="pt")` gives.'
+        )
+    return prompts
+
+
+def router_input(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Run the model as far as the router. Returns its input `[rows, tokens, features]`, and which tokens are real."""
+    inputs, channel = _inputs(state, batch), state.channel
+    standing, channel.standing, channel.stops_at_router = channel.standing, None, True
+    try:
+        with _evaluating(state):
+            state.model(**inputs)
+    except RouterReached as reached:
+        return reached.args
+    finally:
+        channel.standing, channel.stops_at_router = standing, False
+    raise RuntimeError("The forward pass never reached the router.")
+
+
+def mean_loss(state: State, batches: list[Batch]) -> float:
+    """Per token. A batch without `labels` is scored on every token that follows a real one."""
+    total, count = 0.0, 0
+    with _evaluating(state):
+        for batch in batches:
+            inputs = _inputs(state, batch)
+            if "labels" not in inputs:
+                real = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).bool()
+                inputs["labels"] = inputs["input_ids"].masked_fill(~(real & real.roll(1, 1)), IGNORED_LABEL)
+            if tokens := int((inputs.get("shift_labels", inputs["labels"][:, 1:]) != IGNORED_LABEL).sum()):
+                total += tokens * state.model(**inputs, experts=batch.get("experts")).loss.item()
+                count += tokens
+    if not count:
+        raise ValueError("The batches hold no token to take a loss on.")
+    return total / count
+
+
+def _inputs(state: State, batch: Batch) -> dict[str, Any]:
+    prompts_of(batch)
+    inputs = {key: value.to(state.model.device) for key, value in batch.items() if isinstance(value, Tensor)}
+    inputs.pop("experts", None)
+    if "attention_mask" in inputs and "position_ids" in inspect.signature(state.model.forward).parameters:
+        inputs.setdefault("position_ids", (inputs["attention_mask"].long().cumsum(-1) - 1).clamp(min=0))
+    return {**inputs, "use_cache": False}
+
+
+@contextmanager
+def _evaluating(state: State) -> Iterator[None]:
+    """No dropout and no gradients. Linear layers keep their mode: bitsandbytes repacks 4-bit weights in eval mode."""
+    training = [module for module in state.model.modules() if module.training and linear_features(module) is None]
+    for module in training:
+        module.training = False
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
