@@ -13,17 +13,22 @@ from .model import AdaFuseModel
 from .routing.choice import Stack
 from .saving.load import guard_loaders
 from .saving.save import guard_savers
+from .serving.batching import route_continuous_batching
+from .serving.each import forward_each
+from .serving.pool import ExpertPool
 from .training import AdaFuseTrainerMixin
 
 __all__ = [
     "AdaFuseConfig",
     "AdaFuseModel",
     "AdaFuseTrainerMixin",
+    "ExpertPool",
     "Stack",
     "adapter_drop",
     "choose_experts",
     "export_lora",
     "fit_router",
+    "forward_each",
     "freeze_experts",
     "from_loras",
     "last_decode",
@@ -36,3 +41,4 @@ __all__ = [
 register_tuner(AdaFuseConfig, AdaFuseModel)
 guard_loaders()
 guard_savers()
+route_continuous_batching()

@@ -177,11 +177,11 @@ class AdaFuseConfig(PeftConfig):
         for name, kind in _CONTAINERS.items():
             if not isinstance(value := getattr(self, name), kind | None):
                 raise ConfigError(f"`{name}` can't be the {type(value).__name__} {value!r}.")
-        _check_count("num_experts", self.num_experts, MAX_EXPERTS)
-        _check_count("top_k", self.top_k, self.num_experts, "`num_experts`, ")
-        _check_count("r", self.r, MAX_RANK)
+        check_count("num_experts", self.num_experts, MAX_EXPERTS)
+        check_count("top_k", self.top_k, self.num_experts, "`num_experts`, ")
+        check_count("r", self.r, MAX_RANK)
         for pattern, rank in self.rank_pattern.items():
-            _check_count(f"rank_pattern[{pattern!r}]", rank, MAX_RANK)
+            check_count(f"rank_pattern[{pattern!r}]", rank, MAX_RANK)
         _check_number("lora_alpha", self.lora_alpha)
         for pattern, alpha in self.alpha_pattern.items():
             _check_number(f"alpha_pattern[{pattern!r}]", alpha)
@@ -223,19 +223,19 @@ class AdaFuseConfig(PeftConfig):
         for module, ranks in expert_ranks.items():
             name = f"expert_ranks[{module!r}]"
             if not isinstance(ranks, list):
-                _check_count(name, ranks, MAX_RANK)
+                check_count(name, ranks, MAX_RANK)
                 if ranks != self._rank_of(module):
                     raise ConfigError(
                         f"`{name}` is {ranks}, but `r` and `rank_pattern` give {self._rank_of(module)}. To make a new "
                         "adapter from another's configuration, set `expert_ranks=None`."
                     )
             elif len(ranks) == self.num_experts and all(isinstance(rank, int) and rank >= 0 for rank in ranks):
-                _check_count(name, max(ranks), MAX_RANK)
+                check_count(name, max(ranks), MAX_RANK)
             else:
                 raise ConfigError(f"`{name}` must hold one rank, 0 or more, for each expert.")
 
 
-def _check_count(name: str, value: Any, most: int, limit_name: str = "") -> None:
+def check_count(name: str, value: Any, most: int, limit_name: str = "") -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
         raise ConfigError(f"`{name}` must be a whole number from 1 to {limit_name}{most}; got {value!r}.")
 

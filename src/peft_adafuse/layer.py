@@ -72,7 +72,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         self.adafuse_router = nn.ModuleDict()
         self.adafuse_dropout = nn.ModuleDict()
         self.scaling: dict[str, float] = {}
-        self.ranks: dict[str, tuple[int, ...]] = {}
+        self.ranks: dict[str, Sequence[int]] = {}
         self.early: dict[str, bool] = {}
         self.bottlenecks: dict[str, str] = {}
         self.opens_mlp: dict[str, None] = {}

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
@@ -29,6 +30,10 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
     """Like `parameters(recurse=False)` and `buffers(recurse=False)`, which are several times slower."""
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def clone_tensors(nested: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.clone, nested)
 
 
 def add_each(left: list[torch.Tensor], right: list[torch.Tensor]) -> list[torch.Tensor]:

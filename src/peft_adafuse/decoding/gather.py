@@ -1,8 +1,7 @@
 """The `"gather"` strategy: each linear reads its base weight and the routed experts, and writes neither."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
@@ -84,15 +83,10 @@ class Gather:
     def finish(self) -> None:
         """End a call, however it went."""
 
-    @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self) -> AbstractContextManager[None]:
         """Have the model's layers call `linear`."""
-        channel = self.state.channel
-        channel.current, channel.decoding, self._chained = self, True, False
-        try:
-            yield
-        finally:
-            channel.current, channel.decoding = None, False
+        self._chained = False
+        return self.state.channel.driving(self)
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if layer in self.routers:

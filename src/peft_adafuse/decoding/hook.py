@@ -38,10 +38,13 @@ class Generate:
         state, model, channel = self.state, self.state.model, self.state.channel
         outer = channel.standing
         try:
-            choice = outer if outer is not None and experts is None else self._choose(experts, args, kwargs)
-            call = self._check(adafuse_strategy, choice, kwargs)
+            wish = outer if outer is not None and experts is None else state.wish(experts)
+            exclusive = adafuse_strategy == "merge_inplace" or kwargs.get("cache_implementation") == "paged"
             stock_generate = self.replaced or functools.partial(type(model).generate, model)
-            with state.guard.hold(exclusive=call.strategy == "merge_inplace"), self._evaluating():
+            with state.guard.hold(exclusive), state.lease(wish) as choice, self._evaluating():
+                if choice is not outer:
+                    choice.check_rows(_rows(args, kwargs))
+                call = self._check(adafuse_strategy, choice, kwargs)
                 channel.standing = choice
                 try:
                     with generation.diverted(model, functools.partial(self._decode, call)):
@@ -55,12 +58,6 @@ class Generate:
 
     def release(self) -> None:
         self.pool.release()
-
-    def _choose(self, experts: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
-        choice = self.state.choose(experts)
-        prompts = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
-        choice.check_rows(next((len(prompt) for prompt in prompts if prompt is not None), 1))
-        return choice
 
     def _check(self, strategy: str, choice: Choice, kwargs: dict[str, Any]) -> Call:
         if strategy not in STRATEGIES:
@@ -109,6 +106,11 @@ class Generate:
                     self._training.pop().training = True
 
 
+def _rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    prompts = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
+    return next((len(prompt) for prompt in prompts if prompt is not None), 1)
+
+
 def install_generate(state: State) -> None:
     state.model.generate = generate = Generate(state, vars(state.model).get("generate"))
     state.on_training = generate.release
@@ -123,7 +125,7 @@ def remove_generate(state: State) -> None:
 
 
 def last_decode(model: nn.Module) -> DecodeReport | None:
-    """What this thread's last `generate` on `model` used, and why; `None` before its first."""
+    """What this thread's last `generate` or `generate_batch` on `model` used, and why; `None` before its first."""
     return find_state(model).channel.report
 
 

@@ -1,5 +1,6 @@
 """The ways to run a call's steps, fastest first."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -91,17 +92,28 @@ class Plan:
 
     def _choose_ops(self, pool: SessionPool, dtype: torch.dtype) -> ModuleType:
         auto = self.call.strategy == "auto"
-        if not loader.may_have_kernels(self.device):
-            return reference
-        if dtype not in HALF_TYPES:
-            self.reasons.append(f"the kernels take bf16 and fp16, and the model computes in {dtype}")
-        elif auto and self.rows > MAX_KERNEL_ROWS:
-            self.reasons.append(f"the batch has more than {MAX_KERNEL_ROWS} rows")
-        elif not isinstance(found := loader.kernels_for(self.device), str):
-            return found
-        elif auto:
-            self.reasons.append(found)
-            pool.warn_once(found)
-        else:
-            raise RuntimeError(f'`adafuse_strategy="{self.call.strategy}"` can\'t run: {found}. Use "auto".')
-        return reference
+
+        def missing(reason: str) -> None:
+            if not auto:
+                raise RuntimeError(f'`adafuse_strategy="{self.call.strategy}"` can\'t run: {reason}. Use "auto".')
+            pool.warn_once(reason)
+
+        ops, objection = choose_ops(self.device, dtype, self.rows if auto else 1, missing)
+        self._allows(objection)
+        return ops
+
+
+def choose_ops(
+    device: torch.device, dtype: torch.dtype, rows: int, missing: Callable[[str], None]
+) -> tuple[ModuleType, str | None]:
+    """The kernels, or else their reference and why. `missing` hears of kernels that should run but can't."""
+    if not loader.may_have_kernels(device):
+        return reference, None
+    if dtype not in HALF_TYPES:
+        return reference, f"the kernels take bf16 and fp16, and the model computes in {dtype}"
+    if rows > MAX_KERNEL_ROWS:
+        return reference, f"the batch has more than {MAX_KERNEL_ROWS} rows"
+    if not isinstance(found := loader.kernels_for(device), str):
+        return found, None
+    missing(found)
+    return reference, found

@@ -65,7 +65,11 @@ class SessionPool:
     def warn_once(self, reason: str) -> None:
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"AdaFuse decodes on a slower path, because {reason}", stacklevel=1)
+            warn_of_slow_path(reason)
+
+
+def warn_of_slow_path(reason: str) -> None:
+    warnings.warn(f"AdaFuse decodes on a slower path, because {reason}", stacklevel=1)
 
 
 def memory_budget(device: torch.device) -> float:

@@ -1,1 +1,1 @@
-"""Work on an adapter's experts: importing, fitting a router, exporting."""
+"""Work on an adapter's experts: importing, fitting a router, exporting, shrinking."""

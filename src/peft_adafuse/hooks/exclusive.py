@@ -1,4 +1,4 @@
-"""Keeps other calls away from base weights that `"merge_inplace"` is rewriting."""
+"""Keeps other calls away from a model that one call is changing, as `"merge_inplace"` does."""
 
 import threading
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class WeightGuard:
             self.wait_for_writer()
             if exclusive:
                 self._changed.wait_for(lambda: self.writer in (None, me) and set(self._readers) <= {me})
-                self.writer = me
+                outer, self.writer = self.writer, me
             self._readers.append(me)
         try:
             yield
@@ -39,7 +39,7 @@ class WeightGuard:
             with self._changed:
                 self._readers.remove(me)
                 if exclusive:
-                    self.writer = None
+                    self.writer = outer
                 self._changed.notify_all()
 
     def wait_for_writer(self) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .._compat.transformers import wrap_checkpoint_function
 from ..config import AdaFuseConfig, ConfigError
 from ..layer import AdaFuseLinear
 from ..routing.channel import Channel
-from ..routing.choice import Choice
+from ..routing.choice import BASE, Choice
 from ..routing.record import Replay, RoutingRecord
 from ..routing.route import Route
 from ..routing.router import Router
@@ -33,6 +33,10 @@ UNTRAINED_ROUTER = (
     "This adapter's router is untrained, so its choices are arbitrary. Run `fit_router`, train it, or pin experts with "
     "`experts=`."
 )
+POOLED = (
+    "This model belongs to an `ExpertPool`, whose experts come and go. Call the pool, with `experts=`; to train, "
+    "change or export experts, use `from_loras` on another copy of the base."
+)
 
 
 class _ModelInputs(PerThread):
@@ -50,6 +54,7 @@ class State:
         decoder: The module that calls the blocks. Some trainers call it without going through the model.
         layers: Every wrapped layer, of all adapters.
         on_training: Called when a training pass starts.
+        residency: If the model is an `ExpertPool`'s, what puts its LoRAs into slots.
     """
 
     def __init__(self, model: Any, decoder: nn.Module, blocks: nn.ModuleList) -> None:
@@ -59,6 +64,7 @@ class State:
         self.balance = Balance()
         self.layers: list[AdaFuseLinear] = []
         self.on_training: Callable[[], None] | None = None
+        self.residency: Any = None
         self._inputs = _ModelInputs()
         self._bare_blocks = list(blocks)  # `blocks` may later hold wrappers in their place
         self._model_arguments = list(inspect.signature(model.forward).parameters)
@@ -103,6 +109,8 @@ class State:
         return self.model.peft_config[adapter]
 
     def require_adapter(self) -> str:
+        if self.residency is not None:
+            raise ValueError(POOLED)
         if (adapter := self.active_adapter()) is None:
             raise ValueError("The model's AdaFuse adapter is disabled or isn't the active one.")
         return adapter
@@ -124,9 +132,23 @@ class State:
     def choose(self, experts: Any) -> Choice:
         """Check `experts=` against the active adapter. With adapters disabled, every choice gives the base model."""
         if (adapter := self.active_adapter()) is None:
-            return Choice(((),), False, 0)
+            return BASE
+        if isinstance(experts, Choice):
+            return experts
+        if self.residency is not None:
+            raise ValueError(POOLED)
         config = self.config(adapter)
-        return experts if isinstance(experts, Choice) else Choice.parse(experts, config._names, config._is_serial)
+        return Choice.parse(experts, config._names, config._is_serial)
+
+    def wish(self, experts: Any) -> Any:
+        """Like `choose`, for callers that also serve pools. `lease` turns the result into a choice."""
+        if self.residency is None or isinstance(experts, Choice):
+            return self.choose(experts)
+        return self.residency.wish(experts)
+
+    def lease(self, wish: Any, abandoned: Callable[[], bool] = lambda: False) -> AbstractContextManager[Choice]:
+        """Hold the guard first: a call that kept slots while it waited for `generate_batch` would starve that."""
+        return nullcontext(wish) if isinstance(wish, Choice) else self.residency.lease(wish, abandoned)
 
     def layers_by_block(self) -> list[list[AdaFuseLinear]]:
         return [[layer for layer in block.modules() if isinstance(layer, AdaFuseLinear)] for block in self.blocks]

@@ -1,5 +1,7 @@
 """How a route reaches the layers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -28,6 +30,7 @@ class Channel(PerThread):
         records: The open `record_routing` contexts.
         replay: A route to use in place of the router's.
         report: What the last `generate` used.
+        batch: The `generate_batch` call in progress.
     """
 
     def __init__(self) -> None:
@@ -40,3 +43,14 @@ class Channel(PerThread):
         self.records: tuple[RoutingRecord, ...] = ()
         self.replay: Replay | None = None
         self.report: Any = None
+        self.batch: Any = None
+
+    @contextmanager
+    def driving(self, step: Pass) -> Iterator[None]:
+        """Have the layers call `step`, and the forward hooks stand aside."""
+        before = self.current, self.decoding
+        self.current, self.decoding = step, True
+        try:
+            yield
+        finally:
+            self.current, self.decoding = before

@@ -35,12 +35,14 @@ class Choice:
         mixes: One for each row, or a single one for all. `None` leaves a row to the router.
         per_row: Whether the caller gave a list.
         later: For each place in a `Stack` after its first, that expert of each row, or none.
+        lengths: If the rows are packed into one, as continuous batching has them: the tokens of each.
     """
 
     mixes: tuple[Mix | None, ...]
     per_row: bool
     num_experts: int
     later: tuple["Choice", ...] = ()
+    lengths: tuple[int, ...] = ()
 
     @classmethod
     def parse(cls, experts: Any, names: Sequence[str], serial: bool = False) -> "Choice":
@@ -59,6 +61,31 @@ class Choice:
             for place in itertools.zip_longest(*rows, fillvalue={})
         )
         return replace(first, later=tuple(later))
+
+    @classmethod
+    def pack(cls, rows: Sequence["Choice"], lengths: Sequence[int]) -> "Choice":
+        """One choice from those of single rows."""
+        kept = [(row, length) for row, length in zip(rows, lengths, strict=True) if length]
+        experts, counts = max(row.num_experts for row in rows), tuple(length for _, length in kept)
+        first, *later = (
+            cls(tuple(row.mixes[0] for row in place), True, experts, lengths=counts)
+            for place in itertools.zip_longest(*((row, *row.later) for row, _ in kept), fillvalue=BASE)
+        )
+        return replace(first, later=tuple(later))
+
+    def unpacked(self) -> "Choice":
+        """A packed choice without a `Stack`, with a row for each token."""
+        mixes = tuple(mix for mix, length in zip(self.mixes, self.lengths, strict=True) for _ in range(length))
+        return Choice(mixes, True, self.num_experts)
+
+    def row(self, index: int) -> "Choice":
+        later = tuple(place.row(index) for place in self.later)
+        return Choice((self.mixes[index if self.per_row else 0],), False, self.num_experts, later)
+
+    @property
+    def used(self) -> list[int]:
+        """The pinned experts, in order."""
+        return sorted({index for place in (self, *self.later) for mix in place.mixes for index, _ in mix or ()})
 
     @property
     def needs_router(self) -> bool:
@@ -89,7 +116,7 @@ class Choice:
 
     def routed_rows(self, device: torch.device) -> Tensor:
         """`[rows or 1, 1, 1]`: true where the router decides."""
-        return _send([[[mix is None]] for mix in self.mixes], torch.bool, device)
+        return self._by_row([[mix is None] for mix in self.mixes], torch.bool, device)
 
     def pinned_route(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Route | None:
         """The pinned rows' route, with the router's rows left empty; `None` if it uses no expert."""
@@ -98,13 +125,24 @@ class Choice:
         if not used:
             return None
         width = self.width
-        ids = [[list(mix) + [-1] * (width - len(mix))] for mix in mixes]
-        weights = [[list(mix.values()) + [0.0] * (width - len(mix))] for mix in mixes]
-        gates = [[[mix.get(index, 0.0) for index in used]] for mix in mixes]
+        ids = self._by_row([list(mix) + [-1] * (width - len(mix)) for mix in mixes], torch.long, device)
+        weights = self._by_row([list(mix.values()) + [0.0] * (width - len(mix)) for mix in mixes], dtype, device)
+        gates = self._by_row([[mix.get(index, 0.0) for index in used] for mix in mixes], dtype, device)
         adjacent = used[-1] - used[0] + 1 == len(used)
         subset = slice(used[0], used[-1] + 1) if adjacent else _send(used, torch.long, device)
-        tensors = _send(ids, torch.long, device), _send(weights, dtype, device), _send(gates, dtype, device)
-        return Route(*tensors, subset, tuple(used))
+        return Route(ids, weights, gates, subset, tuple(used))
+
+    def _by_row(self, values: list[list], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """`[rows, 1, ...]`, or if they are packed `[1, tokens, ...]`."""
+        rows = _send(values, dtype, device)
+        if not self.lengths:
+            return rows[:, None]
+        lengths = _send(list(self.lengths), torch.long, device)
+        return rows.repeat_interleave(lengths, 0, output_size=sum(self.lengths))[None]
+
+
+BASE = Choice(((),), False, 0)
+"""No experts, in any row."""
 
 
 def _send(values: list, dtype: torch.dtype, device: torch.device) -> Tensor:

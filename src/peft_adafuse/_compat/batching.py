@@ -1,0 +1,96 @@
+"""Transformers' continuous-batching engine, with the hooks that routing needs."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.continuous_batching import ContinuousBatchingManager, ContinuousMixin
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+__all__ = ["ContinuousMixin", "HookedManager", "cached_manager"]
+
+_CHILD = "__child#"
+
+
+def cached_manager(model: Any) -> Any:
+    return getattr(model, "_cached_continuous_batching_manager", None)
+
+
+class HookedManager(ContinuousBatchingManager):
+    """A subclass fills in the first three methods. The ids that they see are those of the caller's requests."""
+
+    def _using_model(self, engine_thread: bool) -> AbstractContextManager:
+        """Around the engine's life, and around a warm-up."""
+        raise NotImplementedError
+
+    def _turn(self) -> AbstractContextManager:
+        """Around a turn of the engine's loop, which starts by taking in every request added so far."""
+        raise NotImplementedError
+
+    def _step(self, requests: list[tuple[str, int]], input_ids: Tensor, static: bool) -> AbstractContextManager[bool]:
+        """Around a step, on its stream. `requests` have their token counts, and any tokens past them are padding.
+
+        With `static` the engine wants to capture, replay or compile the step. The context says whether it may.
+        """
+        raise NotImplementedError
+
+    def _live_requests(self) -> set[str]:
+        if (processor := self.batch_processor) is None:
+            return set()
+        scheduler = processor.scheduler
+        return {name.partition(_CHILD)[0] for name in (*scheduler.active_requests, *scheduler.waiting_requests)}
+
+    def _new_request_id(self) -> str:
+        with self._request_lock:
+            self._request_counter += 1
+            return f"req_{self._request_counter - 1}"
+
+    def _fail(self, request_id: str, prompt: list[int], error: str) -> None:
+        children = [f"{request_id}{_CHILD}{index}" for index in range(self.num_return_sequences - 1)]
+        for name in (request_id, *children):
+            self.output_router.deliver(GenerationOutput(name, prompt, error=error, status=RequestStatus.FAILED))
+
+    def _forbid_prefix_sharing(self) -> None:
+        self.continuous_batching_config.allow_block_sharing = self._use_prefix_sharing = False
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.distributed_helper.tp_size > 1
+
+    def warmup(self) -> None:
+        with self._using_model(engine_thread=False):
+            super().warmup()
+
+    def _run_generation_loop(self, *args: Any, **kwargs: Any) -> None:
+        with self._using_model(engine_thread=True):
+            super()._run_generation_loop(*args, **kwargs)
+
+    def _generation_loop_body(self, *args: Any, **kwargs: Any) -> bool:
+        with self._turn():
+            return super()._generation_loop_body(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The method that makes the processor has changed its name between releases; this attribute hasn't."""
+        if name == "batch_processor" and value is not None:
+            value.model_runner.compute_batch = functools.partial(self._compute_batch, value.model_runner)
+        super().__setattr__(name, value)
+
+    def _compute_batch(self, runner: Any, model: Any, batch: dict[str, Any]) -> None:
+        io = runner.inputs_and_outputs
+        host = io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io
+        requests = [(part.state.request_id.partition(_CHILD)[0], part.query_length) for part in host.requests_in_batch]
+
+        def eager(*args: Any, **kwargs: Any) -> tuple[Callable[..., None], bool]:
+            return runner._forward_process_and_sample, False
+
+        stream = io.compute_stream
+        on_stream = (
+            contextlib.nullcontext() if stream is None else torch.get_device_module(stream.device).stream(stream)
+        )
+        with on_stream, self._step(requests, batch["input_ids"], runner.pad_inputs) as static:
+            runner._get_forward_fn = functools.partial(type(runner)._get_forward_fn, runner) if static else eager
+            type(runner).compute_batch(runner, model, batch)

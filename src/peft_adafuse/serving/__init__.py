@@ -1,0 +1,1 @@
+"""Many adapters and many requests on one base model."""

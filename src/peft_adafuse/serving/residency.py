@@ -1,0 +1,104 @@
+"""Which LoRA is in which slot, and who is using it."""
+
+import threading
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..routing.choice import Choice
+from .catalogue import Catalogue, Entry
+from .slots import Packed, Slots
+
+POLL_SECONDS = 0.05
+NO_ROUTER = "An `ExpertPool` has no router, so every row needs `experts=`: a name, a mix, or `{}` for the base model."
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A checked `experts=`, whose indices point into `entries` until a lease turns them into slots."""
+
+    choice: Choice
+    entries: dict[int, Entry]
+
+
+class Residency:
+    def __init__(self, slots: Slots, catalogue: Catalogue, count: int) -> None:
+        self._slots, self._catalogue, self._count = slots, catalogue, count
+        self._changed = threading.Condition()
+        self._resident: OrderedDict[Entry, int] = OrderedDict()  # the least recently used first
+        self._users: Counter[Entry] = Counter()
+        self._line: deque[object] = deque()
+        self._stats = {"hits": 0, "loads": 0, "evictions": 0}
+
+    def stats(self) -> dict[str, int]:
+        with self._changed:
+            return dict(self._stats)
+
+    def wish(self, experts: Any) -> Wish:
+        if any(entry is None for entry in (experts if isinstance(experts, list) else [experts])):
+            raise ValueError(NO_ROUTER)
+        entries = self._catalogue.entries()
+        choice = Choice.parse(experts, names := list(entries))
+        if len(choice.used) > self._count:
+            raise ValueError(
+                f"The call needs {len(choice.used)} LoRAs at once, and `max_resident` is {self._count}. Raise it, or "
+                "split the call; `generate_batch` queues requests by itself."
+            )
+        return Wish(choice, {index: entries[names[index]] for index in choice.used})
+
+    @contextmanager
+    def lease(self, wish: Wish, abandoned: Callable[[], bool]) -> Iterator[Choice]:
+        """Keep the wish's LoRAs in their slots, waiting for room if need be. Yields the choice of slots."""
+        entries = list(wish.entries.values())
+        copies: dict[Entry, Packed] = {}
+        while True:  # a broken LoRA raises here, before it has evicted another
+            if abandoned():
+                raise CancelledError
+            copies |= {e: self._catalogue.fetch(e) for e in entries if e not in self._resident and e not in copies}
+            if self._claim(entries, copies, abandoned):
+                break
+        copies.clear()
+        try:
+            slots = {index: self._resident[entry] for index, entry in wish.entries.items()}
+            mixes = tuple(tuple(sorted((slots[i], weight) for i, weight in mix or ())) for mix in wish.choice.mixes)
+            yield replace(wish.choice, mixes=mixes, num_experts=self._count)
+        finally:
+            self._slots.synchronize()  # a slot is in use until the device has caught up
+            with self._changed:
+                self._users -= Counter(entries)
+                for entry in entries:
+                    self._resident.move_to_end(entry)
+                self._changed.notify_all()
+
+    def _claim(self, entries: list[Entry], copies: dict[Entry, Packed], abandoned: Callable[[], bool]) -> bool:
+        """All slots or none, so that no two callers wait for each other; and in turn, so that none waits for ever."""
+        with self._changed:
+            self._line.append(turn := object())
+            try:
+                while self._line[0] is not turn or len({*self._users, *entries}) > self._count:
+                    if abandoned():
+                        return False
+                    self._changed.wait(POLL_SECONDS)
+                missing = [entry for entry in entries if entry not in self._resident]
+                if not all(entry in copies for entry in missing):  # evicted during the wait
+                    return False
+                for entry in missing:
+                    self._slots.write(slot := self._vacate(entries), copies[entry])
+                    self._resident[entry] = slot
+                    self._stats["loads"] += 1
+                self._stats["hits"] += len(entries) - len(missing)
+                self._users.update(entries)
+                return True
+            finally:
+                self._line.remove(turn)
+                self._changed.notify_all()
+
+    def _vacate(self, wanted: list[Entry]) -> int:
+        if len(self._resident) < self._count:
+            return min(set(range(self._count)) - set(self._resident.values()))
+        idle = [entry for entry in self._resident if entry not in self._users and entry not in wanted]
+        self._stats["evictions"] += 1
+        return self._resident.pop(next((entry for entry in idle if entry.replaced), idle[0]))

@@ -1,0 +1,197 @@
+import concurrent.futures
+import functools
+
+import pytest
+import torch
+from loras import save_varied, stock, stock_mix
+from tiny import VOCAB, adapt, base_model, distance
+from transformers import ContinuousBatchingConfig, GenerationConfig
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+from peft_adafuse import ExpertPool, Stack, from_loras, last_decode
+
+PAGE = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
+PROMPTS = [torch.randint(3, VOCAB, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 21, 9, 40)]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    return save_varied(tmp_path_factory.mktemp("loras"))
+
+
+def settings(new=5, generation=None, **batching):
+    """Few tokens in a step, so that prompts are split over steps and packed with other requests' tokens."""
+    batching = {"num_blocks": 64, PAGE: 8, "max_batch_tokens": 16, "return_logprobs": True, **batching}
+    return {
+        "generation_config": GenerationConfig(
+            max_new_tokens=new, eos_token_id=-1, **generation or {"do_sample": False}
+        ),
+        "continuous_batching_config": ContinuousBatchingConfig(**batching),
+    }
+
+
+def assert_equals_alone(result, model, tolerance=1e-4, greedy=True, **options):
+    """`model` reads the whole answer in one plain pass."""
+    assert result.error is None and result.generated_tokens
+    tokens = torch.tensor([result.prompt_ids + result.generated_tokens], device=next(model.parameters()).device)
+    with torch.no_grad():
+        scores = (
+            model(input_ids=tokens[:, :-1], **options).logits[0, len(result.prompt_ids) - 1 :].float().log_softmax(-1)
+        )
+    assert not greedy or scores.argmax(-1).tolist() == result.generated_tokens
+    assert distance(torch.tensor(result.logprobs), scores[range(len(scores)), result.generated_tokens]) < tolerance
+
+
+def pad_as_for_graphs(monkeypatch):
+    """On a CPU: pad the steps and treat them as captured, with each replay running the step again."""
+    init = ModelRunner.__init__
+
+    @functools.wraps(init)
+    def padding(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        self.pad_inputs = self.pad_inputs or not torch.cuda.is_available()
+
+    monkeypatch.setattr(ModelRunner, "__init__", padding)
+    return {"use_cuda_graph": True, "q_padding_interval_size": 8, "kv_padding_interval_size": 64}
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("experts", [None, "1", [None, "2", {}, {"0": 0.5, "3": -1}]], ids=["routed", "one", "each"])
+def test_each_request_gets_its_own_route(graph_device, monkeypatch, experts, graphs):
+    model = adapt(base_model(device=graph_device))
+    options = settings(**pad_as_for_graphs(monkeypatch) if graphs else {})
+    results = model.generate_batch(PROMPTS, experts=experts, **options)
+    assert last_decode(model).graph == graphs and [result.prompt_ids for result in results.values()] == PROMPTS
+    for index, result in enumerate(results.values()):
+        assert_equals_alone(result, model, experts=experts[index] if isinstance(experts, list) else experts)
+
+
+@pytest.mark.parametrize("asynchronous", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_captured_steps_run_the_kernels(device, sources, monkeypatch, asynchronous):
+    pool = ExpertPool(base_model(dtype=torch.bfloat16, device=device), sources, max_resident=2, max_rank=16)
+    options = settings(
+        3,
+        max_batch_tokens=4,
+        use_async_batching=asynchronous and device.type == "cuda",
+        **pad_as_for_graphs(monkeypatch),
+    )
+    results = pool.generate_batch([PROMPTS[0]] * 4, experts=list(sources), warmup=device.type == "cuda", **options)
+    assert last_decode(pool).kernels and last_decode(pool).reason is None
+    for name, result in zip(sources, results.values(), strict=True):
+        assert_equals_alone(result, stock(sources[name]), 0.02, greedy=False)
+
+
+def test_wide_mixes_and_stacks_leave_the_graph_and_say_so(graph_device, monkeypatch):
+    model = adapt(base_model(device=graph_device), expert_type="pfeiffer")
+    experts = [Stack("2", "1"), None, dict.fromkeys("012", 0.4), "3"]
+    results = model.generate_batch(PROMPTS, experts=experts, **settings(**pad_as_for_graphs(monkeypatch)))
+    assert "without a graph" in last_decode(model).reason
+    for choice, result in zip(experts, results.values(), strict=True):
+        assert_equals_alone(result, model, experts=choice)
+
+
+def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(sources, tmp_path):
+    pool = ExpertPool(base_model(), {**sources, "broken": tmp_path}, max_resident=2)
+    mixes = [{name: 1} for name in ["broken", *sources] * 3] + [{}, {"sql": 0.5, "upper": 2}]
+    results = pool.generate_batch([PROMPTS[index % 4] for index in range(len(mixes))], experts=mixes, **settings())
+    for mix, result in zip(mixes, results.values(), strict=True):
+        if "broken" in mix:
+            assert "'broken'" in result.error and "adapter_config.json" in result.error
+        else:
+            assert_equals_alone(result, stock_mix(sources, mix))
+    assert pool.stats["loads"] <= 6
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_a_prefix_is_shared_only_between_equal_experts(alike):
+    model, experts, read = adapt(base_model()), "0" if alike else ["0", "1", None, {}], []
+    model.get_input_embeddings().register_forward_hook(lambda _, args, y: read.append(args[0].numel()))
+    results = model.generate_batch([PROMPTS[3]] * 4, experts=experts, **settings(max_requests_per_batch=1))
+    assert (sum(read) < 3 * len(PROMPTS[3])) == alike
+    for choice, result in zip("0000" if alike else experts, results.values(), strict=True):
+        assert_equals_alone(result, model, experts=choice)
+
+
+def test_a_kept_manager_serves_a_new_version_without_the_old_prefix(sources):
+    pool = ExpertPool(base_model(), {}, max_resident=2)
+    for name in ("sql", "数学"):
+        pool.register("mine", sources[name])
+        results = pool.generate_batch([PROMPTS[3]], experts="mine", persistent_manager=True, **settings())
+        assert_equals_alone(*results.values(), stock(sources[name]))
+
+
+def test_a_kept_manager_is_dropped_when_the_adapter_changes():
+    (base := base_model()).generate_batch([PROMPTS[3]], persistent_manager=True, **settings())
+    results = (model := adapt(base)).generate_batch([PROMPTS[3]], persistent_manager=True, **settings())
+    assert_equals_alone(*results.values(), model)
+    assert_equals_alone(*model.unload().generate_batch([PROMPTS[3]], **settings()).values(), base_model())
+
+
+def test_sampled_children_keep_their_parents_lora(sources):
+    pool = ExpertPool(base_model(), sources, max_resident=1)
+    sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": 3}
+    results = pool.generate_batch(
+        PROMPTS[:2], experts=["sql", "数学"], **settings(generation=sampling, max_batch_tokens=32)
+    )
+    for name, result in zip(["sql"] * 3 + ["数学"] * 3, results.values(), strict=True):
+        assert_equals_alone(result, stock(sources[name]), greedy=False)
+
+
+def test_a_manager_takes_experts_and_a_cancelled_request_frees_its_slot(sources):
+    ExpertPool(base := base_model(), sources, max_resident=1)
+    with base.continuous_batching_context_manager(**settings(num_blocks=2048)) as manager:
+        endless = manager.add_request(PROMPTS[0], max_new_tokens=10_000, experts="sql", streaming=True)
+        assert manager.get_result(timeout=60).request_id == endless
+        waiting = [manager.add_request(PROMPTS[1], experts=name) for name in ("upper", "数学")]
+        manager.cancel_request(waiting[0])
+        manager.cancel_request(endless)
+    (result,) = [result for result in iter(manager.get_result, None) if result.is_finished()]
+    assert result.request_id == waiting[1]
+    assert_equals_alone(result, stock(sources["数学"]))
+
+
+def test_generate_and_generate_batch_from_several_threads(sources):
+    pool, names = ExpertPool(base_model(), sources, max_resident=1), list(sources)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        batches = [threads.submit(pool.generate_batch, PROMPTS, experts=names, **settings()) for _ in range(2)]
+        singles = [
+            threads.submit(pool.generate, torch.tensor([PROMPTS[1]]), experts=n, max_new_tokens=5) for n in names
+        ]
+    for index, name in enumerate(names):
+        reference = stock(sources[name])
+        assert torch.equal(singles[index].result(), reference.generate(torch.tensor([PROMPTS[1]]), max_new_tokens=5))
+        for future in batches:
+            assert_equals_alone(future.result()[f"req_{index}"], reference)
+
+
+def test_generate_with_a_paged_cache_passes_experts_on():
+    model, prompts = adapt(base_model()), torch.tensor([PROMPTS[2]] * 2)
+    options = {"experts": ["1", {}], "max_new_tokens": 5, "eos_token_id": -1}
+    config = settings()["continuous_batching_config"]
+    paged = model.generate(prompts, cache_implementation="paged", continuous_batching_config=config, **options)
+    assert torch.equal(paged[0], model.generate(prompts, **options))
+
+
+@pytest.mark.filterwarnings("ignore:.*run before the router")
+def test_bad_choices_raise_before_the_engine_starts(sources):
+    model, pool = from_loras(base_model(), sources), ExpertPool(base_model(), sources, max_resident=1)
+    for target, experts, message in (
+        (model, None, "fit_router"),
+        (model, ["sql"], "4 prompts"),
+        (pool, ["sql", "sql", "sql", "sqll"], "'sqll'"),
+        (pool, None, "no router"),
+        (pool, {"sql": 1, "upper": 1}, "2 LoRAs at once"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            target.generate_batch(PROMPTS, experts=experts, **settings())
+
+
+def test_other_models_get_the_stock_manager(sources):
+    lora = stock(sources["sql"])
+    with lora.continuous_batching_context_manager(**settings()) as manager:
+        manager.add_request(PROMPTS[1])
+        result = manager.get_result(timeout=60)
+    assert (
+        type(manager).__module__.startswith("transformers") and manager.continuous_batching_config.allow_block_sharing
+    )
+    assert_equals_alone(result, lora)
