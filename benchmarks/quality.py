@@ -1,4 +1,4 @@
-"""Held-out loss by domain, for the ways to combine LoRAs and for adapters trained from scratch.
+"""Held-out loss by domain, for the ways to combine LoRAs, and for adapters trained from scratch and then shrunk.
 
     python benchmarks/quality.py --data DIR
 
@@ -14,20 +14,24 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-from study import imported, scratch
+from study import imported, scratch, shrinking
 from study.lab import Lab, Losses, mean
 
 
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
 def table(first: str, rows: dict[str, list[Losses]]) -> str:
-    """Markdown. Several losses in a row are seeds: it shows their mean, and in the last column their spread."""
+    """Several losses in a row are seeds: it shows their mean, and in the last column their spread."""
     domains = list(next(iter(rows.values()))[0])
-    lines = [[first, *domains, "Mean"], ["---"] * (len(domains) + 2)]
+    lines = []
     for label, runs in rows.items():
         means = [mean(run) for run in runs]
         spread = f" ± {statistics.stdev(means):.3f}" if len(runs) > 1 else ""
         by_domain = [f"{statistics.fmean(run[domain] for run in runs):.3f}" for domain in domains]
         lines.append([label, *by_domain, f"{statistics.fmean(means):.3f}{spread}"])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown([first, *domains, "Mean"], lines)
 
 
 def by_recipe(losses: dict[scratch.Recipe, Losses]) -> dict[str, list[Losses]]:
@@ -50,7 +54,18 @@ def from_scratch(lab: Lab) -> Iterable[str]:
     yield table("From scratch", by_recipe(test))
 
 
-SECTIONS = {"combining": combining, "scratch": from_scratch}
+def bottlenecks(lab: Lab) -> Iterable[str]:
+    yield table("Bottleneck experts", by_recipe(scratch.bottlenecks(lab, scratch.tune(lab)[0])))
+
+
+def shrunk(lab: Lab) -> Iterable[str]:
+    formats = (".4f", ".2f", "d", "d", ".0f", ".1f")
+    outcomes = shrinking.compare(lab, scratch.tune(lab)[0])
+    rows = [[label, *map(format, outcome, formats)] for label, outcome in outcomes.items()]
+    yield markdown(["Adapter", "Loss", "MB", "Experts", "Dropped blocks", "Prefill, ms", "ms per token"], rows)
+
+
+SECTIONS = {"combining": combining, "scratch": from_scratch, "bottlenecks": bottlenecks, "shrinking": shrunk}
 
 
 def main() -> None:

@@ -13,15 +13,16 @@ from .lab import Lab, Losses, mean, train
 from .per_layer import route_every_layer
 
 EXPERTS, TOP_K, RANK = 8, 2, 8
+BOTTLENECKS, WIDTH = ("houlsby", "pfeiffer", "parallel"), 64
 SEEDS = (0, 1, 2)
-ALPHAS = {"context": (8, 32, 64, 128), "lora": (32, 64, 128)}
+ALPHAS = {"context": (8, 32, 64, 128, 256), "lora": (32, 64, 128, 256)}
 CHALLENGERS = {"init": ("shared-A", "small-router"), "balance": (0.0, 0.1)}
 MARGIN = 0.003
 """On one seed, a setting replaces the one before it only if it lowers the validation loss by this share."""
 
 
 class Recipe(NamedTuple):
-    """`method` is `"lora"`, `"per-layer"`, or AdaFuse's `router_input`."""
+    """`method` is `"lora"`, `"per-layer"`, AdaFuse's `router_input`, or one of `BOTTLENECKS`."""
 
     method: str
     alpha: float
@@ -56,6 +57,11 @@ def compare(lab: Lab, best: Recipe, lora: Recipe) -> tuple[dict[Recipe, Losses],
     recipes = [recipe._replace(seed=seed) for seed in SEEDS for recipe in (*routed, lora)]
     test = _trials(lab, recipes, "test")
     return test, _trials(lab, [recipe for recipe in recipes if recipe.method in ("context", "token")], "validation")
+
+
+def bottlenecks(lab: Lab, best: Recipe) -> dict[Recipe, Losses]:
+    """Test losses on one seed, with the settings that were tuned for LoRA experts."""
+    return _trials(lab, [best._replace(method=kind) for kind in BOTTLENECKS], "test")
 
 
 def trained(lab: Lab, recipe: Recipe) -> Any:
@@ -97,13 +103,11 @@ def _fresh(lab: Lab, recipe: Recipe) -> Any:
     torch.manual_seed(recipe.seed)
     if recipe.method == "lora":
         return get_peft_model(base, LoraConfig(r=TOP_K * RANK, lora_alpha=recipe.alpha, target_modules="all-linear"))
+    kind: dict[str, Any] = {"r": RANK, "router_input": recipe.method}
+    if recipe.method in BOTTLENECKS:
+        kind = {"r": WIDTH, "router_input": "context", "expert_type": recipe.method}
     config = AdaFuseConfig(
-        num_experts=EXPERTS,
-        top_k=TOP_K,
-        r=RANK,
-        lora_alpha=recipe.alpha,
-        router_input=recipe.method,
-        router_aux_loss_coef=recipe.balance,
+        num_experts=EXPERTS, top_k=TOP_K, lora_alpha=recipe.alpha, router_aux_loss_coef=recipe.balance, **kind
     )
     model = get_peft_model(base, config)
     for name, weight in model.named_parameters():

@@ -1,0 +1,38 @@
+"""benchmarks/quality.py, on a tiny local model."""
+
+import importlib
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import base_model, word_tokenizer
+
+datasets = pytest.importorskip("datasets")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_study_scores_completions_and_resumes(tmp_path, monkeypatch, capsys):
+    base_model().save_pretrained(tmp_path / "base")
+    word_tokenizer().save_pretrained(tmp_path / "base")
+    for domain, word in (("a", 10), ("b", 20)):
+        for split in ("train", "test"):
+            row = json.dumps({"prompt": f"w{word} w3", "completion": f"w{word + 1}"})
+            (tmp_path / f"{domain}.{split}.jsonl").write_text(f"{row}\n" * 20)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    arguments = f"--data {tmp_path} --out {tmp_path}/out --model {tmp_path}/base --share 0.05"
+    monkeypatch.setattr(sys, "argv", ["quality.py", *arguments.split()])
+    quality = importlib.import_module("quality")
+    monkeypatch.setattr(quality.shrinking, "REPEATS", 1)
+
+    quality.main()
+    first = capsys.readouterr().out
+    loss = base_model()(torch.tensor([[10, 3, 11, 2]]), labels=torch.tensor([[-100, -100, 11, 2]])).loss.item()
+    assert float(re.search(r"\| The base model \| (\S+)", first)[1]) == pytest.approx(loss, abs=1e-3)
+
+    monkeypatch.delattr(quality.Lab, "base")  # so nothing can be computed again
+    quality.main()
+    assert first.endswith(second := capsys.readouterr().out) and "| 4 bits |" in second
