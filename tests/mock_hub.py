@@ -151,7 +151,7 @@ def serve(home):
     """Yield a `Hub`. `hub.run(function, *arguments)` calls a module-level function in a client of that Hub alone."""
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
-        environment = {
+        hub.environment = {
             "HF_ENDPOINT": hub.url,
             "HF_HOME": str(home),
             "HF_HUB_CACHE": str(home / "hub"),
@@ -165,7 +165,7 @@ def serve(home):
             "no_proxy": "127.0.0.1",
         }
         try:
-            with worker(environment) as client:
+            with worker(hub.environment) as client:
                 hub.run = lambda function, *arguments: client.apply_async(function, arguments).get(timeout=300)
                 yield hub
         finally:

@@ -144,7 +144,13 @@ def test_threads_that_compete_for_slots(sources):
         (lambda folder: edit_config(folder, use_dora=True), "DoRA"),
         (lambda folder: save_lora(folder, r=9, target_modules=["q_proj"]), "rank 9.*`max_rank` is 8"),
         (lambda folder: save_lora(folder), "down_proj.*pool's `target_modules`"),
-        (lambda folder: edit_weights(folder, lambda saved: {k: t * 1e7 for k, t in saved.items()}), "overflow"),
+        (lambda folder: edit_weights(folder, lambda saved: {k: t * 1e3 for k, t in saved.items()}), "diverge"),
+        (
+            lambda folder: edit_weights(
+                folder, lambda saved: {k: t * (1e7 if "lora_A" in k else 1e-7) for k, t in saved.items()}
+            ),
+            "overflow the pool's",
+        ),
     ],
 )
 def test_a_broken_lora_fails_alone_and_evicts_nothing(tmp_path, sources, spoil, message):

@@ -106,6 +106,11 @@ def attention_implementation(config: Any) -> str:
     return config._attn_implementation
 
 
+def switch_attention(config: Any, name: str) -> None:
+    """To one that the model has had. `set_attn_implementation` might ask the Hub for its kernel again."""
+    config._attn_implementation = name
+
+
 def peft_switches(module: nn.Module) -> tuple[Any, ...]:
     """What `set_adapter` and `disable_adapter` change on any PEFT layer."""
     attributes = vars(module)

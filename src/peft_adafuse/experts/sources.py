@@ -25,6 +25,22 @@ class LoraError(ValueError):
     """A LoRA can't be found, read or used exactly."""
 
 
+class HubPath(NamedTuple):
+    repo: str
+    subfolder: str
+    revision: str | None
+
+    @staticmethod
+    def may_be(source: Source) -> bool:
+        return not (isinstance(source, os.PathLike) or os.path.exists(source) or source.startswith((".", "/", "~")))
+
+    @classmethod
+    def parse(cls, source: str) -> "HubPath":
+        path, _, revision = source.partition("@")
+        parts = path.rstrip("/").split("/")
+        return cls("/".join(parts[:2]), "/".join(parts[2:]), revision or None)
+
+
 class LoraFiles(NamedTuple):
     config: Path
     weights: Path
@@ -34,10 +50,10 @@ class LoraFiles(NamedTuple):
     def find(cls, source: Source, token: str | bool | None = None) -> "LoraFiles":
         if os.path.isdir(source):
             return cls._in_folder(Path(source))
-        if isinstance(source, os.PathLike) or os.path.exists(source) or source.startswith((".", "/", "~")):
+        if not HubPath.may_be(source):
             raise LoraError("It isn't a folder.")
         try:
-            return cls._on_hub(source, token)
+            return cls._on_hub(HubPath.parse(str(source)), token)
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
             raise LoraError(
                 "It isn't a folder, and no LoRA could be fetched from the Hub under that name, as in "
@@ -55,12 +71,10 @@ class LoraFiles(NamedTuple):
         raise LoraError(f"The folder has neither {' nor '.join(_WEIGHTS_NAMES)}.")
 
     @classmethod
-    def _on_hub(cls, source: str, token: str | bool | None) -> "LoraFiles":
-        path, _, revision = source.partition("@")
-        parts = path.rstrip("/").split("/")
-        where: dict[str, Any] = {"repo_id": "/".join(parts[:2]), "subfolder": "/".join(parts[2:]), "token": token}
-        config = Path(hf_hub_download(filename=CONFIG_NAME, revision=revision or None, **where))
-        commit = config.parents[len(parts[2:])].name  # a branch could move between the two downloads
+    def _on_hub(cls, path: HubPath, token: str | bool | None) -> "LoraFiles":
+        where: dict[str, Any] = {"repo_id": path.repo, "subfolder": path.subfolder, "token": token}
+        config = Path(hf_hub_download(filename=CONFIG_NAME, revision=path.revision, **where))
+        commit = config.parents[len(Path(path.subfolder).parts)].name  # a branch could move between the two downloads
         try:
             weights = hf_hub_download(filename=SAFETENSORS_WEIGHTS_NAME, revision=commit, **where)
         except EntryNotFoundError:

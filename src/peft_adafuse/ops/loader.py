@@ -22,16 +22,26 @@ def load_package() -> ModuleType:
 
     No repo is trusted by default: whoever claimed its name could run code on users' machines.
     """
-    overrides = dict(entry.partition("=")[::2] for entry in os.environ.get("LOCAL_KERNELS", "").split(":"))
-    override, repo = overrides.get(OVERRIDE_KEY), os.environ.get("ADAFUSE_KERNEL_REPO")
+    override, repo = _settings()
     try:
         with _lock:
             return _load(override, repo)
     except Exception as error:
         if not override and not repo:
             raise
-        setting = f"LOCAL_KERNELS={OVERRIDE_KEY}={override}" if override else f"ADAFUSE_KERNEL_REPO={repo}"
-        raise RuntimeError(f"{setting} names a kernel that can't be loaded: {error}") from error
+        raise RuntimeError(f"{origin()} names a kernel that can't be loaded: {error}") from error
+
+
+def origin() -> str:
+    override, repo = _settings()
+    if override:
+        return f"LOCAL_KERNELS={OVERRIDE_KEY}={override}"
+    return f"ADAFUSE_KERNEL_REPO={repo}" if repo else "the copy in this package"
+
+
+def _settings() -> tuple[str | None, str | None]:
+    overrides = dict(entry.partition("=")[::2] for entry in os.environ.get("LOCAL_KERNELS", "").split(":"))
+    return overrides.get(OVERRIDE_KEY), os.environ.get("ADAFUSE_KERNEL_REPO")
 
 
 def may_have_kernels(device: torch.device) -> bool:

@@ -15,6 +15,8 @@ from ..ops.mixing import Factors
 from ..saving.checks import some
 
 ADAPTER = "pool"
+MAX_NORM = 1e5
+"""Of a layer's ‖A‖·‖B‖. Packed requests share one attention, where one's NaN would reach all the others."""
 
 
 class _SlotsConfig(AdaFuseConfig):
@@ -86,6 +88,8 @@ class Slots:
             raise LoraError(f"It adapts {some(outside)}, which the pool's `target_modules` leave out.")
         groups: dict[tuple[int, int], dict[int, Tensor]] = defaultdict(dict)
         for name, factors in lora.items():
+            if factors.a.norm() * factors.b.norm() > MAX_NORM:
+                raise LoraError(f"Its weights at `{name}` are so large that they would overflow. Did training diverge?")
             for side, factor in enumerate(factors):
                 arena, row = self._places[name, side]
                 groups[arena, len(factor)][row] = factor

@@ -1,0 +1,6 @@
+"""`python -m peft_adafuse`."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()
