@@ -22,10 +22,10 @@ def lora_config(rank: int) -> peft.LoraConfig:
 
 
 @contextlib.contextmanager
-def saved_loras(base: Any) -> Iterator[list[str]]:
-    """Folders of eight rank-16 LoRAs. Their values don't matter to the time, so they are the same."""
+def saved_loras(base: Any, count: int = 8) -> Iterator[list[str]]:
+    """Folders of rank-16 LoRAs. Their values don't matter to the time, so they are the same."""
     with tempfile.TemporaryDirectory() as folder:
-        paths = [f"{folder}/{index}" for index in range(8)]
+        paths = [f"{folder}/{index}" for index in range(count)]
         with adapted(base, lora_config(16), fp32=False) as model:
             for path in paths:
                 model.save_pretrained(path)
