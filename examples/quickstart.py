@@ -1,13 +1,14 @@
 """Fine-tune AdaFuse experts, save and reload them, generate, and see which experts each token used.
 
     python examples/quickstart.py                                # three small generated tasks
-    python examples/quickstart.py --data sql.jsonl bash.jsonl    # your own; each file is one task
+    python examples/quickstart.py --data sql.jsonl bash.csv      # your own; each file is one task
     python examples/quickstart.py --data org/name                # a data set on the Hub
 
 Rows need a `prompt` and a `completion`, both text. The loss is taken on the completion.
 """
 
 import argparse
+import datetime
 import glob
 import json
 import random
@@ -30,6 +31,8 @@ from transformers import (
 from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin, record_routing
 
 Row = dict[str, Any]
+KEYS = ("prompt", "completion")
+TABLES, MOST_COLUMNS = {".csv": ",", ".tsv": "\t"}, 1024
 BATCH_SIZE = 4
 HELD_OUT = 12  # rows of each task, at most
 
@@ -54,35 +57,65 @@ def first_bad_line(path: Path) -> str | None:
     """The library's parse errors give no line number."""
     for number, line in enumerate(path.read_bytes().splitlines(), start=1):
         try:
-            json.loads(line.strip() or b"{}")
+            line.decode()
+            if path.suffix.lower() == ".jsonl":
+                json.loads(line.strip() or b"{}")
+        except UnicodeDecodeError:
+            return f"line {number} isn't UTF-8. Save the file in that encoding."
         except ValueError as error:
             return f"line {number} isn't JSON ({getattr(error, 'msg', error)})."
     return None
 
 
+def read_table(path: Path) -> dict[str, Row]:
+    """Every cell stays text, such as `007` and `None`. With the header read as a row, a longer row is an error."""
+    as_text = {"converters": dict.fromkeys(range(MOST_COLUMNS), str), "na_filter": False}
+    options = {"header": None, "skip_blank_lines": False, **as_text}
+    table = load_dataset("csv", data_files=glob.escape(str(path)), sep=TABLES[path.suffix.lower()], **options)["train"]
+    lines = {f"row {number}": row.values() for number, row in enumerate(table, start=1) if any(row.values())}
+    header = [name.strip().lower() for name in lines.pop(next(iter(lines)))]
+    return {place: dict(zip(header, cells, strict=True)) for place, cells in lines.items()}
+
+
+def read_rows(source: str) -> dict[str, Row]:
+    """By their place, for messages."""
+    path = Path(source)
+    if path.suffix.lower() in TABLES:
+        return read_table(path)
+    data = load_dataset("json", data_files=glob.escape(source)) if path.is_file() else load_dataset(source)
+    rows = data["train"].to_list()
+    lines = path.read_bytes().splitlines() if path.suffix.lower() == ".jsonl" else []
+    places = [f"line {number}" for number, line in enumerate(lines, start=1) if line.strip()]
+    if len(places) != len(rows):
+        places = [f"row {number}" for number in range(1, len(rows) + 1)]
+    return dict(zip(places, rows, strict=True))
+
+
 def read_task(source: str) -> list[Row]:
     """The rows of a file, or of the `train` split of a data set."""
     path = Path(source)
-    if path.suffix.lower() in {".json", ".jsonl"} and not path.is_file():
+    if path.suffix.lower() in {".json", ".jsonl", *TABLES} and not path.is_file():
         sys.exit(f"{source}: no such file.")
     if path.is_file() and not path.stat().st_size:
         sys.exit(f"{source}: the file is empty.")
     try:
-        if path.is_file():
-            data = load_dataset("json", data_files=glob.escape(source), split="train")
-        else:
-            data = load_dataset(source, split="train")
+        rows = read_rows(source)
     except Exception as error:
-        cause = first_bad_line(path) if path.is_file() and path.suffix != ".json" else None
+        cause = first_bad_line(path) if path.is_file() else None
         sys.exit(f"{source}: can't be read as a data set: {cause or repr(error.__cause__ or error)}")
-    if not {"prompt", "completion"} <= set(data.column_names):
-        sys.exit(f"{source}: rows need a `prompt` and a `completion`, and these have {data.column_names}.")
-    rows = data.select_columns(["prompt", "completion"]).to_list()
-    for number, row in enumerate(rows, start=1):
-        for key, value in row.items():
-            if not isinstance(value, str) or not value.strip():
-                sys.exit(f"{source}: in row {number}, `{key}` must be text that isn't empty; got {value!r:.80}.")
-    return rows
+    for place, row in rows.items():
+        if not row.keys() >= set(KEYS):
+            sys.exit(f"{source}: rows need a `prompt` and a `completion`, and these have {list(row)}.")
+        for key in KEYS:
+            if isinstance(row[key], datetime.datetime):
+                sys.exit(f"{source}: every `{key}` is a date, which `datasets` doesn't keep as text. Use a CSV file.")
+            if not isinstance(row[key], str) or not row[key].strip():
+                sys.exit(f"{source}: in {place}, `{key}` must be text that isn't empty; got {row[key]!r:.80}.")
+    return [{key: row[key] for key in KEYS} for row in rows.values()]
+
+
+def load_tasks(sources: list[str] | None) -> dict[str, list[Row]]:
+    return {source: read_task(source) for source in sources} if sources else generated_tasks()
 
 
 def split_task(name: str, rows: list[Row], tokenizer: Any, options: Any) -> tuple[list[Row], list[Row]]:
@@ -117,7 +150,9 @@ def held_out_loss(model: Any, rows: list[Row]) -> float:
 
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", nargs="+", help="JSON Lines files, or data sets on the Hub; each is one task")
+    parser.add_argument(
+        "--data", nargs="+", help="JSON, JSON Lines or CSV files, or data sets on the Hub; each is one task"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the base model")
     parser.add_argument("--steps", type=int, default=40, help=f"training steps, of {BATCH_SIZE} rows each")
     parser.add_argument("--max-length", type=int, default=64, help="tokens in a row; longer completions are cut")
@@ -131,7 +166,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> None:
     options = parse_options(arguments)
     set_seed(0)
-    tasks = {source: read_task(source) for source in options.data} if options.data else generated_tasks()
+    tasks = load_tasks(options.data)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     splits = {name: split_task(name, rows, tokenizer, options) for name, rows in tasks.items()}

@@ -61,6 +61,11 @@ def test_the_printed_losses_are_those_of_the_base_and_the_saved_adapter(run, tmp
         ("windows [1].jsonl", "\r\n".join(LINES) + "\r\n\r\n"),
         ("blank.jsonl", "\n\n".join(LINES)),
         ("extra.jsonl", "\n".join(json.dumps({**row, "id": 1}) for row in ROWS)),
+        (
+            "excel.CSV",
+            "\ufeffid,Prompt,Completion\r\n\r\n" + "".join(f'1,{r["prompt"]}," w4 w5"\r\n,,\r\n' for r in ROWS),
+        ),
+        ("tabs.tsv", "prompt\tcompletion\n" + "".join(f"{r['prompt']}\t w4 w5\n" for r in ROWS)),
         ("array.json", json.dumps(ROWS, indent=2)),
     ],
     ids=lambda value: value[:14],
@@ -68,6 +73,30 @@ def test_the_printed_losses_are_those_of_the_base_and_the_saved_adapter(run, tmp
 def test_files_as_people_save_them(quickstart, tmp_path, name, content):
     (tmp_path / name).write_bytes(content.encode())
     assert quickstart["read_task"](str(tmp_path / name)) == ROWS
+
+
+@pytest.mark.parametrize("text", ["007", "None", "1e3", "true", "[1]", 'a, "b"\nc'])
+@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.json"])
+def test_text_that_looks_like_something_else_stays_text(quickstart, tmp_path, name, text):
+    rows, cell = [{"prompt": text, "completion": text}], text.replace('"', '""')
+    contents = {"csv": f'prompt,completion\n"{cell}","{cell}"', "jsonl": json.dumps(rows[0]), "json": json.dumps(rows)}
+    (tmp_path / name).write_text(contents[name.partition(".")[2]])
+    assert quickstart["read_task"](str(tmp_path / name)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"prompt,completion\na,b, and c", "2 fields in line 2"),
+        (b"prompt,completion\n\na", "row 3, `completion`"),
+        (b"prompt;completion\na;b", "prompt;completion"),
+        (b"prompt,completion\ncaf\xe9,b", "line 2 isn't UTF-8"),
+    ],
+)
+def test_bad_tables_name_the_cause(quickstart, tmp_path, content, cause):
+    (tmp_path / "bad.csv").write_bytes(content)
+    with pytest.raises(SystemExit, match=f"bad.csv.*{cause}"):
+        quickstart["read_task"](str(tmp_path / "bad.csv"))
 
 
 def test_a_data_set_by_name(quickstart, tmp_path):
@@ -81,11 +110,12 @@ def test_a_data_set_by_name(quickstart, tmp_path):
     [
         (None, "no such file"),
         ("", "empty"),
+        ('{"prompt": "w3", "completion": "2024-01-02"}', "is a date"),
         (LINES[0] + "\n" + LINES[1][:20], "line 2 isn't JSON"),
         ("prompt,completion\nw3,w4", "line 1 isn't JSON"),
         ('{"question": "a", "answer": "b"}', "question"),
-        (LINES[0] + '\n{"prompt": "w3"}', "row 2, `completion`"),
-        ('{"prompt": [{"role": "user"}], "completion": "w3"}', "row 1, `prompt`"),
+        (LINES[0] + '\n\n{"prompt": "w3"}', "line 3, `completion`"),
+        ('{"prompt": [{"role": "user"}], "completion": "w3"}', "line 1, `prompt`"),
     ],
 )
 def test_bad_files_name_the_cause(quickstart, tmp_path, content, cause):

@@ -69,7 +69,7 @@ class AdaFuseConfig(PeftConfig):
         num_experts: Experts in each bank, at most 1,024.
         top_k: Experts that the router picks for each token.
         r: Rank of each expert, at most 1,024.
-        lora_alpha: An expert's output is scaled by `lora_alpha / r`.
+        lora_alpha: An expert's output is scaled by `lora_alpha / r`. The default won the quality study at `r=8`.
         lora_dropout: Dropout on the experts' input, in training.
         use_rslora: Scale by `lora_alpha / sqrt(r)` instead.
         target_modules: Name endings, or one regular expression. `None` and `"all-linear"` mean every linear layer
@@ -97,7 +97,7 @@ class AdaFuseConfig(PeftConfig):
     num_experts: int = 8
     top_k: int = 2
     r: int = 8
-    lora_alpha: float = 8
+    lora_alpha: float = 128
     lora_dropout: float = 0.0
     use_rslora: bool = False
     target_modules: list[str] | set[str] | str | None = None

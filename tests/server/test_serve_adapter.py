@@ -2,12 +2,14 @@
 
 import json
 import os
+import runpy
 import signal
 import socket
 import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from tiny import adapt
@@ -178,6 +180,15 @@ def test_a_large_body_is_refused_before_it_ends(server, rest):
             f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n{rest}".encode()
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_the_tutorials_client(server, model, monkeypatch, capsys):
+    monkeypatch.setenv("ADAFUSE_API_KEY", KEY)
+    monkeypatch.setattr("sys.argv", ["client", "--url", f"{server.url}/v1", "--prompt", "w7"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "http_client.py"))
+    routed, *_, mixed = capsys.readouterr().out.splitlines()
+    assert routed == f"auto: {alone(model, 'w7', 8)!r}"
+    assert mixed.endswith(alone(model, "w4 w7 w5", 8, experts=dict.fromkeys(NAMES[1:3], 0.5)))
 
 
 def test_a_full_queue_refuses_until_clients_hang_up(server):

@@ -1,0 +1,28 @@
+"""Adapters as each format's release saved them. Never regenerate these files: migrate them in the loader."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from tiny import distance
+from transformers import AutoModelForCausalLM
+
+from peft_adafuse.config import FORMAT_VERSION
+
+KINDS = ("plain", "imported", "8-bit", "4-bit", "houlsby", "pfeiffer", "parallel")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_it_loads_and_can_be_saved_again(version, kind, tmp_path):
+    folder = Path(__file__).parent / str(version)
+    saved = load_file(folder / "logits.safetensors")
+    for source in (folder / kind, tmp_path):
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder / "base"), source)
+        logits = torch.stack([model(saved["tokens"], experts=experts).logits for experts in (None, "b")])
+        assert distance(logits, saved[kind]) < 1e-5
+        with model.disable_adapter():
+            assert min(distance(model(saved["tokens"]).logits, expected) for expected in saved[kind]) > 0.01
+        model.save_pretrained(tmp_path)
