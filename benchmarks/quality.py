@@ -14,7 +14,7 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-from study import imported, scratch, shrinking
+from study import controls, imported, scratch, shrinking
 from study.lab import Lab, Losses, mean
 
 
@@ -54,6 +54,11 @@ def from_scratch(lab: Lab) -> Iterable[str]:
     yield table("From scratch", by_recipe(test))
 
 
+def explaining(lab: Lab) -> Iterable[str]:
+    results = controls.compare(lab, *scratch.tune(lab)[:2])
+    yield table("Controls", {label: [losses] for label, losses in results.items()})
+
+
 def bottlenecks(lab: Lab) -> Iterable[str]:
     yield table("Bottleneck experts", by_recipe(scratch.bottlenecks(lab, scratch.tune(lab)[0])))
 
@@ -65,7 +70,13 @@ def shrunk(lab: Lab) -> Iterable[str]:
     yield markdown(["Adapter", "Loss", "MB", "Experts", "Dropped blocks", "Prefill, ms", "ms per token"], rows)
 
 
-SECTIONS = {"combining": combining, "scratch": from_scratch, "bottlenecks": bottlenecks, "shrinking": shrunk}
+SECTIONS = {
+    "combining": combining,
+    "scratch": from_scratch,
+    "controls": explaining,
+    "bottlenecks": bottlenecks,
+    "shrinking": shrunk,
+}
 
 
 def main() -> None:

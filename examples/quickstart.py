@@ -32,7 +32,7 @@ from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin, record_routing
 
 Row = dict[str, Any]
 KEYS = ("prompt", "completion")
-TABLES, MOST_COLUMNS = {".csv": ",", ".tsv": "\t"}, 1024
+TABLES, MOST_COLUMNS = (".csv", ".tsv"), 1024
 BATCH_SIZE = 4
 HELD_OUT = 12  # rows of each task, at most
 
@@ -69,10 +69,13 @@ def first_bad_line(path: Path) -> str | None:
 
 def read_table(path: Path) -> dict[str, Row]:
     """Every cell stays text, such as `007` and `None`. With the header read as a row, a longer row is an error."""
+    separator = chr(max(b",;\t", key=path.read_bytes().lstrip().partition(b"\n")[0].count))
     as_text = {"converters": dict.fromkeys(range(MOST_COLUMNS), str), "na_filter": False}
     options = {"header": None, "skip_blank_lines": False, **as_text}
-    table = load_dataset("csv", data_files=glob.escape(str(path)), sep=TABLES[path.suffix.lower()], **options)["train"]
-    lines = {f"row {number}": row.values() for number, row in enumerate(table, start=1) if any(row.values())}
+    table = load_dataset("csv", data_files=glob.escape(str(path)), sep=separator, **options)["train"]
+    lines = {
+        f"row {number}": row.values() for number, row in enumerate(table, start=1) if "".join(row.values()).strip()
+    }
     header = [name.strip().lower() for name in lines.pop(next(iter(lines)))]
     return {place: dict(zip(header, cells, strict=True)) for place, cells in lines.items()}
 
@@ -102,7 +105,8 @@ def read_task(source: str) -> list[Row]:
         rows = read_rows(source)
     except Exception as error:
         cause = first_bad_line(path) if path.is_file() else None
-        sys.exit(f"{source}: can't be read as a data set: {cause or repr(error.__cause__ or error)}")
+        hint = " A table starts with its header, and quotes cells that hold commas." * (path.suffix.lower() in TABLES)
+        sys.exit(f"{source}: can't be read as a data set: {cause or repr(error.__cause__ or error) + hint}")
     for place, row in rows.items():
         if not row.keys() >= set(KEYS):
             sys.exit(f"{source}: rows need a `prompt` and a `completion`, and these have {list(row)}.")

@@ -65,6 +65,7 @@ def test_the_printed_losses_are_those_of_the_base_and_the_saved_adapter(run, tmp
             "excel.CSV",
             "\ufeffid,Prompt,Completion\r\n\r\n" + "".join(f'1,{r["prompt"]}," w4 w5"\r\n,,\r\n' for r in ROWS),
         ),
+        ("german.csv", "prompt;completion\n  \n" + "".join(f"{r['prompt']}; w4 w5\n" for r in ROWS)),
         ("tabs.tsv", "prompt\tcompletion\n" + "".join(f"{r['prompt']}\t w4 w5\n" for r in ROWS)),
         ("array.json", json.dumps(ROWS, indent=2)),
     ],
@@ -89,7 +90,7 @@ def test_text_that_looks_like_something_else_stays_text(quickstart, tmp_path, na
     [
         (b"prompt,completion\na,b, and c", "2 fields in line 2"),
         (b"prompt,completion\n\na", "row 3, `completion`"),
-        (b"prompt;completion\na;b", "prompt;completion"),
+        (b"Title\nprompt,completion\na,b", "starts with its header"),
         (b"prompt,completion\ncaf\xe9,b", "line 2 isn't UTF-8"),
     ],
 )

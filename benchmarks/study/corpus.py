@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from datasets import Dataset
 
-COMPLETION_TOKENS = 40
+COMPLETION_TOKENS, BATCH_ROWS = 40, 6
 WRAPPER = "Below is a request. Write a response that completes it.\n\n{}"
 _SPLITS = {  # the file, and the rows of each domain
     "mix": ("train", 0, 120),
+    "long": ("train", 0, 320),
     "domain": ("train", 0, 240),
     "fit": ("train", 240, 280),
     "router": ("train", 240, 320),
@@ -54,7 +55,7 @@ class Corpus:
         ]
 
 
-def packed(rows: Sequence[Row], size: int = 6) -> Iterator[dict[str, Any]]:
+def packed(rows: Sequence[Row], size: int = BATCH_ROWS) -> Iterator[dict[str, Any]]:
     """Batches without padding: `size` rows end to end, kept apart by their positions. Only completions get logits."""
     for start in range(0, len(rows), size):
         batch = rows[start : start + size]

@@ -13,13 +13,15 @@ import torch
 from filelock import FileLock, Timeout
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 
-from .corpus import Corpus, Row, packed
+from .corpus import BATCH_ROWS, Corpus, Row, packed
 
 LEARNING_RATE = 1e-3
 WARMUP_STEPS = 4
 
 Losses = dict[str, float]
 """The loss per completion token, by domain."""
+Around = Callable[[list[Row]], contextlib.AbstractContextManager]
+"""Gives a context for the pass over these rows."""
 
 
 class Lab:
@@ -59,28 +61,38 @@ class Lab:
         experts: Callable[[Row], Any] | None = None,
         rows_at_once: int = 4,
         wrapped: bool = False,
+        around: Around = contextlib.nullcontext,
     ) -> Losses:
         """`experts` gives a batch's `experts=` from its first row."""
         model.eval()
         losses = {}
         for domain in self.corpus.domains:
             rows, total = self.corpus.rows(split, domain, wrapped), 0.0
-            for first, batch in zip(rows[::rows_at_once], packed(rows, rows_at_once), strict=True):
-                choice = {} if experts is None else {"experts": experts(first)}
-                total += model(**batch, **choice).loss.item() * batch["labels"].numel()
+            for index, batch in enumerate(packed(rows, rows_at_once)):
+                own = rows[index * rows_at_once :][:rows_at_once]
+                choice = {} if experts is None else {"experts": experts(own[0])}
+                with around(own):
+                    total += model(**batch, **choice).loss.item() * batch["labels"].numel()
             losses[domain] = total / sum(len(row.completion) for row in rows)
         return losses
 
 
-def train(model: Any, rows: list[Row], seed: int, extra_loss: Callable[[], Any] = lambda: 0) -> None:
+def train(
+    model: Any,
+    rows: list[Row],
+    seed: int,
+    extra_loss: Callable[[], Any] = lambda: 0,
+    around: Around = contextlib.nullcontext,
+) -> None:
     """One epoch with `Trainer`'s optimizer, schedule and clipping."""
-    batches = list(packed(random.Random(seed).sample(rows, len(rows))))
+    batches = list(packed(rows := random.Random(seed).sample(rows, len(rows))))
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(weights, LEARNING_RATE, weight_decay=0, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, min(WARMUP_STEPS, len(batches) - 1), len(batches))
     model.train()
-    for batch in batches:
-        (model(**batch).loss + extra_loss()).backward()
+    for index, batch in enumerate(batches):
+        with around(rows[index * BATCH_ROWS :][:BATCH_ROWS]):
+            (model(**batch).loss + extra_loss()).backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         schedule.step()

@@ -69,7 +69,7 @@ def trained(lab: Lab, recipe: Recipe) -> Any:
     folder = lab.folder / recipe.name
 
     def job() -> None:
-        model = _fresh(lab, recipe)
+        model = fresh(lab, recipe)
         train(model, lab.corpus.rows("mix"), recipe.seed)
         model.save_pretrained(folder)
 
@@ -85,6 +85,13 @@ def _trials(lab: Lab, recipes: list[Recipe], split: str) -> dict[Recipe, Losses]
 def _trial(lab: Lab, recipe: Recipe, split: str) -> Losses:
     if recipe.method != "per-layer":
         return lab.score(trained(lab, recipe), split)
+    return train_and_score(lab, recipe, "mix", split)
+
+
+def train_and_score(lab: Lab, recipe: Recipe, rows: str, split: str = "test") -> Losses:
+    if recipe.method != "per-layer":
+        train(model := fresh(lab, recipe), lab.corpus.rows(rows), recipe.seed)
+        return lab.score(model, split)
     model = lab.base()
     torch.manual_seed(recipe.seed)
     layers = route_every_layer(model, experts=EXPERTS, top_k=TOP_K, rank=RANK, alpha=recipe.alpha)
@@ -94,11 +101,11 @@ def _trial(lab: Lab, recipe: Recipe, split: str) -> Losses:
     def balance() -> torch.Tensor:
         return recipe.balance * torch.stack([layer.balance for layer in layers]).mean()
 
-    train(model, lab.corpus.rows("mix"), recipe.seed, balance)
+    train(model, lab.corpus.rows(rows), recipe.seed, balance)
     return lab.score(model, split)
 
 
-def _fresh(lab: Lab, recipe: Recipe) -> Any:
+def fresh(lab: Lab, recipe: Recipe, num_experts: int = EXPERTS, top_k: int = TOP_K) -> Any:
     base = lab.base()
     torch.manual_seed(recipe.seed)
     if recipe.method == "lora":
@@ -107,7 +114,7 @@ def _fresh(lab: Lab, recipe: Recipe) -> Any:
     if recipe.method in BOTTLENECKS:
         kind = {"r": WIDTH, "router_input": "context", "expert_type": recipe.method}
     config = AdaFuseConfig(
-        num_experts=EXPERTS, top_k=TOP_K, lora_alpha=recipe.alpha, router_aux_loss_coef=recipe.balance, **kind
+        num_experts=num_experts, top_k=top_k, lora_alpha=recipe.alpha, router_aux_loss_coef=recipe.balance, **kind
     )
     model = get_peft_model(base, config)
     for name, weight in model.named_parameters():

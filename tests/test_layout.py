@@ -1,0 +1,27 @@
+"""What CONTRIBUTING.md and the API page say about the package."""
+
+import ast
+import re
+from pathlib import Path
+
+import peft_adafuse
+
+CHECKOUT = Path(__file__).parents[1]
+PACKAGE = CHECKOUT / "src" / "peft_adafuse"
+
+
+def test_imports_follow_the_map():
+    table = (CHECKOUT / "CONTRIBUTING.md").read_text().partition("## The map")[2].partition("\n## ")[0]
+    rows = re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)
+    depth = {name: index for index, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
+    for file in PACKAGE.rglob("[!_]*.py"):
+        path = file.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == len(path):
+                for name in [node.module] if node.module else [alias.name for alias in node.names]:
+                    assert depth[name.partition(".")[0]] >= depth[path[0]], f"{file} imports {name}"
+
+
+def test_the_api_page_has_every_public_name():
+    documented = re.findall(r"^::: peft_adafuse\.(\w+)", (CHECKOUT / "docs" / "api.md").read_text(), re.MULTILINE)
+    assert sorted(documented) == sorted(peft_adafuse.__all__)
