@@ -55,15 +55,16 @@ def generated_tasks() -> dict[str, list[Row]]:
 
 def first_bad_line(path: Path) -> str | None:
     """The library's parse errors give no line number."""
-    for number, line in enumerate(path.read_bytes().splitlines(), start=1):
+    content, kind = path.read_bytes(), path.suffix.lower()
+    for number, part in enumerate(content.splitlines() if kind == ".jsonl" else [content]):
         try:
-            line.decode()
-            if path.suffix.lower() == ".jsonl":
-                json.loads(line.strip() or b"{}")
-        except UnicodeDecodeError:
-            return f"line {number} isn't UTF-8. Save the file in that encoding."
-        except ValueError as error:
-            return f"line {number} isn't JSON ({getattr(error, 'msg', error)})."
+            part.decode()
+            if kind not in TABLES:
+                json.loads(part if part.strip() else b"{}")
+        except UnicodeDecodeError as error:
+            return f"line {number + len(part[: error.start + 1].splitlines())} isn't UTF-8. Save the file as that."
+        except json.JSONDecodeError as error:
+            return f"line {number + error.lineno} isn't JSON ({error.msg})."
     return None
 
 

@@ -100,6 +100,12 @@ def test_bad_tables_name_the_cause(quickstart, tmp_path, content, cause):
         quickstart["read_task"](str(tmp_path / "bad.csv"))
 
 
+def test_a_broken_array_names_the_line(quickstart, tmp_path):
+    (tmp_path / "bad.json").write_text(f"[\n{LINES[0]}\n{LINES[1]}\n]")
+    with pytest.raises(SystemExit, match="line 3 isn't JSON"):
+        quickstart["read_task"](str(tmp_path / "bad.json"))
+
+
 def test_a_data_set_by_name(quickstart, tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set" / "train.jsonl").write_text("\n".join(LINES))
