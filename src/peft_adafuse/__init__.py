@@ -8,7 +8,7 @@ from .experts.dropping import adapter_drop
 from .experts.export import export_lora
 from .experts.fitting import choose_experts, fit_router
 from .experts.importing import freeze_experts, from_loras
-from .hooks.state import record_routing
+from .hooks.recording import record_routing
 from .model import AdaFuseModel
 from .routing.choice import Stack
 from .saving.load import guard_loaders

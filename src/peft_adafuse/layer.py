@@ -50,7 +50,6 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             picks the next from those it knows, and all must pick the same.
     """
 
-    _disable_adapters: bool
     set_adapter: Callable[..., None]
     set_requires_grad: Callable[[str, bool], None]
     delete_adapter: Callable[[str], None]

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
 from torch import Tensor, nn
 
-from ._compat.peft import tie_modules_to_save
+from ._compat.peft import set_disabled, tie_modules_to_save
 from .config import AdaFuseConfig
 from .decoding.hook import install_generate, remove_generate
-from .hooks.state import ATTRIBUTE, NO_ADAPTER_NAMES, State, find_state
+from .hooks.passes import NO_ADAPTER_NAMES, PassHooks
+from .hooks.state import ATTRIBUTE, State, find_state
 from .layer import AdaFuseLinear
 from .merging import fold_into_base
 from .saving.checks import check_weights
@@ -34,7 +35,9 @@ class AdaFuseModel(BaseTuner):
             self.peft_config[adapter_name] = plan(model, self.peft_config[adapter_name])
             if ATTRIBUTE not in vars(model):
                 prefix, blocks = find_blocks(model)
-                install_generate(State(model, model.get_submodule(prefix.rpartition(".")[0]), blocks))
+                state = State(model, model.get_submodule(prefix.rpartition(".")[0]), blocks)
+                state.hooks = PassHooks(state)
+                install_generate(state)
             layers = find_state(model).layers
             for layer in layers:
                 if adapter_name in layer.adapters:  # a second `get_peft_model` replaces the adapter of that name
@@ -72,7 +75,7 @@ class AdaFuseModel(BaseTuner):
         if not isinstance(target, AdaFuseLinear):
             state = find_state(self.model)
             target = AdaFuseLinear(target, state.channel).train(target.training)
-            target._disable_adapters = bool(state.layers) and state.layers[0]._disable_adapters
+            set_disabled(target, bool(state.layers and state.layers[0].disable_adapters))
             state.layers.append(target)
             setattr(parent, target_name, target)
         target.update_layer(adapter_name, peft_config, current_key)
@@ -131,4 +134,5 @@ class AdaFuseModel(BaseTuner):
     def _remove_hooks(self) -> None:
         state = find_state(self.model)
         remove_generate(state)
-        state.remove()
+        state.hooks.remove()
+        delattr(state.model, ATTRIBUTE)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ._compat.peft import set_disabled
 from .layer import AdaFuseLinear
 
 _PROBE = [[1, 3, 5], [2, 4, 5]]  # two contexts for one last token
@@ -38,13 +39,13 @@ def trace(model: Any, linears: dict[str, nn.Module], first_block: str) -> dict[s
     tokens = torch.tensor(_PROBE, device="cpu" if device.type == "meta" else device)
     handles = [module.register_forward_hook(note) for module in names]
     modes = {module: module.training for module in model.modules()}
-    adapted = {layer: layer._disable_adapters for layer in names if isinstance(layer, AdaFuseLinear)}
+    adapted = {layer: bool(layer.disable_adapters) for layer in names if isinstance(layer, AdaFuseLinear)}
     try:
         model.eval()
         for module in names:  # in eval mode, bitsandbytes repacks 4-bit CPU weights into a form that can't train
             module.train()
         for layer in adapted:
-            layer._disable_adapters = True
+            set_disabled(layer, True)
         with torch.no_grad():
             torch.func.functional_call(model, stand_ins, kwargs={"input_ids": tokens, "use_cache": False})
     finally:
@@ -53,7 +54,7 @@ def trace(model: Any, linears: dict[str, nn.Module], first_block: str) -> dict[s
         for module, mode in modes.items():
             module.training = mode
         for layer, disabled in adapted.items():
-            layer._disable_adapters = disabled
+            set_disabled(layer, disabled)
     return dict(sightings)
 
 

@@ -10,7 +10,8 @@ from tiny import adapt, base_model, batch, distance
 
 from peft_adafuse import last_decode, record_routing
 from peft_adafuse.decoding import merges
-from peft_adafuse.hooks.state import find_state, replay_routing
+from peft_adafuse.hooks.recording import replay_routing
+from peft_adafuse.hooks.state import find_state
 
 BF16 = torch.bfloat16
 

@@ -1,6 +1,7 @@
 """What PEFT offers no public way to do."""
 
 from enum import Enum
+from typing import Any
 
 from peft import LoraModel, mapping
 from peft.utils.other import AuxiliaryTrainingWrapper
@@ -20,6 +21,11 @@ def register_tuner(config_class: type, tuner_class: type) -> None:
     mapping.PEFT_TYPE_TO_CONFIG_MAPPING[TunerType.ADAFUSE] = config_class
     mapping.PEFT_TYPE_TO_TUNER_MAPPING[TunerType.ADAFUSE] = tuner_class
     mapping.PEFT_TYPE_TO_PREFIX_MAPPING[TunerType.ADAFUSE] = tuner_class.prefix  # type: ignore[attr-defined]
+
+
+def set_disabled(layer: Any, disabled: bool) -> None:
+    """`enable_adapters` would also change which weights train."""
+    layer._disable_adapters = disabled
 
 
 def auxiliary_keys(model: nn.Module, adapter: str) -> dict[str, list[str]]:
