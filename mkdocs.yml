@@ -5,7 +5,7 @@ strict: true
 theme:
   name: material
   font: false
-  features: [navigation.sections, navigation.footer, content.code.copy]
+  features: [navigation.sections, navigation.footer, content.code.copy, toc.integrate]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default

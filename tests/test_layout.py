@@ -1,4 +1,4 @@
-"""What CONTRIBUTING.md and the API page say about the package."""
+"""What CONTRIBUTING.md and the site say about the package."""
 
 import ast
 import re
@@ -25,3 +25,9 @@ def test_imports_follow_the_map():
 def test_the_api_page_has_every_public_name():
     documented = re.findall(r"^::: peft_adafuse\.(\w+)", (CHECKOUT / "docs" / "api.md").read_text(), re.MULTILINE)
     assert sorted(documented) == sorted(peft_adafuse.__all__)
+
+
+def test_every_tutorial_includes_its_script():
+    """The strict build misses a mistyped include, and shows it as code."""
+    for page in sorted((CHECKOUT / "docs" / "tutorials").iterdir()):
+        assert re.search(r'^```python title="(examples/\w+\.py)"\n--8<-- "\1"\n```', page.read_text(), re.M), page
