@@ -151,7 +151,7 @@ def test_the_router_does_not_collapse_on_a_mix_of_tasks(top_k, tmp_path):
     )
     model = get_peft_model(base_model(), AdaFuseConfig(num_experts=4, top_k=top_k, r=4))
     before = model(input_ids=ids, labels=ids).loss
-    settings = {"max_steps": 60, "optim": "adamw_torch", "learning_rate": 1e-2, "per_device_train_batch_size": 16}
+    settings = {"max_steps": 60, "optim": "adamw_torch", "learning_rate": 2e-3, "per_device_train_batch_size": 16}
     data = [{"input_ids": row, "labels": row} for row in ids]
     train(Mixed, model, tmp_path, data, train_sampling_strategy="random", **settings)
     with record_routing(model) as record:
