@@ -54,7 +54,10 @@ OTHER_FAMILIES = {
 def base_model(family="llama", dtype=torch.float32, device="cpu", seed=0, **overrides):
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **{**_COMMON, **(FAMILIES | OTHER_FAMILIES)[family], **overrides})
-    return AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if dtype.itemsize == 2:  # the fp32 weights, rounded: torch 2.11 would draw other ones
+        model.load_state_dict(base_model(family, seed=seed, **overrides).state_dict())
+    return model.to(device).eval()
 
 
 def adapt(base, seed=1, **config):

@@ -80,6 +80,10 @@ class AdaFuseModel(BaseTuner):
             setattr(parent, target_name, target)
         target.update_layer(adapter_name, peft_config, current_key)
 
+    def _replace_module(self, parent: nn.Module, child_name: str, new_module: nn.Module, child: nn.Module) -> None:
+        """Only unloading calls this. PEFT 0.21's also copies `child.weight`, which fails for trainable tokens."""
+        setattr(parent, child_name, new_module)
+
     def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> AbstractContextManager:
         if kwargs.get("adapter_names") is not None:  # `PeftModel` would drop it
             raise ValueError(NO_ADAPTER_NAMES)

@@ -130,10 +130,11 @@ def test_a_kept_manager_is_dropped_when_the_adapter_changes():
 def test_sampled_children_keep_their_parents_lora(sources):
     pool = ExpertPool(base_model(), sources, max_resident=1)
     sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": 3}
-    results = pool.generate_batch(
-        PROMPTS[:2], experts=["sql", "数学"], **settings(generation=sampling, max_batch_tokens=32)
-    )
-    for name, result in zip(["sql"] * 3 + ["数学"] * 3, results.values(), strict=True):
+    options = functools.partial(settings, generation=sampling, max_batch_tokens=32)
+    results = pool.generate_batch(PROMPTS[:2], experts=["sql", "数学"], **options())
+    assert results.keys() == base_model().generate_batch(PROMPTS[:2], **options()).keys()  # 5.17 omits the children
+    for result in results.values():
+        name = ["sql", "数学"][PROMPTS.index(result.prompt_ids)]
         assert_equals_alone(result, stock(sources[name]), greedy=False)
 
 
