@@ -121,9 +121,7 @@ def is_library_code(function: Any) -> bool:
     """Whether a hook or a replaced `forward` was left by a library that we know to keep no per-token state in it."""
     while isinstance(function, functools.partial):
         function = function.func
-    # `functools.wraps` copies `__module__`, so ask where the code of each layer of wrapping was written.
-    module = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-    package, inner = module.partition(".")[0], getattr(function, "__wrapped__", None)
+    package, inner = _package_of(function), getattr(function, "__wrapped__", None)
     return package in _LIBRARIES if inner is None else package in (*_LIBRARIES, "torch") and is_library_code(inner)
 
 
@@ -133,10 +131,26 @@ def is_offloaded(module: nn.Module) -> bool:
 
 
 def replaced_forward(module: nn.Module) -> Any:
-    """The `forward` set on this instance, if any, looking through Accelerate's wrappers."""
+    """The `forward` set on this instance, if any, looking through Accelerate's wrappers.
+
+    A Hub kernel's doesn't count: it computes what the class does, and `from_pretrained` puts them in by default.
+    """
     attributes = vars(module)
     if "forward" not in attributes:
         return None
     wrapped = attributes.get("_old_forward") if "_hf_hook" in attributes else attributes.get("_original_forward")
     forward = wrapped or attributes["forward"]
-    return None if getattr(forward, "__func__", None) is type(module).forward else forward
+    function = getattr(forward, "__func__", None)
+    return None if function is type(module).forward or _is_hub_kernel(_package_of(function)) else forward
+
+
+@functools.cache
+def _is_hub_kernel(package: str) -> bool:
+    import kernels
+
+    return any(loaded.module.__name__ == package for loaded in kernels.get_loaded_kernels())
+
+
+def _package_of(function: Any) -> str:
+    """`functools.wraps` copies `__module__`, so ask where the code was written."""
+    return (getattr(function, "__globals__", {}).get("__name__") or type(function).__module__).partition(".")[0]

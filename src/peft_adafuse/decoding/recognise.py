@@ -24,7 +24,7 @@ def why_not_fused(model: Any, adapter: str | None, dtype: torch.dtype, cache_dty
     source = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
 
     def is_stock(module: nn.Module, kind: str) -> bool:
-        unchanged = generation.replaced_forward(module) is None and module.forward.__module__ == source.__name__
+        unchanged = generation.replaced_forward(module) is None and type(module).forward.__module__ == source.__name__
         same_class = type(module).__module__ == source.__name__ and type(module).__name__ == FAMILIES[family] + kind
         return same_class and (unchanged or kind in ("ForCausalLM", "DecoderLayer"))
 
