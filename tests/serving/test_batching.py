@@ -42,24 +42,24 @@ def assert_equals_alone(result, model, tolerance=1e-4, greedy=True, **options):
     assert distance(torch.tensor(result.logprobs), scores[range(len(scores)), result.generated_tokens]) < tolerance
 
 
-def pad_as_for_graphs(monkeypatch):
+def pad_as_for_graphs(monkeypatch, device):
     """On a CPU: pad the steps and treat them as captured, with each replay running the step again."""
     init = ModelRunner.__init__
 
     @functools.wraps(init)
     def padding(self, *args, **kwargs):
         init(self, *args, **kwargs)
-        self.pad_inputs = self.pad_inputs or not torch.cuda.is_available()
+        self.pad_inputs = self.pad_inputs or device.type == "cpu"
 
     monkeypatch.setattr(ModelRunner, "__init__", padding)
-    return {"use_cuda_graph": True, "q_padding_interval_size": 8, "kv_padding_interval_size": 64}
+    return {"use_cuda_graph": device.type == "cuda", "q_padding_interval_size": 8, "kv_padding_interval_size": 64}
 
 
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("experts", [None, "1", [None, "2", {}, {"0": 0.5, "3": -1}]], ids=["routed", "one", "each"])
 def test_each_request_gets_its_own_route(graph_device, monkeypatch, experts, graphs):
     model = adapt(base_model(device=graph_device))
-    options = settings(**pad_as_for_graphs(monkeypatch) if graphs else {})
+    options = settings(**pad_as_for_graphs(monkeypatch, graph_device) if graphs else {})
     results = model.generate_batch(PROMPTS, experts=experts, **options)
     assert last_decode(model).graph == graphs and [result.prompt_ids for result in results.values()] == PROMPTS
     for index, result in enumerate(results.values()):
@@ -73,7 +73,7 @@ def test_captured_steps_run_the_kernels(device, sources, monkeypatch, asynchrono
         3,
         max_batch_tokens=4,
         use_async_batching=asynchronous and device.type == "cuda",
-        **pad_as_for_graphs(monkeypatch),
+        **pad_as_for_graphs(monkeypatch, device),
     )
     results = pool.generate_batch([PROMPTS[0]] * 4, experts=list(sources), warmup=device.type == "cuda", **options)
     assert last_decode(pool).kernels and last_decode(pool).reason is None
@@ -84,7 +84,7 @@ def test_captured_steps_run_the_kernels(device, sources, monkeypatch, asynchrono
 def test_wide_mixes_and_stacks_leave_the_graph_and_say_so(graph_device, monkeypatch):
     model = adapt(base_model(device=graph_device), expert_type="pfeiffer")
     experts = [Stack("2", "1"), None, dict.fromkeys("012", 0.4), "3"]
-    results = model.generate_batch(PROMPTS, experts=experts, **settings(**pad_as_for_graphs(monkeypatch)))
+    results = model.generate_batch(PROMPTS, experts=experts, **settings(**pad_as_for_graphs(monkeypatch, graph_device)))
     assert "without a graph" in last_decode(model).reason
     for choice, result in zip(experts, results.values(), strict=True):
         assert_equals_alone(result, model, experts=choice)
