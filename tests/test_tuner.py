@@ -235,6 +235,24 @@ def test_no_loop_over_experts_and_no_host_sync(experts):
     assert syncs(few) == syncs(operations_of_a_step(base_model()))
 
 
+@pytest.mark.parametrize("experts", [None, "sql", {"sql": 1, "math": 1}, ["sql", "bash"], {"sql": 0.3}])
+def test_a_pass_without_gradients_adds_in_place_to_the_same_bits(experts):
+    model = adapt(base_model(dtype=torch.bfloat16), expert_names=NAMES)
+    expected = model(**batch(), experts=experts).logits
+    with torch.no_grad(), Operations() as operations:
+        assert torch.equal(model(**batch(), experts=experts).logits, expected)
+    assert torch.ops.aten.addmm_.default in operations.seen
+
+
+def test_what_a_hook_keeps_of_a_base_layer_is_not_overwritten():
+    model, kept = adapt(base_model()), []
+    layer = model.get_base_model().model.layers[1].mlp.up_proj.base_layer
+    layer.register_forward_hook(lambda module, inputs, output: kept.extend([output, output.clone()]))
+    with torch.no_grad():
+        model(**batch())
+    assert torch.equal(*kept)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("experts", [None, ["1", None], {"0": 1, "3": 1}])
 def test_no_host_sync_on_the_gpu(experts):

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from . import tensor_parallel
 from ._compat.accelerate import offloaded_execution_device
+from ._compat.torch import forward_hooks
 from .bank import Bank
 from .config import AdaFuseConfig
 from .ops.masked import add_up_projection, down_projection, mask_experts
@@ -139,9 +140,12 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         return [parameter for part in parts if adapter in part for parameter in part[adapter].parameters()]
 
     def add_experts(self, y: Tensor, x: Tensor, adapter: str, route: Route) -> Tensor:
-        """Add the experts' output for `x` to the base layer's output `y`, differentiably."""
-        rank = route.widest(self.ranks.get(adapter))
-        if rank == 0 and not torch.is_grad_enabled():  # with gradients, DDP expects every bank to be used
+        """Add the experts' output for `x` to the base layer's output `y`, differentiably.
+
+        Without gradients it works in place where it can, because the host's launches set the pace of most prompts.
+        """
+        rank, inference = route.widest(self.ranks.get(adapter)), not torch.is_grad_enabled()
+        if rank == 0 and inference:  # with gradients, DDP expects every bank to be used
             return y
         if adapter in self.adafuse_dropout:
             x = self.adafuse_dropout[adapter](x)
@@ -157,12 +161,13 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             b = route.select(bank, rank)
             if y.shape[-1] != b.shape[-1]:
                 hidden, b = tensor_parallel.for_output_shard(base, hidden, b)
-            return add_up_projection(y, hidden, b, self.scaling[adapter])
+            return add_up_projection(y, hidden, b, self.scaling[adapter], inference and not forward_hooks(base))
 
         hidden = self.adafuse_A[adapter](x, down)
         if adapter in self.bottlenecks:
             hidden = functional.gelu(hidden)
-        return self.adafuse_B[adapter](mask_experts(hidden, route.gates), up)
+        hidden = hidden.view(-1, hidden.shape[-1]) if route.unweighted else mask_experts(hidden, route.gates)
+        return self.adafuse_B[adapter](hidden, up)
 
     @torch.no_grad()
     def mixed_factors(self, adapter: str, mix: Mix) -> Factors:

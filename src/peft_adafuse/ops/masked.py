@@ -28,14 +28,18 @@ def down_projection(x: Tensor, a: Tensor) -> Tensor:
 
 
 def mask_experts(hidden: Tensor, gates: Tensor) -> Tensor:
-    """Weight each expert's part of `hidden`, giving `[rows * tokens, experts * rank]`."""
+    """Weight each expert's part of `hidden`, giving `[rows * tokens, experts * rank]`. It may overwrite `hidden`."""
     rows, _, experts = gates.shape
     width = hidden.shape[-1]
-    by_expert = hidden.view(rows, -1, experts, width // experts)
-    return (by_expert * gates.to(hidden.device, hidden.dtype).unsqueeze(-1)).view(-1, width)
+    by_expert, gates = hidden.view(rows, -1, experts, width // experts), gates.to(hidden.device).unsqueeze(-1)
+    masked = (by_expert * gates).to(hidden.dtype) if torch.is_grad_enabled() else by_expert.mul_(gates)
+    return masked.view(-1, width)
 
 
-def add_up_projection(y: Tensor, hidden: Tensor, b: Tensor, scale: float) -> Tensor:
-    """`y + scale * hidden @ b`, with the experts of `b` stacked."""
-    total = torch.addmm(y.reshape(-1, y.shape[-1]), hidden, b.flatten(0, 1).to(y.dtype), alpha=scale)
+def add_up_projection(y: Tensor, hidden: Tensor, b: Tensor, scale: float, overwrite: bool = False) -> Tensor:
+    """`y + scale * hidden @ b`, with the experts of `b` stacked. `overwrite` allows it to save a copy of `y`."""
+    flat, b = y.reshape(-1, y.shape[-1]), b.flatten(0, 1).to(y.dtype)
+    if overwrite and hidden.dtype == y.dtype:
+        return flat.addmm_(hidden, b, alpha=scale).view(y.shape)
+    total = torch.addmm(flat, hidden, b, alpha=scale)
     return total.view(y.shape).to(y.dtype)  # autocast may have narrowed it

@@ -127,10 +127,11 @@ class Choice:
         width = self.width
         ids = self._by_row([list(mix) + [-1] * (width - len(mix)) for mix in mixes], torch.long, device)
         weights = self._by_row([list(mix.values()) + [0.0] * (width - len(mix)) for mix in mixes], dtype, device)
-        gates = self._by_row([[mix.get(index, 0.0) for index in used] for mix in mixes], dtype, device)
+        gates = [[mix.get(index, 0.0) for index in used] for mix in mixes]
         adjacent = used[-1] - used[0] + 1 == len(used)
         subset = slice(used[0], used[-1] + 1) if adjacent else _send(used, torch.long, device)
-        return Route(ids, weights, gates, subset, tuple(used))
+        unweighted = all(gate == 1 for row in gates for gate in row)
+        return Route(ids, weights, self._by_row(gates, dtype, device), subset, tuple(used), unweighted)
 
     def _by_row(self, values: list[list], dtype: torch.dtype, device: torch.device) -> Tensor:
         """`[rows, 1, ...]`, or if they are packed `[1, tokens, ...]`."""

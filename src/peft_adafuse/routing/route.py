@@ -19,6 +19,7 @@ class Route:
         gates: `[rows or 1, tokens or 1, experts]`: the weights spread over the experts in `subset`.
         subset: The part of a bank that the route can touch; `None` for all of it.
         used: The experts in `subset`, for the host.
+        unweighted: Whether every gate is known to be 1.
     """
 
     ids: Tensor
@@ -26,6 +27,7 @@ class Route:
     gates: Tensor
     subset: slice | Tensor | None = None
     used: tuple[int, ...] = ()
+    unweighted: bool = False
 
     @classmethod
     def over_all(cls, ids: Tensor, weights: Tensor, num_experts: int) -> "Route":
