@@ -137,6 +137,7 @@ inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 inline int __ffsll(u64 bits) { return __builtin_ffsll(bits); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 inline void atomicOr(u64* bits, u64 more) { *bits |= more; }
+inline void atomicMax(int* value, int other) { *value = other > *value ? other : *value; }
 template <class T>
 inline T __ldcg(const T* address) {
   return *address;

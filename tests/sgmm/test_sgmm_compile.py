@@ -83,9 +83,8 @@ def random_problem(sgmm, draw):
     alignment = (inputs % 8 == 0, all(size % 8 == 0 for size in outputs))
     options = (base, base and draw.random() < 0.5, glu, not glu and draw.random() < 0.5, draw.choice(["float", "Bf16"]))
     bits = draw.choice([0, 0, 4, 8]) if options[-1] == "float" else 0
-    return sgmm.tiling.Problem(
-        True, tokens, inputs, outputs, *alignment, *options, experts, draw.choice([8, 24, 1024]), width, bits
-    )
+    banks = (experts, draw.choice([8, 24, 1024]), width, bits)
+    return sgmm.tiling.Problem(True, tokens, inputs, outputs, *alignment, *options, *banks, ragged=draw.random() < 0.5)
 
 
 def test_any_shape_gets_tiles_that_fit_and_compile(sgmm, nvrtc):

@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -44,6 +45,8 @@ class Case:
             )
             for out, rank in zip(self.outputs, self.ranks, strict=False)
         ]
+        if "narrow" in flags:  # as in a pool, no expert fills its slot
+            layers = [layer._replace(ranks=layer.ranks // 3) if layer.a is not None else layer for layer in layers]
         stored = layers
         if self.bits:
             stored, layers = zip(*(quantized_layer(layer, self.bits) for layer in layers), strict=True)
@@ -86,12 +89,20 @@ SMALL = [
     Case(3, 67, (37,), ranks=(5,), dtype=FP16, options="residual", bits=8),
     Case(20, 200, (136, 136), ranks=(40, 3), options="norm glu holes", bits=4),
     Case(2, 131, (69,), ranks=(5,), options="ragged bias", bits=4),
+    Case(3, 600, (72, 40), ranks=(64, 40), bank=BF16, options="norm ragged narrow"),
+    Case(40, 200, (50,), ranks=(64,), experts=12, options="ragged narrow holes", bits=8),
+    Case(
+        29, 520, (72, 40, 24), ranks=(64, 0, 20), experts=32, width=1, bank=BF16, options="norm ragged narrow by_token"
+    ),
+    Case(16, 264, (53, 53), ranks=(37, 5), experts=20, dtype=FP16, options="norm glu ragged holes by_token"),
+    Case(70, 67, (37,), ranks=(9,), experts=64, dtype=FP16, bank=FP16, options="residual bias same by_token"),
 ]
 LARGE = [
     *(Case(tokens, 4096, (4096, 1024, 1024), options="norm") for tokens in (1, 4, 16, 64)),
     *(Case(tokens, 4096, (11008, 11008), bank=BF16, options="norm glu") for tokens in (1, 8, 32)),
     *(Case(tokens, 11008, (4096,), dtype=FP16, options="residual") for tokens in (1, 50)),
     *(Case(tokens, 4096, (11008, 11008), options="norm glu", bits=bits) for tokens in (1, 32) for bits in (8, 4)),
+    Case(32, 4096, (11008, 11008), ranks=(64, 64), experts=32, bank=BF16, options="norm glu ragged narrow holes"),
     Case(1, 4099, (4097,), ranks=(300,), options="bias ragged"),
     Case(33, 2048, (8200,), ranks=(64,), experts=256, width=1, bank=BF16, options="ragged"),
 ]
@@ -99,7 +110,9 @@ LARGE = [
 
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_matches_float64_on_odd_shapes(sgmm, device, case):
-    y, again, expected = case.run(sgmm, device)
+    with mock.patch.object(sgmm.driver, "launch", wraps=sgmm.driver.launch) as launch:
+        y, again, expected = case.run(sgmm, device)
+    assert dict(launch.call_args.args[0].macros)["BY_TOKEN"] == ("by_token" in case.options)
     assert distance(y, expected) < TOLERANCE[case.dtype]
     assert torch.equal(again(), y)
 
@@ -134,12 +147,15 @@ def test_experts_only_form_adds_to_an_existing_output(sgmm, device, tokens):
     assert distance(y, expected_output(layer, x, route)) < TOLERANCE[BF16]
 
 
-@pytest.mark.parametrize("tokens", [1, 9])
-def test_gelu_between_the_factors(sgmm, device, tokens):
-    layer = random_layer(1100, 1100, 4, 13, BF16, FP32, device, ragged=True)
-    x, route = randn(tokens, 1100, dtype=BF16, device=device), random_route(tokens, 2, 4, device, holes=tokens > 1)
+@pytest.mark.parametrize(("tokens", "experts", "size"), [(1, 4, 1100), (9, 4, 1100), (9, 16, 264)])
+def test_gelu_between_the_factors(sgmm, device, tokens, experts, size):
+    layer = random_layer(size, size, experts, 13, BF16, FP32, device, ragged=True)
+    x, route = (
+        randn(tokens, size, dtype=BF16, device=device),
+        random_route(tokens, 2, experts, device, holes=tokens > 1),
+    )
     y = sgmm.sgmm_linear(x, [layer._replace(weight=None)], route, sgmm.new_counters(device), gelu=True, residual=x)
-    identity = layer._replace(weight=torch.eye(1100, device=device))
+    identity = layer._replace(weight=torch.eye(size, device=device))
     assert distance(y, expected_output(identity, x, route, torch.nn.functional.gelu)) < TOLERANCE[BF16]
 
 

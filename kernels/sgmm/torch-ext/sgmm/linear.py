@@ -122,6 +122,7 @@ def _describe(
         experts=banks[0].shape[0] if banks else 0,
         rank=ceil_div(max((bank.shape[1] for bank in banks), default=0), 8) * 8,
         width=width,
+        ragged=any(layer.ranks is not None for layer in layers),
     )
 
 
@@ -152,6 +153,7 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         EXPERTS=problem.experts,
         IN_USE=problem.in_use,
         RANK=problem.rank,
+        RAGGED=problem.ragged,
         WIDTH=problem.width,
         BLOCKS_PER_SM=1 if problem.base else 2,
         JOB_BLOCKS=tiling.job_blocks(tiles, problem, limits),

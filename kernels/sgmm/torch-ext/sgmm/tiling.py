@@ -7,6 +7,8 @@ from .driver import Limits
 from .operands import ceil_div
 
 MAX_SPLITS = 16
+RAGGED_SPLITS = 4
+"""At least, where the true ranks may leave far fewer jobs than the banks' sizes suggest."""
 MAX_TILES = 16
 
 
@@ -19,6 +21,7 @@ class Problem(NamedTuple):
         rank: The largest among the layers, rounded up to a multiple of 8.
         width: Slots of the route; 0 without experts.
         bits: Of quantized banks' codes, which expand to a `bank` of floats; 0 for other banks.
+        ragged: Whether experts come with true ranks, which only the device knows.
     """
 
     bf16: bool
@@ -37,6 +40,7 @@ class Problem(NamedTuple):
     width: int
     bits: int = 0
     gelu: bool = False
+    ragged: bool = False
 
     @property
     def in_use(self) -> int:
@@ -60,6 +64,7 @@ class Tiling:
         terms: Rows of B that are staged at a time.
         splits: Jobs along a row of A, each of `split_columns` columns.
         patience: Polls before a block stops waiting for the others; each takes about a microsecond.
+        by_token: Multiply by B token by token, instead of staging it for all tokens.
     """
 
     rows: int
@@ -74,6 +79,7 @@ class Tiling:
     splits: int = 1
     split_columns: int = 128
     patience: int = 1 << 15
+    by_token: bool = False
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Shared` in csrc/linear.cu."""
@@ -96,7 +102,8 @@ def choose_tiling(problem: Problem, limits: Limits) -> Tiling:
     if not problem.width:
         return tiling
     row_groups = len(problem.outputs) * problem.in_use * problem.rank // 8
-    splits = max(1, min(MAX_SPLITS, job_blocks(tiling, problem, limits) // row_groups))
+    splits = min(MAX_SPLITS, job_blocks(tiling, problem, limits) // row_groups)
+    splits = min(max(splits, RAGGED_SPLITS if problem.ragged else 1), RAGGED_SPLITS if tiling.by_token else MAX_SPLITS)
     split_columns = ceil_div(problem.inputs, splits * 128) * 128
     return replace(tiling, splits=ceil_div(problem.inputs, split_columns), split_columns=split_columns)
 
@@ -115,9 +122,10 @@ def _preferred(problem: Problem, limits: Limits) -> Tiling:
         return Tiling(16, 1024, stages, 1, 4, loader_warps=2, job_unroll=8)
     if problem.tokens <= 16:
         return Tiling(32, 256, 4 if problem.width else 6, 2, 2, loader_warps=4, job_unroll=6)
+    stages = 3 if problem.width else 4
     if problem.blocks(64) > limits.multiprocessors:  # every block reads all of x, so taller is better
-        return Tiling(96, 128, 4, 2, 2, loader_warps=4)
-    return Tiling(32, 256, 4, 1, 4, loader_warps=4)
+        return Tiling(96, 128, stages, 2, 2, loader_warps=4)
+    return Tiling(32, 256, stages, 1, 4, loader_warps=4)
 
 
 def _spread(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
@@ -127,7 +135,9 @@ def _spread(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
     fits = (n for n in range(1, most_tiles + 1) if problem.blocks(n * tiling.rows) <= waves * limits.multiprocessors)
     while tiling.stage_columns >= 2 * problem.inputs and tiling.stage_columns > 128:
         tiling = replace(tiling, stage_columns=tiling.stage_columns // 2)
-    return replace(tiling, tiles=next(fits), terms=min(tiling.terms, problem.in_use * problem.rank))
+    by_token = problem.tokens >= 16 and not problem.bits and 0 < problem.tokens * problem.width <= 2 * problem.experts
+    terms = 8 if by_token else min(tiling.terms, problem.in_use * problem.rank)
+    return replace(tiling, tiles=next(fits), terms=terms, by_token=by_token)
 
 
 def _fit(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
@@ -142,5 +152,5 @@ def _fit(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
         elif tiling.tiles > 1:
             tiling = replace(tiling, tiles=tiling.tiles - 1)
         else:
-            return Tiling(32, 64, 2, 2, 2, loader_warps=2, terms=min(tiling.terms, 32))
+            return Tiling(32, 64, 2, 2, 2, loader_warps=2, terms=min(tiling.terms, 32), by_token=tiling.by_token)
     return tiling

@@ -9,7 +9,8 @@
 #include "linear_base.cuh"
 #endif
 #if WIDTH
-#include "linear_experts.cuh"
+#include "linear_expand.cuh"
+#include "linear_shrink.cuh"
 #endif
 
 struct Shared {
@@ -22,6 +23,18 @@ struct Shared {
   float bias[BLOCK_ROWS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py must allow for the whole of Shared");
+
+#if WIDTH
+DEVICE void run_experts(const Args& p, ExpertShared& shared, int thread) {
+  list_experts(p, shared, thread);
+  prepare_to_expand(p, shared, thread);
+  await_earlier_kernels();
+  complete_jobs(p, shared, thread);
+  int passed = thread == 0 ? atomicAdd(p.counters + 1, 1) : -1;
+  expand(p, shared, thread);
+  if (passed == BLOCKS - 1) p.counters[0] = p.counters[1] = 0;  // no block will poll again
+}
+#endif
 
 DEVICE float layer_output(const Args& p, const Shared& shared, int token, int row) {
   float sum = 0.f, squares = 0.f;
