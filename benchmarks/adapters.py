@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import baselines
@@ -13,10 +14,15 @@ from harness import DEVICE, LONG, PROMPT, TINY, adapted, base_model, generator, 
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from peft_adafuse import ExpertPool, forward_each, last_decode, quantize_experts
-from peft_adafuse.hooks.state import find_state
+from peft_adafuse.hooks.state import State, find_state
 
 ROWS, PREFILL = (4, 16) if TINY else (32, 2048)
 NAMES = [f"lora{row}" for row in range(ROWS)]
+
+
+def make_resident(state: State, name: str) -> None:
+    with state.lease(state.wish(name)):
+        pass
 
 
 @contextlib.contextmanager
@@ -24,8 +30,8 @@ def pooled(base: Any, slots: int, **options: Any) -> Iterator[tuple[ExpertPool, 
     """A full pool, and its LoRAs' folder. Equal values in different slots take as long as different ones."""
     with baselines.saved_loras(base, 1) as (folder,):
         pool = ExpertPool(base, {f"lora{slot}": folder for slot in range(slots)}, max_resident=slots, **options)
-        for name in pool.versions:
-            generator(pool, prompt=1, experts=name)(1)
+        with ThreadPoolExecutor() as readers:
+            list(readers.map(functools.partial(make_resident, find_state(pool)), pool.versions))
         yield pool, folder
 
 
@@ -47,7 +53,7 @@ def pool() -> dict[str, Any]:
 
 
 def batching() -> dict[str, Any]:
-    """Tokens per second of `generate_batch`, on a kept manager, so that no capture is timed."""
+    """Tokens per second of `generate_batch`. With graphs it is a kept manager's second call, so no capture is timed."""
     prompts = torch.randint(5, 500, (ROWS, PROMPT)).tolist()
     sampling = GenerationConfig(max_new_tokens=LONG, do_sample=False, eos_token_id=-1)
 
@@ -62,18 +68,19 @@ def batching() -> dict[str, Any]:
             if sum(len(result.generated_tokens) for result in results.values()) != ROWS * LONG:
                 raise RuntimeError("Some requests failed.")
 
-        milliseconds = median_ms(run, 1)
+        milliseconds = median_ms(run, 1) if graphs else 1e3 * harness.seconds(run)
         base.destroy_cached_continuous_batching_manager()
         return 1e3 * ROWS * LONG / milliseconds
 
     base = base_model()
-    figures = {"base, eager": speed(base, base, False), "base": speed(base, base, True)}
+    figures = {"base": speed(base, base, True), "base, eager": speed(base, base, False)}
     with adapted(base) as model:
         figures["routed"] = speed(model, base, True)
         _require(model, "kernels")
     with pooled(base, ROWS) as (model, _):
         figures["pool"] = speed(model, base, True, experts=NAMES)
         _require(model, "kernels")
+        figures["pool, eager"] = speed(model, base, False, experts=NAMES)
     return figures
 
 
@@ -90,13 +97,7 @@ def swap() -> dict[str, Any]:
     with pooled(base_model(), 1) as (model, folder):
         model.register(NAMES[1], folder)
         state = find_state(model)
-
-        def two_swaps() -> None:
-            for name in (NAMES[1], NAMES[0]):
-                with state.lease(state.wish(name)):
-                    pass
-
-        figures = {"swap": median_ms(two_swaps, 9) / 2}
+        figures = {"swap": median_ms(lambda: [make_resident(state, name) for name in (NAMES[1], NAMES[0])], 9) / 2}
     size = sum(2 * 16 * (layer.in_features + layer.out_features) for layer in state.layers)
     host, target = (
         torch.empty(size, dtype=torch.uint8, pin_memory=not TINY),

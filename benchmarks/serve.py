@@ -24,7 +24,7 @@ from harness import DEVICE, LONG, PROMPT, SHORT, TINY
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-CLIENTS, ROUNDS = (4, 2) if TINY else (32, 3)
+CLIENTS, ROUNDS = (4, 2) if TINY else (32, 2)
 CACHE = ("--cb-num-blocks", str(4 * CLIENTS), "--cb-max-batch-tokens", str(CLIENTS * PROMPT // 2))
 OURS = ("-m", "peft_adafuse", "serve")
 STOCK = ("-m", "transformers.cli.transformers", "serve", "--continuous-batching")
