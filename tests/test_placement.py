@@ -14,7 +14,8 @@ def spread(folder, first, second, rest="cpu"):
         base_model().save_pretrained(folder / "base")
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], rest)
     places |= {"model.layers.0": first, "model.layers.1": second}
-    return AutoModelForCausalLM.from_pretrained(folder / "base", device_map=places, offload_folder=folder / "offload")
+    options = {"device_map": places, "offload_folder": folder / "offload", "use_kernels": False}
+    return AutoModelForCausalLM.from_pretrained(folder / "base", **options)
 
 
 def assert_same_outputs(model, expected, device="cpu"):

@@ -55,8 +55,8 @@ def test_a_pinned_route_adds_each_row_s_own_mix(rows, tokens, rank, inputs, outp
     used = {expert for entry in rows for expert in meaning(entry)}
     assert (route is None) == (not used)
     if route is not None:
-        assert len(route.select(a, rank)) == len(used)
-        actual = add_masked_experts(y, x, route.select(a, rank), route.select(b, None), route.gates, 0.5)
+        chosen = (stack.unflatten(0, (len(used), rank)) for stack in (route.select(a, rank), route.select(b, None)))
+        actual = add_masked_experts(y, x, *chosen, route.gates, 0.5)
         for row, entry in enumerate(rows):
             assert as_dict(route.ids[row, 0], route.weights[row, 0]) == meaning(entry)
             added = sum(0.5 * weight * x[row] @ a[expert].T @ b[expert] for expert, weight in meaning(entry).items())

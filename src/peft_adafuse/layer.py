@@ -14,7 +14,7 @@ from ._compat.accelerate import offloaded_execution_device
 from ._compat.torch import forward_hooks
 from .bank import Bank
 from .config import AdaFuseConfig
-from .ops.masked import add_up_projection, down_projection, mask_experts
+from .ops.masked import add_up_projection, as_rows, down_projection, mask_experts
 from .ops.mixing import Factors, join_experts
 from .ops.quantized import Stacked
 from .routing.channel import Channel
@@ -154,8 +154,8 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         def down(x: Tensor, bank: Stacked) -> Tensor:
             a = route.select(bank, rank)
             if x.shape[-1] != a.shape[-1]:
-                return tensor_parallel.project_shard(base, x.to(y.dtype), a, down_projection)
-            return down_projection(x.to(y.dtype), a)
+                return tensor_parallel.project_shard(base, x, a, down_projection)
+            return down_projection(x, a)
 
         def up(hidden: Tensor, bank: Stacked) -> Tensor:
             b = route.select(bank, rank)
@@ -163,11 +163,10 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
                 hidden, b = tensor_parallel.for_output_shard(base, hidden, b)
             return add_up_projection(y, hidden, b, self.scaling[adapter], inference and not forward_hooks(base))
 
-        hidden = self.adafuse_A[adapter](x, down)
+        hidden = self.adafuse_A[adapter](as_rows(x, y.dtype), down)
         if adapter in self.bottlenecks:
             hidden = functional.gelu(hidden)
-        hidden = hidden.view(-1, hidden.shape[-1]) if route.unweighted else mask_experts(hidden, route.gates)
-        return self.adafuse_B[adapter](hidden, up)
+        return self.adafuse_B[adapter](hidden if route.unweighted else mask_experts(hidden, route.gates), up)
 
     @torch.no_grad()
     def mixed_factors(self, adapter: str, mix: Mix) -> Factors:

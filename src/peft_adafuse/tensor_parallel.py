@@ -46,7 +46,7 @@ def for_output_shard(base: nn.Module, hidden: Tensor, b: Tensor) -> tuple[Tensor
 
 
 def _own_columns(base: nn.Module, bank: Tensor) -> Tensor:
-    return DTensor.from_local(bank, _mesh(base), [Replicate()]).redistribute(placements=[Shard(2)]).to_local()
+    return DTensor.from_local(bank, _mesh(base), [Replicate()]).redistribute(placements=[Shard(1)]).to_local()
 
 
 def _whole(tensor: DTensor) -> Tensor:

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map_only
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    return [*before.values(), *after.values()] if before or after else []
 
 
 def has_global_hooks() -> bool:
@@ -23,7 +24,8 @@ def all_modules(root: nn.Module) -> list[nn.Module]:
     """Like `modules()`, but several times faster, and a shared module appears once for each parent."""
     found = [root]
     for module in found:
-        found += [child for child in module._modules.values() if child is not None]
+        if children := module._modules:
+            found += [child for child in children.values() if child is not None]
     return found
 
 

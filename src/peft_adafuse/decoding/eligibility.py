@@ -43,6 +43,8 @@ def _why_model_needs_stock_loop(model: nn.Module) -> str | None:
         return "a global forward hook is registered"
     devices: set[torch.device] = set()
     for module in all_modules(model):
+        if type(module) is nn.ModuleDict:  # never called, and nearly half of all modules
+            continue
         tensors = own_tensors(module)
         if objection := _why_module_needs_stock_loop(module, tensors):
             name = next(name for name, other in model.named_modules() if other is module)

@@ -60,7 +60,8 @@ class ForwardPass:
         route = self.pinned if layer.early[self.adapter] else self.route
         if route is None:
             return y
-        self._check_grad(layer.adafuse_A[self.adapter])
+        if self.expects_grad:
+            self._check_grad(layer.adafuse_A[self.adapter])
         serial = layer.bottlenecks.get(self.adapter) == "serial"
         for place in (route, *self.later):
             y = layer.add_experts(y, y if serial else x, self.adapter, place)

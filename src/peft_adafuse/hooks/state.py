@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from .._compat.torch import all_modules
 from ..config import AdaFuseConfig, ConfigError
 from ..layer import AdaFuseLinear
 from ..routing.channel import Channel
@@ -113,7 +114,7 @@ class State:
         return nullcontext(wish) if isinstance(wish, Choice) else self.residency.lease(wish, abandoned)
 
     def layers_by_block(self) -> list[list[AdaFuseLinear]]:
-        return [[layer for layer in block.modules() if isinstance(layer, AdaFuseLinear)] for block in self.blocks]
+        return [[layer for layer in all_modules(block) if isinstance(layer, AdaFuseLinear)] for block in self.blocks]
 
     def drop(self, adapter: str, blocks: list[int]) -> None:
         """Skip `adapter`'s experts in these blocks, and in no others."""

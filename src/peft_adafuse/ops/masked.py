@@ -18,28 +18,42 @@ def add_masked_experts(
         gates: `[rows or 1, tokens or 1, experts]`, zero where a token doesn't use an expert.
         gelu: Apply GELU between the two products.
     """
-    hidden = down_projection(x.to(y.dtype), a)
-    return add_up_projection(y, mask_experts(functional.gelu(hidden) if gelu else hidden, gates), b, scale)
+    hidden = down_projection(as_rows(x, y.dtype), a.flatten(0, 1))
+    hidden = mask_experts(functional.gelu(hidden) if gelu else hidden, gates)
+    return add_up_projection(y, hidden, b.flatten(0, 1), scale)
+
+
+def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[rows * tokens, features]`."""
+    return _cast(x, dtype).reshape(-1, x.shape[-1])
 
 
 def down_projection(x: Tensor, a: Tensor) -> Tensor:
-    """Every expert's `x @ a[e].T`, side by side: `[..., experts * rank]`."""
-    return functional.linear(x, a.flatten(0, 1).to(x.dtype))
+    """`x @ a.T`, with the experts of `a` stacked: `[rows * tokens, experts * rank]`."""
+    return functional.linear(x, _cast(a, x.dtype))
 
 
 def mask_experts(hidden: Tensor, gates: Tensor) -> Tensor:
-    """Weight each expert's part of `hidden`, giving `[rows * tokens, experts * rank]`. It may overwrite `hidden`."""
+    """Weight each expert's part of `hidden`. It may overwrite `hidden`."""
     rows, _, experts = gates.shape
     width = hidden.shape[-1]
     by_expert, gates = hidden.view(rows, -1, experts, width // experts), gates.to(hidden.device).unsqueeze(-1)
-    masked = (by_expert * gates).to(hidden.dtype) if torch.is_grad_enabled() else by_expert.mul_(gates)
-    return masked.view(-1, width)
+    if torch.is_grad_enabled():
+        return (by_expert * gates).to(hidden.dtype).view(-1, width)
+    by_expert.mul_(gates)
+    return hidden
 
 
 def add_up_projection(y: Tensor, hidden: Tensor, b: Tensor, scale: float, overwrite: bool = False) -> Tensor:
     """`y + scale * hidden @ b`, with the experts of `b` stacked. `overwrite` allows it to save a copy of `y`."""
-    flat, b = y.reshape(-1, y.shape[-1]), b.flatten(0, 1).to(y.dtype)
-    if overwrite and hidden.dtype == y.dtype:
-        return flat.addmm_(hidden, b, alpha=scale).view(y.shape)
+    flat, b = y.reshape(-1, y.shape[-1]), _cast(b, y.dtype)
+    if overwrite and hidden.dtype == y.dtype and y.is_contiguous():
+        flat.addmm_(hidden, b, alpha=scale)
+        return y
     total = torch.addmm(flat, hidden, b, alpha=scale)
-    return total.view(y.shape).to(y.dtype)  # autocast may have narrowed it
+    return _cast(total.view(y.shape), y.dtype)  # autocast may have narrowed it
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A `to` that does nothing costs the host nearly as much as a small product."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -128,10 +128,8 @@ class Choice:
         ids = self._by_row([list(mix) + [-1] * (width - len(mix)) for mix in mixes], torch.long, device)
         weights = self._by_row([list(mix.values()) + [0.0] * (width - len(mix)) for mix in mixes], dtype, device)
         gates = [[mix.get(index, 0.0) for index in used] for mix in mixes]
-        adjacent = used[-1] - used[0] + 1 == len(used)
-        subset = slice(used[0], used[-1] + 1) if adjacent else _send(used, torch.long, device)
         unweighted = all(gate == 1 for row in gates for gate in row)
-        return Route(ids, weights, self._by_row(gates, dtype, device), subset, tuple(used), unweighted)
+        return Route(ids, weights, self._by_row(gates, dtype, device), _index(used, device), tuple(used), unweighted)
 
     def _by_row(self, values: list[list], dtype: torch.dtype, device: torch.device) -> Tensor:
         """`[rows, 1, ...]`, or if they are packed `[1, tokens, ...]`."""
@@ -149,6 +147,13 @@ BASE = Choice(((),), False, 0)
 def _send(values: list, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Copy to the device without waiting for the work queued there."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def _index(experts: list[int], device: torch.device) -> int | slice | Tensor:
+    """The cheapest way to take these sorted experts out of a bank."""
+    if experts[-1] - experts[0] >= len(experts):
+        return _send(experts, torch.long, device)
+    return experts[0] if len(experts) == 1 else slice(experts[0], experts[-1] + 1)
 
 
 def _parse_mix(entry: Any, names: Sequence[str]) -> Mix | None:

@@ -25,7 +25,7 @@ class Route:
     ids: Tensor
     weights: Tensor
     gates: Tensor
-    subset: slice | Tensor | None = None
+    subset: int | slice | Tensor | None = None
     used: tuple[int, ...] = ()
     unweighted: bool = False
 
@@ -36,14 +36,14 @@ class Route:
 
     def widest(self, ranks: Sequence[int] | None) -> int | None:
         """The largest of the true `ranks` that the route touches; `None` for a bank's whole width."""
-        return max(ranks[expert] for expert in self.used) if ranks is not None and self.used else None
+        return max([ranks[expert] for expert in self.used]) if ranks is not None and self.used else None
 
     def select(self, bank: Stacked, rank: int | None) -> Tensor:
-        """The experts of `bank` that `gates` refers to, without the padding past `rank`."""
-        if self.subset is None:
-            return expanded(bank)
-        experts = self.subset if isinstance(self.subset, slice) else self.subset.to(bank.device)
-        return expanded(bank[experts, : None if rank is None else max(rank, 1)])
+        """`[experts * rank, features]`: the experts that `gates` refers to, without the padding past `rank`."""
+        experts = self.subset.to(bank.device) if isinstance(self.subset, Tensor) else self.subset
+        if experts is not None:
+            bank = bank[experts] if rank is None or rank == bank.shape[1] else bank[experts, : max(rank, 1)]
+        return expanded(bank) if isinstance(experts, int) else expanded(bank).flatten(0, 1)
 
 
 def widen(ids: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor]:

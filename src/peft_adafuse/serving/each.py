@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._compat.torch import clone_tensors
 from ..hooks.forward_pass import ForwardPass
 from ..hooks.state import State, find_state
+from ..layer import AdaFuseLinear
 from ..routing.choice import Choice
 
 
@@ -34,11 +35,11 @@ def forward_each(model: nn.Module, inputs: Mapping[str, Any], routes: Sequence[A
             raise ValueError(f"`forward_each` doesn't take `{name}` among its inputs. Call the model for each route.")
     wishes = [state.wish(route) for route in routes]
     routed_first = sorted(range(len(wishes)), key=lambda index: not getattr(wishes[index], "needs_router", False))
-    outputs, trunk = {}, _Trunk(state)
+    outputs, trunk, layers_by_block = {}, _Trunk(state), state.layers_by_block()
     with torch.no_grad(), state.guard.hold(exclusive=True), trunk.installed():
         for index in routed_first:
             with state.lease(wishes[index]) as choice:
-                trunk.depth = _first_adapted_block(state, choice)
+                trunk.depth = _first_adapted_block(state, layers_by_block, choice)
                 outputs[index] = state.model(**{**inputs, "use_cache": False}, experts=choice)
     return [outputs[index] for index in range(len(wishes))]
 
@@ -77,12 +78,12 @@ class _Trunk:
         return clone_tensors(self._outputs[index])  # the next block may write into its input
 
 
-def _first_adapted_block(state: State, choice: Choice) -> int:
+def _first_adapted_block(state: State, layers_by_block: list[list[AdaFuseLinear]], choice: Choice) -> int:
     if getattr(state.model.config.get_text_config(), "num_kv_shared_layers", 0):
         warnings.warn("This model's blocks share keys and values, so `forward_each` runs them all.", stacklevel=3)
         return 0
     if (adapter := state.active_adapter()) is not None:
-        for index, layers in enumerate(state.layers_by_block()):
+        for index, layers in enumerate(layers_by_block):
             for ranks in (layer.true_ranks(adapter) for layer in layers if layer.acts(adapter)):
                 if choice.needs_router or any(ranks[expert] for expert in choice.used):
                     return index
