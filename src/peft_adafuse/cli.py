@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .config import MAX_EXPERTS, MAX_RANK
+from .config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK
 from .environment import describe
 from .server.settings import Settings
 
@@ -46,7 +46,7 @@ def _add_serve_options(parser: argparse.ArgumentParser) -> None:
     add("--base", help="the base model, a folder or org/repo[@revision]; by default the one that the adapter names")
     add("--lora", nargs="+", action="extend", default=[], metavar="NAME=SOURCE", help="LoRAs for a pool; repeatable")
     add("--max-resident", type=_between(1, MAX_EXPERTS), help=f"the pool's slots (one a LoRA, up to {DEFAULT_SLOTS})")
-    add("--max-rank", type=_between(1, MAX_RANK), help="the largest rank that a slot holds (64)")
+    add("--max-rank", type=_between(1, MAX_RANK), help=f"the largest rank that a slot holds ({DEFAULT_SLOT_RANK})")
 
     add = parser.add_argument_group("HTTP", "Set ADAFUSE_API_KEY to require a bearer token.").add_argument
     add("--host", default="127.0.0.1", help="(%(default)s)")
@@ -100,7 +100,7 @@ def _settings(options: argparse.Namespace, parser: argparse.ArgumentParser) -> S
     return Settings(
         loras=loras,
         max_resident=options.max_resident or min(len(loras), DEFAULT_SLOTS),
-        max_rank=options.max_rank or 64,
+        max_rank=options.max_rank or DEFAULT_SLOT_RANK,
         loading={name: given[name] for name in loading},
         batching=batching,
         **{name: given[name] for name in same},

@@ -14,6 +14,7 @@ from ._compat.peft import TunerType
 FORMAT_VERSION = 1
 MAX_EXPERTS = 1024
 MAX_RANK = 1024
+DEFAULT_SLOT_RANK = 64
 
 _REPLACEMENTS = {
     "init_lora_weights": "use `init_weights` (True or False)",

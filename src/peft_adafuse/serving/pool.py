@@ -8,7 +8,7 @@ import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
-from ..config import MAX_EXPERTS, MAX_RANK, AdaFuseConfig, check_count
+from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK, AdaFuseConfig, check_count
 from ..experts.importing import check_ranks
 from ..experts.lora_reader import LoraReader
 from ..experts.sources import LoraFiles, Source
@@ -28,7 +28,7 @@ class ExpertPool(nn.Module):
         base: A causal language model without adapters, already on its device. From here on, call it through the pool.
         loras: Names, and their folders or `org/repo[/subfolder][@revision]` on the Hub.
         max_resident: The number of slots, at most 1,024.
-        max_rank: The largest rank that a slot holds.
+        max_rank: The largest rank that a slot holds; 64 by default.
         target_modules: The layers with slots; every linear layer of the decoder blocks by default.
         dtype: Of the slots; the base's by default.
         token: For private repositories; by default, that of `hf auth login` or `HF_TOKEN`.
@@ -40,7 +40,7 @@ class ExpertPool(nn.Module):
         loras: Mapping[str, Source],
         *,
         max_resident: int,
-        max_rank: int = 64,
+        max_rank: int = DEFAULT_SLOT_RANK,
         target_modules: list[str] | str | None = None,
         dtype: torch.dtype | None = None,
         token: str | bool | None = None,
