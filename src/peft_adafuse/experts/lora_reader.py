@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..layer import linear_features
 from ..ops.mixing import Factors
-from ..saving.checks import some
+from ..saving.checks import is_finite, some
 from ..saving.keys import plain
 from ..targets import Survey
 from ..tensor_parallel import whole
@@ -95,7 +95,7 @@ class LoraReader:
                     f"`{key}` has shape {list(tensor.shape)}, where this base model and the LoRA's rank, {rank}, need "
                     f"{shape}. It is for another base model, or its two files come from different saves."
                 )
-            if not tensor.is_floating_point() or not tensor.float().isfinite().all():
+            if not tensor.is_floating_point() or not is_finite(tensor.float()):
                 raise LoraError(f"`{key}` holds values that aren't finite floating-point numbers.")
         dtype = torch.promote_types(self._base.dtype, torch.float32)
         return Factors(pair["A"].to(dtype), pair["B"].T.to(dtype) * scale)

@@ -1,5 +1,6 @@
 """Checks an adapter's weights against the model, before any is copied in."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -54,6 +55,11 @@ def _check_tensor(key: str, tensor: Tensor, target: Tensor) -> None:
         raise WeightsError(f"`{key}` is {tensor.dtype}, where the configuration's `expert_bits` needs {target.dtype}.")
     if not (tensor.to_local() if isinstance(tensor, DTensor) else tensor).isfinite().all():
         raise WeightsError(f"`{key}` holds NaN or infinite values.")
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """By its extremes, which a NaN reaches too: `isfinite` would be a third of the time that a pool takes to read."""
+    return all(math.isfinite(extreme) for extreme in tensor.aminmax())
 
 
 def some(keys: Iterable[str]) -> str:

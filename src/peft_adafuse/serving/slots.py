@@ -12,7 +12,7 @@ from ..config import AdaFuseConfig
 from ..experts.sources import LoraError
 from ..layer import AdaFuseLinear
 from ..ops.mixing import Factors
-from ..saving.checks import some
+from ..saving.checks import is_finite, some
 
 ADAPTER = "pool"
 MAX_NORM = 1e5
@@ -96,7 +96,7 @@ class Slots:
         parts = []
         for (arena, _), by_row in groups.items():
             values, device = torch.stack([*by_row.values()]).to(self._dtype), self._arenas[arena].values.device
-            if not values.isfinite().all():
+            if not is_finite(values):
                 raise LoraError(f"Its weights overflow the pool's {self._dtype}.")
             rows = torch.tensor([*by_row], device=device)
             parts.append(_Part(arena, rows, values.pin_memory() if device.type == "cuda" else values))
