@@ -8,7 +8,6 @@ from typing import Any
 
 import baselines
 import harness
-import peft
 import torch
 from harness import DEVICE, LONG, PROMPT, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
 from transformers import ContinuousBatchingConfig, GenerationConfig
@@ -44,12 +43,10 @@ def pool() -> dict[str, Any]:
     with pooled(base_model(), ROWS) as (model, folder):
         figures = {"one adapter": speed(model, experts=NAMES[0]), "one in each row": speed(model, experts=NAMES)}
         _require(model, "fused")
-        stock = peft.PeftModel.from_pretrained(base_model(), folder, NAMES[0], autocast_adapter_dtype=False)
-        for name in NAMES[1:]:
-            stock.load_adapter(folder, name, autocast_adapter_dtype=False)
-    generate = generator(stock.eval(), ROWS, adapter_names=NAMES)  # a whole call would take minutes
-    call_ms = median_ms(lambda: generate(1), 1) + (LONG - 1) * harness.ms_per_token(generate, harness.SHORT + 4, 1)
-    return figures | {"PEFT's adapter_names, from 4 steps": 1e3 * ROWS * LONG / call_ms}
+        generate = generator(baselines.under_many_names(folder, NAMES), ROWS, adapter_names=NAMES)
+    four_tokens, one_token = median_ms(lambda: generate(4), 1), 1e3 * harness.seconds(lambda: generate(1))
+    call_ms = one_token + (LONG - 1) * (four_tokens - one_token) / 3  # a whole call would take minutes
+    return figures | {"PEFT's adapter_names, from 3 steps": 1e3 * ROWS * LONG / call_ms}
 
 
 def batching() -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What a user would pick instead of AdaFuse, and the designs that the paper compares it with."""
 
 import contextlib
+import copy
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,15 @@ def saved_loras(base: Any, count: int = 8) -> Iterator[list[str]]:
             for path in paths:
                 model.save_pretrained(path)
         yield paths
+
+
+def under_many_names(folder: str, names: list[str]) -> Any:
+    """Stock PEFT with a copy of the LoRA for each name. Each `load_adapter` would take longer than the one before."""
+    model = peft.PeftModel.from_pretrained(base_model(), folder, names[0], autocast_adapter_dtype=False)
+    for layer in [module for module in model.modules() if isinstance(module, peft.tuners.lora.LoraLayer)]:
+        for table in (layer.lora_A, layer.lora_B, layer.lora_dropout, layer.scaling):
+            table.update({name: copy.deepcopy(table[names[0]]) for name in names[1:]})
+    return model.eval()
 
 
 def arrow(paths: list[str]) -> Any:

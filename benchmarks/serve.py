@@ -24,7 +24,7 @@ from harness import DEVICE, LONG, PROMPT, SHORT, TINY
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-CLIENTS, ROUNDS = (4, 2) if TINY else (32, 2)
+CLIENTS = 4 if TINY else 32
 CACHE = ("--cb-num-blocks", str(4 * CLIENTS), "--cb-max-batch-tokens", str(CLIENTS * PROMPT // 2))
 OURS = ("-m", "peft_adafuse", "serve")
 STOCK = ("-m", "transformers.cli.transformers", "serve", "--continuous-batching")
@@ -49,21 +49,18 @@ def server(*command: str) -> Iterator[str]:
             process.terminate()
 
 
-async def load(url: str, names: list[str], rounds: int, new: int = LONG) -> tuple[float, list[float]]:
-    """One client for each model name, each sending `rounds` requests in turn: the seconds, and each first token's."""
+async def load(url: str, names: list[str], new: int = LONG) -> tuple[float, list[float]]:
+    """One request for each model name, all at once: the seconds that they took, and each first token's."""
     waits = []
 
     async def client(name: str) -> None:
-        for _ in range(rounds):
-            prompt, start = " ".join(f"w{random.randrange(5, 500)}" for _ in range(PROMPT)), time.perf_counter()
-            options = {"max_tokens": new, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-            chunks = [
-                (time.perf_counter(), chunk)
-                async for chunk in await api.completions.create(model=name, prompt=prompt, **options)
-            ]
-            waits.append(chunks[0][0] - start)
-            if chunks[-1][1].usage.completion_tokens != new:
-                raise RuntimeError("An answer ended early.")
+        prompt, start = " ".join(f"w{random.randrange(5, 500)}" for _ in range(PROMPT)), time.perf_counter()
+        options = {"max_tokens": new, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        stream = await api.completions.create(model=name, prompt=prompt, **options)
+        chunks = [(time.perf_counter(), chunk) async for chunk in stream]
+        waits.append(chunks[0][0] - start)
+        if chunks[-1][1].usage.completion_tokens != new:
+            raise RuntimeError("An answer ended early.")
 
     async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as api:
         start = time.perf_counter()
@@ -77,15 +74,15 @@ def first_token(waits: list[float]) -> dict[str, float]:
 
 def one_client(url: str) -> dict[str, float]:
     """As `harness.ms_per_token` measures it."""
-    runs = [[asyncio.run(load(url, ["auto"], 1, new)) for new in (LONG, SHORT)] for _ in range(6)][1:]
+    runs = [[asyncio.run(load(url, ["auto"], new)) for new in (LONG, SHORT)] for _ in range(6)][1:]
     long, short = (statistics.median(seconds for seconds, _ in calls) for calls in zip(*runs, strict=True))
     waits = [wait for calls in runs for _, (wait,) in calls]
     return {"ms/token": 1e3 * (long - short) / (LONG - SHORT), **first_token(waits)}
 
 
 def many_clients(url: str, names: list[str]) -> dict[str, float]:
-    asyncio.run(load(url, names, 1))  # reads the LoRAs, and captures the graphs
-    seconds, waits = asyncio.run(load(url, names, ROUNDS))
+    asyncio.run(load(url, names))  # reads the LoRAs, and captures the graphs
+    seconds, waits = asyncio.run(load(url, names))
     return {"tokens/s": len(waits) * LONG / seconds, **first_token(waits)}
 
 
