@@ -167,6 +167,16 @@ def test_refused_by_name(clean, folder, cause):
     assert fingerprint(base) == before
 
 
+@pytest.mark.parametrize("place", [(0, 0), (1, 37), (3, 63)])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_one_bad_value_is_refused(folder, place, value):
+    factor = torch.ones(4, 64)
+    factor[place] = value
+    added(f"{Q}.lora_A.weight", lambda _: factor)(folder)
+    with pytest.raises(ValueError, match=r"lora_A\.weight` holds values that aren't finite"):
+        imported(folder)
+
+
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
 def test_a_lora_on_embeddings_is_refused(tmp_path, target):

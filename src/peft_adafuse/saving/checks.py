@@ -58,7 +58,10 @@ def _check_tensor(key: str, tensor: Tensor, target: Tensor) -> None:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """By its extremes, which a NaN reaches too: `isfinite` would be a third of the time that a pool takes to read."""
+    """For a tensor that isn't empty. Its extremes decide, since a NaN reaches them too.
+
+    `isfinite` would be a third of the time that a pool takes to read a LoRA.
+    """
     return all(math.isfinite(extreme) for extreme in tensor.aminmax())
 
 
