@@ -13,7 +13,7 @@ from harness import DEVICE, LONG, PROMPT, TINY, adapted, base_model, generator, 
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from peft_adafuse import ExpertPool, forward_each, last_decode, quantize_experts
-from peft_adafuse.hooks.state import State, find_state
+from peft_adafuse.tuner.state import State, find_state
 
 ROWS, PREFILL = (4, 16) if TINY else (32, 2048)
 NAMES = [f"lora{row}" for row in range(ROWS)]

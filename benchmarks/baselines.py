@@ -12,8 +12,8 @@ import torch
 from harness import DEVICE, LINEARS, adapted, base_model
 from torch import Tensor
 
-from peft_adafuse.decoding import decoder, graph, merges, plan
-from peft_adafuse.decoding.gather import Gather
+from peft_adafuse.generate import decoder, graph, merges, plan
+from peft_adafuse.generate.gather import Gather
 from peft_adafuse.ops import loader, reference
 from peft_adafuse.routing.router import Router
 

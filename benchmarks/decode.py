@@ -11,10 +11,10 @@ import torch
 from harness import LONG, SHORT, TINY, adapted, bare_in_our_loop, base_model, generator, ms_per_token, our_ms_per_token
 
 from peft_adafuse import record_routing, release_caches
-from peft_adafuse.decoding.merges import Merge, MergeInPlace
-from peft_adafuse.hooks.recording import replay_routing
-from peft_adafuse.hooks.state import find_state
+from peft_adafuse.generate.merges import Merge, MergeInPlace
 from peft_adafuse.ops import loader, reference
+from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.state import find_state
 
 CASES = [(shape, 1) for shape in harness.SHAPES] + [("Llama2-7B", rows) for rows in (4, 16, 64)]
 

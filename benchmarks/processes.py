@@ -61,7 +61,7 @@ def stock_compiled(shape: str, rows: int) -> Measure:
 @contextlib.contextmanager
 def our_graph_compiled(shape: str, rows: int) -> Measure:
     options = {"rows": rows, "compile_config": CompileConfig(dynamic=False)}
-    keep_all = mock.patch("peft_adafuse.decoding.pool.MAX_MEMORY_SHARE", 1)  # a smaller cache would compile again
+    keep_all = mock.patch("peft_adafuse.generate.kept.MAX_MEMORY_SHARE", 1)  # a smaller cache would compile again
     with bare_in_our_loop(_folded(shape)) as model, baselines.generic_graph(), keep_all:
         generator(model, **options)(LONG)
         release_caches(model)

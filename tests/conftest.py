@@ -6,7 +6,7 @@ import emulator
 import pytest
 import torch
 
-from peft_adafuse.decoding import graph, pool
+from peft_adafuse.generate import graph, kept
 from peft_adafuse.ops import loader
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -58,4 +58,4 @@ def pretend_graphs(monkeypatch):
     monkeypatch.setattr(graph, "available", lambda device: True)
     monkeypatch.setattr(graph, "capture", lambda work, device, retired: types.SimpleNamespace(replay=work))
     monkeypatch.setattr(graph, "capture_stream", contextlib.nullcontext)
-    monkeypatch.setattr(pool, "memory_budget", lambda device: 1 << 30)
+    monkeypatch.setattr(kept, "memory_budget", lambda device: 1 << 30)

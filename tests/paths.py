@@ -7,8 +7,8 @@ from tiny import distance
 from transformers import LogitsProcessor
 
 from peft_adafuse import last_decode, record_routing
-from peft_adafuse.hooks.recording import replay_routing
-from peft_adafuse.hooks.state import find_state
+from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.state import find_state
 
 
 class Dictate(LogitsProcessor):

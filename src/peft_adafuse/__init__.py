@@ -1,22 +1,22 @@
 """AdaFuse for PEFT: a mixture of LoRA experts that is routed once per token. Importing registers the tuner."""
 
 from ._compat.peft import register_tuner
+from .batching.stock_manager import route_continuous_batching
 from .config import AdaFuseConfig
-from .decoding.hook import last_decode, release_caches
 from .experts.compression import prune_experts, quantize_experts
 from .experts.dropping import adapter_drop
 from .experts.export import export_lora
 from .experts.fitting import choose_experts, fit_router
 from .experts.importing import freeze_experts, from_loras
-from .hooks.recording import record_routing
+from .generate.hook import last_decode, release_caches
 from .model import AdaFuseModel
+from .pool.expert_pool import ExpertPool
 from .routing.choice import Stack
 from .saving.load import guard_loaders
 from .saving.save import guard_savers
-from .serving.batching import route_continuous_batching
-from .serving.each import forward_each
-from .serving.pool import ExpertPool
-from .training import AdaFuseTrainerMixin
+from .training.mixin import AdaFuseTrainerMixin
+from .tuner.each import forward_each
+from .tuner.recording import record_routing
 
 __all__ = [
     "AdaFuseConfig",

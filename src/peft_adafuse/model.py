@@ -1,142 +1,17 @@
-"""The tuner: puts an adapter into a base model, and takes it out."""
+"""The class that PEFT builds for an `AdaFuseConfig`."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
-
-from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
-from torch import Tensor, nn
-
-from ._compat.peft import set_disabled, tie_modules_to_save
-from .config import AdaFuseConfig
-from .decoding.hook import install_generate, remove_generate
-from .hooks.passes import NO_ADAPTER_NAMES, PassHooks
-from .hooks.state import ATTRIBUTE, State, find_state
-from .layer import AdaFuseLinear
-from .merging import fold_into_base
-from .saving.checks import check_weights
-from .saving.keys import own_keys, plain
-from .saving.snapshot import Snapshot
-from .targets import find_blocks, plan
-from .tensor_parallel import copy_from_first_rank, whole
+from .generate.hook import install_generate, remove_generate
+from .tuner.model import Tuner
+from .tuner.state import State
 
 
-class AdaFuseModel(BaseTuner):
+class AdaFuseModel(Tuner):
     """A causal language model with AdaFuse experts. Create it with `get_peft_model(model, AdaFuseConfig(...))`."""
 
-    prefix = "adafuse_"
-    tuner_layer_cls = AdaFuseLinear
-    target_module_mapping: ClassVar[dict[str, list[str]]] = {}
+    def _add_hooks(self, state: State) -> None:
+        super()._add_hooks(state)
+        install_generate(state)
 
-    _add_modules_to_save_to_tie = tie_modules_to_save
-
-    def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        before = Snapshot(model)
-        try:
-            self.peft_config[adapter_name] = plan(model, self.peft_config[adapter_name])
-            if ATTRIBUTE not in vars(model):
-                prefix, blocks = find_blocks(model)
-                state = State(model, model.get_submodule(prefix.rpartition(".")[0]), blocks)
-                state.hooks = PassHooks(state)
-                install_generate(state)
-            layers = find_state(model).layers
-            for layer in layers:
-                if adapter_name in layer.adapters:  # a second `get_peft_model` replaces the adapter of that name
-                    layer.delete_adapter(adapter_name)
-            super().inject_adapter(model, adapter_name, *args, **kwargs)
-            find_state(model).drop(adapter_name, self.peft_config[adapter_name].dropped_layers)
-        except BaseException:
-            before.restore()
-            del self.peft_config[adapter_name]
-            raise
-        names = [name for name, config in self.peft_config.items() if isinstance(config, AdaFuseConfig)]
-        for layer in layers:
-            layer.adapters = dict.fromkeys(names)
-        copy_from_first_rank(model, [parameter for layer in layers for parameter in layer.weights_of(adapter_name)])
-
-    @staticmethod
-    def _check_target_module_exists(peft_config: AdaFuseConfig, key: str) -> Any:
-        if key == peft_config.router_module or key in (peft_config.expert_ranks or {}):
-            return True
-        if key in peft_config.expert_inputs.values():
-            return True
-        verdict = check_target_module_exists(peft_config, key)
-        return False if verdict else verdict  # keeps PEFT's marker for an excluded module
-
-    def _create_and_replace(
-        self,
-        peft_config: AdaFuseConfig,
-        adapter_name: str,
-        target: nn.Module,
-        target_name: str,
-        parent: nn.Module,
-        current_key: str,
-        parameter_name: str | None = None,
-    ) -> None:
-        if not isinstance(target, AdaFuseLinear):
-            state = find_state(self.model)
-            target = AdaFuseLinear(target, state.channel).train(target.training)
-            set_disabled(target, bool(state.layers and state.layers[0].disable_adapters))
-            state.layers.append(target)
-            setattr(parent, target_name, target)
-        target.update_layer(adapter_name, peft_config, current_key)
-
-    def _replace_module(self, parent: nn.Module, child_name: str, new_module: nn.Module, child: nn.Module) -> None:
-        """Only unloading calls this. PEFT 0.21's also copies `child.weight`, which fails for trainable tokens."""
-        setattr(parent, child_name, new_module)
-
-    def _enable_peft_forward_hooks(self, *args: Any, **kwargs: Any) -> AbstractContextManager:
-        if kwargs.get("adapter_names") is not None:  # `PeftModel` would drop it
-            raise ValueError(NO_ADAPTER_NAMES)
-        return nullcontext()
-
-    @classmethod
-    def _remap_adapter_state_dict_for_load(
-        cls, model: nn.Module, config: AdaFuseConfig, adapter_name: str, state_dict: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
-        check_weights(find_state(model).model, adapter_name, state_dict)
-        own = own_keys(model.state_dict(), adapter_name)
-        return {own.get(plain(key), key): tensor for key, tensor in state_dict.items()}
-
-    @classmethod
-    def _get_adapter_state_dict(
-        cls, model: nn.Module, config: AdaFuseConfig, adapter_name: str, state_dict: dict[str, Tensor], **unused: Any
-    ) -> dict[str, Tensor]:
-        weights = {key: whole(state_dict[key]) for key in own_keys(state_dict, adapter_name).values()}
-        if not config.router_ready:  # the configuration is saved next
-            config.router_ready = any(bool(weights[key].any()) for key in weights if ".adafuse_router." in key)
-        return weights
-
-    def merge_and_unload(
-        self,
-        progressbar: bool = False,
-        safe_merge: bool = False,
-        adapter_names: list[str] | None = None,
-        *,
-        experts: Any = None,
-    ) -> nn.Module:
-        """Add one mix of the active adapter's experts to the base weights for good, and return the base model.
-
-        Args:
-            progressbar: Show PEFT's progress bar.
-            safe_merge: Before changing any weight, check that all will stay finite.
-            adapter_names: Only the active adapter can be named.
-            experts: A name, or a dict of names and weights. An adapter with one expert needs none.
-        """
-        state = find_state(self.model)
-        if adapter_names not in (None, [adapter := state.require_adapter()]):
-            raise ValueError(f"Only the active adapter, {adapter!r}, can be merged. Call `set_adapter` first.")
-        state.config(adapter)._require_lora("merged")
-        fold_into_base(state, adapter, state.choose(experts).single_mix(), safe_merge)
-        self._remove_hooks()
-        return super().merge_and_unload(progressbar=progressbar, safe_merge=safe_merge, adapter_names=[adapter])
-
-    def unload(self) -> nn.Module:
-        """Return the base model, without experts, router or hooks."""
-        self._remove_hooks()
-        return super().unload()
-
-    def _remove_hooks(self) -> None:
-        state = find_state(self.model)
+    def _remove_hooks(self, state: State) -> None:
         remove_generate(state)
-        state.hooks.remove()
-        delattr(state.model, ATTRIBUTE)
+        super()._remove_hooks(state)

@@ -7,7 +7,7 @@ import pytest
 from loras import save_lora
 from tiny import adapt, word_tokenizer
 
-from peft_adafuse import cli
+from peft_adafuse.cli import main as cli
 
 pytest.importorskip("openai")
 from running import alone, save_base, serving, tiny_base

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..hooks.balance import IGNORED_LABEL
-from ..hooks.forward_pass import RouterReached
-from ..hooks.state import State
-from ..layer import linear_features
+from ..tuner.balance import IGNORED_LABEL
+from ..tuner.forward_pass import RouterReached
+from ..tuner.layer import linear_features
+from ..tuner.state import State
 
 Batch = Mapping[str, Any]
 

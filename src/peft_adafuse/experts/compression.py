@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from ..bank import Bank
-from ..decoding.hook import release_caches
-from ..hooks.state import State, find_state
-from ..layer import AdaFuseLinear
+from ..generate.hook import release_caches
 from ..ops.mixing import Factors, decompose
 from ..ops.quantized import CODE_TYPES, Quantized, Stacked
-from ..saving.keys import plain
+from ..tuner.bank import Bank
+from ..tuner.keys import plain
+from ..tuner.layer import AdaFuseLinear
+from ..tuner.state import State, find_state
 from .calibration import Batch, each_batch, router_input
 
 Rebuilt = tuple[Stacked, Stacked, list[int]]

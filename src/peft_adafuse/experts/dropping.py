@@ -7,7 +7,7 @@ from numbers import Real
 from torch import nn
 from tqdm.auto import tqdm
 
-from ..hooks.state import State, find_state
+from ..tuner.state import State, find_state
 from .calibration import Batch, each_batch, mean_loss
 
 

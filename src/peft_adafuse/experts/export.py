@@ -14,11 +14,11 @@ from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from ..hooks.state import State, find_state
-from ..layer import AdaFuseLinear
 from ..ops.mixing import Factors, decompose
-from ..saving.keys import KEY_PREFIX, plain
 from ..saving.save import staging
+from ..tuner.keys import KEY_PREFIX, plain
+from ..tuner.layer import AdaFuseLinear
+from ..tuner.state import State, find_state
 
 _CARRIED = (
     *("base_model_name_or_path", "revision", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),

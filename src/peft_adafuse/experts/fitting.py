@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..hooks.state import State, find_state
 from ..routing.router import normalise
+from ..tuner.state import State, find_state
 from .calibration import Batch, each_batch, prompts_of, router_input
 
 MOST_TOKENS = 16_384

@@ -9,10 +9,10 @@ from peft import PeftModel, get_peft_model
 from torch import nn
 
 from ..config import MAX_EXPERTS, MAX_RANK, AdaFuseConfig, ConfigError
-from ..hooks.state import find_state
 from ..ops.mixing import Factors
-from ..saving.checks import some
-from ..targets import Survey
+from ..tuner.checks import some
+from ..tuner.state import find_state
+from ..tuner.targets import Survey
 from .lora_reader import LoraReader, naming
 from .sources import LoraError, LoraFiles, Source
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layer import linear_features
 from ..ops.mixing import Factors
-from ..saving.checks import is_finite, some
-from ..saving.keys import plain
-from ..targets import Survey
-from ..tensor_parallel import whole
+from ..tuner.checks import is_finite, some
+from ..tuner.keys import plain
+from ..tuner.layer import linear_features
+from ..tuner.targets import Survey
+from ..tuner.tensor_parallel import whole
 from .lora_options import LoraOptions
 from .sources import LoraError, LoraFiles, Source
 

@@ -10,7 +10,7 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors import safe_open
 
 from ..config import AdaFuseConfig
-from ..hooks.state import adafuse_configs, find_state
+from ..tuner.state import adafuse_configs, find_state
 
 CARD_NAME = "README.md"
 _START, _END = "<!-- peft-adafuse -->", "<!-- /peft-adafuse -->"

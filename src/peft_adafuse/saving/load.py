@@ -15,10 +15,10 @@ from transformers.modeling_utils import load_state_dict
 from .._compat.transformers import adapter_weights_loaded_by
 from .._compat.wrapping import Call, wrap_method
 from ..config import AdaFuseConfig, ConfigError
-from ..hooks.state import adafuse_configs, optional_state
-from .checks import WeightsError
-from .keys import KEY_PREFIX
-from .snapshot import Snapshot
+from ..tuner.checks import WeightsError
+from ..tuner.keys import KEY_PREFIX
+from ..tuner.snapshot import Snapshot
+from ..tuner.state import adafuse_configs, optional_state
 
 
 class LoadError(ValueError):

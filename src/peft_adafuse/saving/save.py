@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from .._compat.transformers import before_upload
 from .._compat.wrapping import Call, wrap_method
-from ..hooks.state import adafuse_configs
+from ..tuner.state import adafuse_configs
 from .card import CARD_NAME, write_card
 
 

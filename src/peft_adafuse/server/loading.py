@@ -11,7 +11,7 @@ from peft.utils import CONFIG_NAME
 from .._compat.server import TextLoader
 from ..config import AdaFuseConfig
 from ..experts.sources import HubPath
-from ..serving.pool import ExpertPool
+from ..pool.expert_pool import ExpertPool
 from .settings import Settings
 
 _ADAPTER_FILES = ("adapter_*", "tokenizer*", "*.jinja", "*tokens*.json", "vocab.*", "merges.txt")

@@ -10,8 +10,8 @@ import torch
 from transformers import GenerationConfig
 
 from .._compat.server import Engine, GenerationState, run_until_parent_exits, set_torch_threads_for_serving
-from ..decoding.hook import last_decode
-from ..hooks.state import find_state
+from ..generate.hook import last_decode
+from ..tuner.state import find_state
 from .batch import Batch
 from .loading import Sources
 from .runner import Job, Runner

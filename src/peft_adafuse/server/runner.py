@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._compat.server import EngineDeadError
-from ..hooks.state import find_state
+from ..tuner.state import find_state
 from .batch import Batch
 from .loading import end_tokens
 from .settings import Sampling

@@ -1,0 +1,1 @@
+"""Many requests at once: the scheduler, the sampler, and `generate_batch`."""

@@ -1,0 +1,1 @@
+"""`generate` on an adapted model."""

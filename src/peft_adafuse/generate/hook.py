@@ -1,0 +1,135 @@
+"""The `generate` of an adapted model: checks the call, and sends it to our loop or to the stock one."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._compat import generation
+from .._compat.torch import all_modules
+from ..routing.choice import Choice
+from ..tuner.state import State, find_state
+from .call import STRATEGIES, Call, DecodeReport
+from .decoder import Decoder
+from .eligibility import check_mergeable, why_stock_loop
+from .kept import SessionPool
+from .loop import decode
+
+
+class Generate:
+    """Stands in for `generate` on the base model, the one place that every way of calling it reaches."""
+
+    def __init__(self, state: State, replaced: Callable[..., Any] | None = None) -> None:
+        self.state = state
+        self.replaced = replaced
+        self.pool = SessionPool()
+        self._lock = threading.Lock()
+        self._callers = 0
+        self._training: list[nn.Module] = []
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Generate, (self.state, self.replaced)
+
+    def __call__(self, *args: Any, experts: Any = None, adafuse_strategy: str = "auto", **kwargs: Any) -> Any:
+        """Transformers' `generate`, with `experts=` and `adafuse_strategy=`; see docs/generation.md."""
+        state, model, channel = self.state, self.state.model, self.state.channel
+        outer = channel.standing
+        try:
+            wish = outer if outer is not None and experts is None else state.wish(experts)
+            exclusive = adafuse_strategy == "merge_inplace" or kwargs.get("cache_implementation") == "paged"
+            stock_generate = self.replaced or functools.partial(type(model).generate, model)
+            with state.guard.hold(exclusive), state.lease(wish) as choice, self._evaluating():
+                if choice is not outer:
+                    choice.check_rows(_rows(args, kwargs))
+                call = self._check(adafuse_strategy, choice, kwargs)
+                channel.standing = choice
+                try:
+                    with generation.diverted(model, functools.partial(self._decode, call)):
+                        return stock_generate(*args, **kwargs)
+                finally:
+                    channel.standing, channel.report = outer, call.report
+        except BaseException:
+            if (streamer := kwargs.get("streamer")) is not None:
+                streamer.end()  # or its reader would wait for ever
+            raise
+
+    def release(self) -> None:
+        self.pool.release()
+
+    def _check(self, strategy: str, choice: Choice, kwargs: dict[str, Any]) -> Call:
+        if strategy not in STRATEGIES:
+            raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
+        call = Call(self.state, self.state.active_adapter(), strategy, choice)
+        if call.adapter is not None and choice.needs_router:
+            self.state.require_ready_router(call.adapter)
+        if call.merges:
+            check_mergeable(call)
+        custom = self.replaced or kwargs.get("custom_generate") or generation.has_own_sampling_loop(self.state.model)
+        if custom or kwargs.get("cache_implementation") == "paged":
+            call.use_stock_loop("the call has a decoding loop of its own")
+        return call
+
+    def _decode(self, call: Call, stock_loop: Callable[..., Any], input_ids: Tensor, **arguments: Any) -> Any:
+        """Takes the place of the stock loop, with its arguments."""
+        if reason := call.stock_reason or why_stock_loop(call, arguments):
+            call.use_stock_loop(reason)
+            return stock_loop(input_ids, **arguments)
+        config, streamer = arguments.pop("generation_config"), arguments.pop("streamer", None)
+        processors, criteria = arguments.pop("logits_processor"), arguments.pop("stopping_criteria")
+        for name in ("synced_gpus", "tokenizer", "assistant_tokenizer"):
+            arguments.pop(name, None)
+        with contextlib.closing(Decoder(call, self.pool, config, arguments)) as decoder:
+            sequences, scores, logits = decode(decoder, input_ids, processors, criteria, config, streamer)
+        if streamer is not None:
+            streamer.end()
+        if config.return_dict_in_generate:
+            return generation.result(sequences, scores, logits, decoder.cache)
+        return sequences
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """`Trainer` leaves a model in training mode, where dropout is on and checkpointing may drop the cache."""
+        with self._lock:
+            self._callers += 1
+            self._training += [module for module in all_modules(self.state.model) if module.training]
+            for module in self._training:
+                module.training = False
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers -= 1
+                while self._training and not self._callers:
+                    self._training.pop().training = True
+
+
+def _rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    prompts = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
+    return next((len(prompt) for prompt in prompts if prompt is not None), 1)
+
+
+def install_generate(state: State) -> None:
+    state.model.generate = generate = Generate(state, vars(state.model).get("generate"))
+    state.on_training = generate.release
+
+
+def remove_generate(state: State) -> None:
+    generate = vars(state.model).pop("generate")
+    if isinstance(generate, Generate):
+        generate.release()
+        if generate.replaced is not None:
+            state.model.generate = generate.replaced
+
+
+def last_decode(model: nn.Module) -> DecodeReport | None:
+    """What this thread's last `generate` or `generate_batch` on `model` used, and why; `None` before its first."""
+    return find_state(model).channel.report
+
+
+def release_caches(model: nn.Module) -> None:
+    """Free the CUDA graphs and buffers that `generate` keeps between calls. The next call builds them again."""
+    if (release := find_state(model).on_training) is not None:
+        release()

@@ -1,0 +1,1 @@
+"""`ExpertPool`: many LoRAs on one base model, loaded on demand."""

@@ -1,0 +1,109 @@
+"""Many LoRAs on one base model, loaded on demand."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import nn
+
+from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK, AdaFuseConfig, check_count
+from ..experts.importing import check_ranks
+from ..experts.lora_reader import LoraReader
+from ..experts.sources import LoraFiles, Source
+from ..tuner.state import find_state
+from ..tuner.targets import Survey
+from .catalogue import Catalogue
+from .residency import Residency
+from .slots import Packed, Slots
+
+
+class ExpertPool(nn.Module):
+    """Serves any number of PEFT LoRAs from `max_resident` slots, evicting the least recently used. Safe under threads.
+
+    A LoRA is read on its first use, as `from_loras` reads it, and one that can't be used fails only that call.
+
+    Args:
+        base: A causal language model without adapters, already on its device. From here on, call it through the pool.
+        loras: Names, and their folders or `org/repo[/subfolder][@revision]` on the Hub.
+        max_resident: The number of slots, at most 1,024.
+        max_rank: The largest rank that a slot holds; 64 by default.
+        target_modules: The layers with slots; every linear layer of the decoder blocks by default.
+        dtype: Of the slots; the base's by default.
+        token: For private repositories; by default, that of `hf auth login` or `HF_TOKEN`.
+    """
+
+    def __init__(
+        self,
+        base: Any,
+        loras: Mapping[str, Source],
+        *,
+        max_resident: int,
+        max_rank: int = DEFAULT_SLOT_RANK,
+        target_modules: list[str] | str | None = None,
+        dtype: torch.dtype | None = None,
+        token: str | bool | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("max_resident", max_resident, MAX_EXPERTS)
+        check_count("max_rank", max_rank, MAX_RANK)
+        if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            raise ValueError(f"`dtype` must be a floating-point `torch.dtype` of 16 bits or more; got {dtype!r}.")
+        if not isinstance(loras, Mapping):
+            raise TypeError('`ExpertPool` takes a dict of names and sources: {"sql": "org/repo"}.')
+        if getattr(base, "peft_config", None):
+            raise ValueError("The base model already has an adapter or a pool. Merge or unload it first.")
+        self._catalogue = Catalogue(self._read, max_resident, token)
+        for name, source in loras.items():
+            self.register(name, source)
+        survey = Survey.of(base)
+        self._reader, self._max_rank = LoraReader(base, survey), max_rank
+        with torch.inference_mode(False):
+            self._slots = Slots(base, _targets(survey, target_modules), max_resident, max_rank, dtype or base.dtype)
+        self._base = base.requires_grad_(False)
+        self._residency = find_state(base).residency = Residency(self._slots, self._catalogue, max_resident)
+        self.eval()
+
+    def register(self, name: str, source: Source) -> None:
+        """Add a LoRA, or replace one. Requests that have begun keep the old one, and the next reads `source` anew."""
+        if not (isinstance(name, str) and name and isinstance(source, str | os.PathLike)):
+            raise TypeError(f"A LoRA needs a name and a folder or repository; got {name!r} and {source!r}.")
+        self._catalogue.register(name, source)
+
+    @property
+    def versions(self) -> dict[str, str | None]:
+        """Each name's commit on the Hub, or `sha256:` and a hash of its folder's files; `None` before its first use."""
+        return {name: entry.version for name, entry in self._catalogue.entries().items()}
+
+    @property
+    def stats(self) -> dict[str, int]:
+        """How often a request found a LoRA in a slot (`"hits"`) or had it put there (`"loads"`), and `"evictions"`."""
+        return self._residency.stats()
+
+    def forward(self, *args: Any, experts: Any = None, **kwargs: Any) -> Any:
+        """The base model's `forward`, with `experts=` and without gradients."""
+        state = find_state(self)
+        with torch.no_grad(), state.guard.hold(exclusive=False), state.lease(state.wish(experts)) as choice:
+            return self._base(*args, experts=choice, **kwargs)
+
+    def generate(self, *args: Any, experts: Any = None, **kwargs: Any) -> Any:
+        """`generate`, with `experts=`. All of the call's LoRAs must fit into the slots together."""
+        return self._base.generate(*args, experts=experts, **kwargs)
+
+    def generate_batch(self, prompts: list[list[int]], *args: Any, experts: Any = None, **kwargs: Any) -> Any:
+        """Transformers' `generate_batch`, with `experts=` for all prompts or for each. Requests queue for slots."""
+        return self._base.generate_batch(prompts, *args, experts=experts, **kwargs)
+
+    def _read(self, files: LoraFiles) -> Packed:
+        check_ranks(lora := self._reader.read(files), self._max_rank, "the pool's `max_rank`")
+        return self._slots.pack(lora)
+
+
+def _targets(survey: Survey, target_modules: list[str] | str | None) -> list[str]:
+    if target_modules in (None, "all-linear"):
+        return survey.usable
+    config = AdaFuseConfig(target_modules=target_modules)
+    if not (names := [name for name in survey.usable if check_target_module_exists(config, name)]):
+        raise ValueError(f"No linear layer of the decoder blocks matches `target_modules={target_modules!r}`.")
+    return names

@@ -1,1 +1,0 @@
-"""Many adapters and many requests on one base model."""

@@ -1,0 +1,1 @@
+"""Training with `Trainer`: the mixin, and a data set's `experts` column."""

@@ -1,0 +1,77 @@
+"""A data set's `experts` column, on its way through a trainer's data loader to the model."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..routing.choice import Choice
+from ..tuner.state import optional_state
+
+COLUMN = "experts"
+_ONE_ROW_EACH = (
+    "The `experts` column needs one row of the batch for each example, and this trainer packs, pairs or generates its "
+    "rows. Turn off `packing` and `padding_free`, use `Trainer` or `SFTTrainer`, or remove the column."
+)
+
+
+class ExpertsCollator:
+    """Turns the column into weights `[rows, experts]`, NaN for the router: Accelerate can split only tensors."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any], names: list[str]) -> None:
+        self.collate, self.names = collate, names
+
+    def __call__(self, examples: list[Any]) -> Any:
+        if not any(isinstance(example, Mapping) and COLUMN in example for example in examples):
+            return self.collate(examples)
+        choice = Choice.parse([_without_gaps(example.get(COLUMN)) for example in examples], self.names)
+        batch = self.collate([{key: value for key, value in example.items() if key != COLUMN} for example in examples])
+        if not isinstance(batch, Mapping) or len(batch.get("input_ids", batch.get("inputs_embeds", ()))) != len(
+            examples
+        ):
+            raise ValueError(_ONE_ROW_EACH)
+        weights = torch.zeros(len(examples), len(self.names))
+        for row, mix in zip(weights, choice.mixes, strict=True):
+            for expert, weight in [(0, math.nan)] if mix is None else mix:
+                row[expert] = weight
+        return {**batch, COLUMN: weights}
+
+
+def _without_gaps(entry: Any) -> Any:
+    """Arrow gives every dict of a column the same keys, and fills the gaps with `None`."""
+    if isinstance(entry, Mapping):
+        return {name: weight for name, weight in entry.items() if weight is not None}
+    return entry
+
+
+@contextmanager
+def pinned_by_column(model: nn.Module, inputs: Any) -> Iterator[Any]:
+    """Yield `inputs` without the column, which meanwhile applies to every pass of this thread."""
+    if not isinstance(inputs, Mapping) or COLUMN not in inputs or (state := optional_state(model)) is None:
+        yield inputs
+        return
+    if isinstance(model, nn.DataParallel):
+        raise ValueError("`DataParallel` can't carry the `experts` column. Start one process a GPU, with `torchrun`.")
+    mixes = tuple(
+        None if math.isnan(row[0]) else tuple((expert, weight) for expert, weight in enumerate(row) if weight)
+        for row in inputs[COLUMN].tolist()
+    )
+    outer, state.channel.standing = state.channel.standing, Choice(mixes, True, inputs[COLUMN].shape[1])
+    try:
+        yield {key: value for key, value in inputs.items() if key != COLUMN}
+    finally:
+        state.channel.standing = outer
+
+
+def check_column_kept(given: list[Any], prepared: list[Any]) -> None:
+    """Packing drops the column while the trainer is made."""
+    if any(map(_has_column, given)) and not any(map(_has_column, prepared)):
+        raise ValueError(_ONE_ROW_EACH)
+
+
+def _has_column(data: Any) -> bool:
+    parts = data.values() if isinstance(data, dict) else [data]
+    return any(COLUMN in (getattr(part, "column_names", None) or ()) for part in parts)

@@ -1,0 +1,95 @@
+"""A pass through the blocks in plain PyTorch: training, prefill, and the stock decoding loop."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..routing.choice import Choice
+from ..routing.route import Route, choose_by_row
+from ..routing.router import Router
+from .layer import AdaFuseLinear
+
+
+class RouterReached(Exception):
+    """Ends a pass early, with the router's input `[rows, tokens, features]` and `real_tokens`."""
+
+
+class ForwardPass:
+    """
+    Attributes:
+        adapter: The active adapter; `None` runs the base model.
+        pinned: The caller's part of the route, which is all that layers ahead of the router get.
+        route: The route of all other layers; `pinned` until the router has run.
+        later: The routes of stacked experts after the first.
+        mlp_input: Kept for parallel experts, from an MLP's first layer to its last.
+        logits: The router's scores `[rows, tokens, experts]`, once it has run.
+        tokens: The input ids, if the decoder was given any.
+        mask: The decoder's attention mask.
+        expects_grad: Whether a layer that runs without gradients would lose the router's.
+    """
+
+    def __init__(self, adapter: str | None, choice: Choice, inputs: Tensor, mask: Any, dtype: torch.dtype) -> None:
+        self.adapter = adapter
+        self.choice = choice
+        self.rows, self.length = inputs.shape[:2]
+        self.tokens = None if inputs.is_floating_point() else inputs
+        self.mask = mask
+        self.needs_router = adapter is not None and choice.needs_router
+        self.pinned = self.route = choice.pinned_route(inputs.device, dtype) if adapter is not None else None
+        self.later = [route for place in choice.later if (route := place.pinned_route(inputs.device, dtype))]
+        self.mlp_input: Tensor | None = None
+        self.logits: Tensor | None = None
+        self.expects_grad = torch.is_grad_enabled()
+        self.switches_seen = 0
+
+    def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.needs_router and (router := layer.router(self.adapter)) is not None:
+            whole = layer.whole_input(x).reshape(self.rows, -1, layer.in_features)
+            if layer.channel.stops_at_router:
+                raise RouterReached(whole, self.real_tokens(x.device))
+            self._check_grad(router)
+            self.follow(router, router(whole))
+        y = layer.base_layer(x, *args, **kwargs)
+        if self.adapter in layer.opens_mlp:
+            self.mlp_input = x
+        elif self.mlp_input is not None and self.adapter in layer.bottlenecks:
+            x, self.mlp_input = self.mlp_input, None
+        if self.adapter is None or not layer.acts(self.adapter):
+            return y
+        route = self.pinned if layer.early[self.adapter] else self.route
+        if route is None:
+            return y
+        if self.expects_grad:
+            self._check_grad(layer.adafuse_A[self.adapter])
+        serial = layer.bottlenecks.get(self.adapter) == "serial"
+        for place in (route, *self.later):
+            y = layer.add_experts(y, y if serial else x, self.adapter, place)
+        return y
+
+    def real_tokens(self, device: torch.device) -> Tensor:
+        """`[rows, tokens]`: false on padding."""
+        mask = self.mask
+        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape[1] >= self.length:
+            return mask[:, -self.length :].to(device, torch.bool)
+        return torch.ones(self.rows, self.length, dtype=torch.bool, device=device)
+
+    def follow(self, router: Router, logits: Tensor) -> None:
+        """Complete the route from the router's scores."""
+        self.logits = logits
+        ids, weights = router.pick(logits)
+        if any(mix is not None for mix in self.choice.mixes):
+            pinned = (self.pinned.ids, self.pinned.weights) if self.pinned else (ids[..., :0], weights[..., :0])
+            ids, weights = choose_by_row(self.choice.routed_rows(logits.device), (ids, weights), pinned)
+        self.route = Route.over_all(ids, weights, logits.shape[-1])
+        if router.learns_from_all and logits.requires_grad:  # the same values, with another gradient
+            dense = logits.softmax(-1) * self.choice.routed_rows(logits.device)
+            self.route = Route(ids, weights, self.route.gates.detach() + (dense - dense.detach()))
+
+    def _check_grad(self, module: Any) -> None:
+        if self.expects_grad and not torch.is_grad_enabled() and module.weight.requires_grad:
+            raise RuntimeError(
+                "An AdaFuse layer ran without gradients inside a forward pass that has them, so the router's gradient "
+                "would be wrong. If the blocks are wrapped in torch's reentrant checkpointing, pass "
+                "`use_reentrant=False`, or use `model.gradient_checkpointing_enable()`."
+            )

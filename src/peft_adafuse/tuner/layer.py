@@ -1,0 +1,204 @@
+"""A linear layer with a bank of experts for each adapter, and in one layer of the model, the router."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from .._compat.accelerate import offloaded_execution_device
+from .._compat.generation import replaced_forward
+from .._compat.torch import forward_hooks
+from ..config import AdaFuseConfig
+from ..ops.masked import add_up_projection, as_rows, down_projection, mask_experts
+from ..ops.mixing import Factors, join_experts
+from ..ops.quantized import Stacked
+from ..routing.channel import Channel
+from ..routing.choice import Mix
+from ..routing.route import Route
+from ..routing.router import Router
+from . import tensor_parallel
+from .bank import Bank
+
+NO_MERGE = (
+    "An AdaFuse adapter picks experts for each token, so it has no single merged form. Name a mix, as in "
+    '`merge_and_unload(experts="sql")`. `generate` is fast without merging.'
+)
+
+
+def linear_features(module: Any) -> tuple[int, int] | None:
+    """The input and output sizes of a linear layer of any kind, however its weight is packed or sharded."""
+    if isinstance(module, Conv1D):
+        return module.nx, module.nf
+    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
+    return sizes if all(isinstance(size, int) for size in sizes) else None  # type: ignore[return-value]
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether `module` is a product with an ordinary weight, which a kernel can do in its place."""
+    if type(module) not in (nn.Linear, Conv1D) or replaced_forward(module) is not None:
+        return False
+    weight = module.weight
+    return type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() >= 2
+
+
+class AdaFuseLinear(nn.Module, BaseTunerLayer):
+    """
+    Attributes:
+        scaling: Each adapter's factor on its experts' output.
+        ranks: The true rank of each expert, for adapters whose banks are padded with zeros.
+        early: Whether the layer runs before an adapter's router, and so takes experts from pinned routes only.
+        bottlenecks: For adapters whose experts aren't LoRAs: `"serial"` ones read the layer's output, and `"parallel"`
+            ones the input of the MLP that the layer ends.
+        opens_mlp: The adapters whose parallel experts read this layer's input.
+        dropped: The adapters whose experts are skipped here.
+        live_ranks: A pool's `ranks`, on the device, where graphs read them.
+        adapters: All of the model's adapters, with or without a part here. When the active one is deleted, each layer
+            picks the next from those it knows, and all must pick the same.
+    """
+
+    set_adapter: Callable[..., None]
+    set_requires_grad: Callable[[str, bool], None]
+    delete_adapter: Callable[[str], None]
+    weight: Tensor
+
+    adapter_layer_names = ("adafuse_A", "adafuse_B", "adafuse_router")
+    other_param_names = (
+        *("adafuse_dropout", "scaling", "ranks", "early", "bottlenecks", "opens_mlp", "dropped", "live_ranks"),
+        "adapters",
+    )
+
+    def __init__(self, base_layer: nn.Module, channel: Channel) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.channel = channel
+        self.in_features, self.out_features = linear_features(base_layer)  # type: ignore[misc]
+        self.adafuse_A = nn.ModuleDict()
+        self.adafuse_B = nn.ModuleDict()
+        self.adafuse_router = nn.ModuleDict()
+        self.adafuse_dropout = nn.ModuleDict()
+        self.scaling: dict[str, float] = {}
+        self.ranks: dict[str, Sequence[int]] = {}
+        self.early: dict[str, bool] = {}
+        self.bottlenecks: dict[str, str] = {}
+        self.opens_mlp: dict[str, None] = {}
+        self.dropped: dict[str, None] = {}
+        self.live_ranks: dict[str, Tensor] = {}
+        self.adapters: dict[str, None] = {}
+        self.merged_adapters: list[str] = []
+        self.frozen_peft_weight_names: dict[str, tuple[str, ...]] = {}
+
+    def update_layer(self, adapter: str, config: AdaFuseConfig, name: str) -> None:
+        """Create what `config` puts in the module called `name`: banks, the router, or both."""
+        if name == config.router_module:
+            options = {"ready": config.router_ready, "learns_from_all": config.experts_imported}
+            self.adafuse_router[adapter] = Router(self.in_features, config.num_experts, config.top_k, **options)
+        if name in config.expert_inputs.values():
+            self.opens_mlp[adapter] = None
+        if ranks := (config.expert_ranks or {}).get(name):
+            rank = ranks if isinstance(ranks, int) else max(ranks)
+            inputs, up_bound = self.in_features, 0.0 if config.init_weights else rank**-0.5
+            if config.expert_type != "lora":
+                inputs, self.bottlenecks[adapter] = self.out_features, "serial" if config._is_serial else "parallel"
+            experts, bits = config.num_experts, config.expert_bits
+            self.adafuse_A[adapter] = Bank.new(experts, rank, inputs, inputs**-0.5, bits)
+            self.adafuse_B[adapter] = Bank.new(experts, rank, self.out_features, up_bound, bits)
+            if config.lora_dropout:
+                self.adafuse_dropout[adapter] = nn.Dropout(config.lora_dropout)
+            if isinstance(ranks, list):
+                self.ranks[adapter] = tuple(ranks)
+            self.scaling[adapter] = config._scale_of(name)
+            self.early[adapter] = name in config.early_modules
+            self.keep_frozen(adapter, config.experts_frozen)
+        self._move_adapter_to_device_of_base_layer(adapter)
+        self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
+
+    def acts(self, adapter: str | None) -> bool:
+        """Whether the layer has experts of `adapter` that aren't dropped."""
+        return adapter in self.scaling and adapter not in self.dropped
+
+    def banks(self, adapter: Any) -> tuple[Bank, Bank]:
+        return self.adafuse_A[adapter], self.adafuse_B[adapter]  # type: ignore[return-value]
+
+    def true_ranks(self, adapter: str) -> Sequence[int]:
+        experts, rank, _ = self.banks(adapter)[0].stack.shape
+        return self.ranks.get(adapter, (rank,) * experts)
+
+    def keep_frozen(self, adapter: str, frozen: bool) -> None:
+        """Say whether PEFT must pass over the experts whenever it makes `adapter` trainable."""
+        self.frozen_peft_weight_names[adapter] = ("adafuse_A", "adafuse_B") if frozen else ()
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if (current := self.channel.current) is not None:
+            return current.linear(self, x, *args, **kwargs)
+        if self.disable_adapters:
+            return self.base_layer(x, *args, **kwargs)
+        raise RuntimeError(
+            "An AdaFuse layer ran outside a forward pass of its model, so it has no route. Call the model or its "
+            "decoder as `module(...)`; a single block, or `module.forward(...)`, skips the hooks that route."
+        )
+
+    def router(self, adapter: str | None) -> Router | None:
+        return self.adafuse_router[adapter] if adapter in self.adafuse_router else None  # type: ignore  # noqa: SIM401
+
+    def weights_of(self, adapter: str) -> list[nn.Parameter]:
+        parts = (self.adafuse_A, self.adafuse_B, self.adafuse_router)
+        return [parameter for part in parts if adapter in part for parameter in part[adapter].parameters()]
+
+    def add_experts(self, y: Tensor, x: Tensor, adapter: str, route: Route) -> Tensor:
+        """Add the experts' output for `x` to the base layer's output `y`, differentiably.
+
+        Without gradients it works in place where it can, because the host's launches set the pace of most prompts.
+        """
+        rank, inference = route.widest(self.ranks.get(adapter)), not torch.is_grad_enabled()
+        if rank == 0 and inference:  # with gradients, DDP expects every bank to be used
+            return y
+        if adapter in self.adafuse_dropout:
+            x = self.adafuse_dropout[adapter](x)
+        base = self.base_layer
+
+        def down(x: Tensor, bank: Stacked) -> Tensor:
+            a = route.select(bank, rank)
+            if x.shape[-1] != a.shape[-1]:
+                return tensor_parallel.project_shard(base, x, a, down_projection)
+            return down_projection(x, a)
+
+        def up(hidden: Tensor, bank: Stacked) -> Tensor:
+            b = route.select(bank, rank)
+            if y.shape[-1] != b.shape[-1]:
+                hidden, b = tensor_parallel.for_output_shard(base, hidden, b)
+            return add_up_projection(y, hidden, b, self.scaling[adapter], inference and not forward_hooks(base))
+
+        hidden = self.adafuse_A[adapter](as_rows(x, y.dtype), down)
+        if adapter in self.bottlenecks:
+            hidden = functional.gelu(hidden)
+        return self.adafuse_B[adapter](hidden if route.unweighted else mask_experts(hidden, route.gates), up)
+
+    @torch.no_grad()
+    def mixed_factors(self, adapter: str, mix: Mix) -> Factors:
+        """One LoRA that equals `mix`, with all of its weights and the scale folded in."""
+        a, b = (bank.values() for bank in self.banks(adapter))
+        scaled = [(expert, weight * self.scaling[adapter]) for expert, weight in mix if self.acts(adapter)]
+        return join_experts(a, b, self.true_ranks(adapter), scaled)
+
+    def whole_input(self, x: Tensor) -> Tensor:
+        """`x` with all its features: under tensor parallelism, a layer may be handed one rank's part."""
+        return x if x.shape[-1] == self.in_features else tensor_parallel.gather(self.base_layer, x, self.in_features)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        raise ValueError(NO_MERGE)
+
+    def unmerge(self) -> None:
+        raise ValueError(NO_MERGE)
+
+    def unload_and_optionally_merge_module(self, **options: Any) -> nn.Module:
+        """PEFT's hook for taking a layer out. `merge_and_unload` has folded the mix in by then."""
+        return self.base_layer
+
+    def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
+        """An offloaded weight is on the meta device between calls. Its experts stay where it runs."""
+        device = device or offloaded_execution_device(self.base_layer)
+        super()._move_adapter_to_device_of_base_layer(adapter_name, device)

@@ -1,0 +1,145 @@
+"""What AdaFuse keeps on a base model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from .._compat.torch import all_modules
+from ..config import AdaFuseConfig, ConfigError
+from ..routing.channel import Channel
+from ..routing.choice import BASE, Choice
+from ..routing.router import Router
+from .balance import Balance
+from .exclusive import WeightGuard
+from .layer import AdaFuseLinear
+from .tensor_parallel import whole
+
+ATTRIBUTE = "_adafuse_state"
+UNTRAINED_ROUTER = (
+    "This adapter's router is untrained, so its choices are arbitrary. Run `fit_router`, train it, or pin experts with "
+    "`experts=`."
+)
+POOLED = (
+    "This model belongs to an `ExpertPool`, whose experts come and go. Call the pool, with `experts=`; to train, "
+    "change or export experts, use `from_loras` on another copy of the base."
+)
+
+
+class State:
+    """Lives on the base model, because Transformers' loaders discard the tuner. It can be pickled and copied.
+
+    Attributes:
+        decoder: The module that calls the blocks. Some trainers call it without going through the model.
+        layers: Every wrapped layer, of all adapters.
+        on_training: Called when a training pass starts.
+        residency: If the model is an `ExpertPool`'s, what puts its LoRAs into slots.
+        hooks: The model's `PassHooks`.
+    """
+
+    def __init__(self, model: Any, decoder: nn.Module, blocks: nn.ModuleList) -> None:
+        self.model, self.decoder, self.blocks = model, decoder, blocks
+        self.channel = Channel()
+        self.guard = WeightGuard()
+        self.balance = Balance()
+        self.layers: list[AdaFuseLinear] = []
+        self.on_training: Callable[[], None] | None = None
+        self.residency: Any = None
+        self.hooks: Any = None
+        setattr(model, ATTRIBUTE, self)
+
+    def active_adapter(self) -> str | None:
+        """The adapter that a forward pass would use; `None` for the base model."""
+        if not self.layers or self.layers[0].disable_adapters:
+            return None
+        configs = self.configs()
+        active: Any = self.layers[0].active_adapters
+        names = [name for name in active if name in configs]
+        if len(names) > 1:
+            raise ValueError(
+                f"The AdaFuse adapters {names} are both active, but a token has one route. Activate one with "
+                "`set_adapter(name)`, and mix its experts with `experts=`."
+            )
+        return names[0] if names else None
+
+    def configs(self) -> dict[str, AdaFuseConfig]:
+        """Ours among the model's adapters, by name."""
+        every = getattr(self.model, "peft_config", {})
+        return {name: config for name, config in every.items() if isinstance(config, AdaFuseConfig)}
+
+    def config(self, adapter: str) -> AdaFuseConfig:
+        return self.model.peft_config[adapter]
+
+    def require_adapter(self) -> str:
+        if self.residency is not None:
+            raise ValueError(POOLED)
+        if (adapter := self.active_adapter()) is None:
+            raise ValueError("The model's AdaFuse adapter is disabled or isn't the active one.")
+        return adapter
+
+    def router(self, adapter: str) -> Router | None:
+        return next(filter(None, (layer.router(adapter) for layer in self.layers)), None)
+
+    def router_is_ready(self, adapter: str) -> bool:
+        """An untrained router is zero. So any trainer makes it ready, and so do weights from a checkpoint."""
+        config = self.config(adapter)
+        if not config.router_ready:
+            config.router_ready = (router := self.router(adapter)) is None or bool(whole(router.weight).any())
+        return config.router_ready
+
+    def require_ready_router(self, adapter: str) -> None:
+        if not self.router_is_ready(adapter):
+            raise ValueError(UNTRAINED_ROUTER)
+
+    def choose(self, experts: Any) -> Choice:
+        """Check `experts=` against the active adapter. With adapters disabled, every choice gives the base model."""
+        if (adapter := self.active_adapter()) is None:
+            return BASE
+        if isinstance(experts, Choice):
+            return experts
+        if self.residency is not None:
+            raise ValueError(POOLED)
+        config = self.config(adapter)
+        return Choice.parse(experts, config._names, config._is_serial)
+
+    def wish(self, experts: Any) -> Any:
+        """Like `choose`, for callers that also serve pools. `lease` turns the result into a choice."""
+        if self.residency is None or isinstance(experts, Choice):
+            return self.choose(experts)
+        return self.residency.wish(experts)
+
+    def lease(self, wish: Any, abandoned: Callable[[], bool] = lambda: False) -> AbstractContextManager[Choice]:
+        """Hold the guard first: a call that kept slots while it waited for `generate_batch` would starve that."""
+        return nullcontext(wish) if isinstance(wish, Choice) else self.residency.lease(wish, abandoned)
+
+    def layers_by_block(self) -> list[list[AdaFuseLinear]]:
+        return [[layer for layer in all_modules(block) if isinstance(layer, AdaFuseLinear)] for block in self.blocks]
+
+    def drop(self, adapter: str, blocks: list[int]) -> None:
+        """Skip `adapter`'s experts in these blocks, and in no others."""
+        if unknown := [block for block in blocks if type(block) is not int or not 0 <= block < len(self.blocks)]:
+            raise ConfigError(f"Can't drop block {unknown[0]!r}: the model has blocks 0 to {len(self.blocks) - 1}.")
+        for index, layers in enumerate(self.layers_by_block()):
+            for layer in layers:
+                layer.dropped.pop(adapter, None)
+                if index in blocks:
+                    layer.dropped[adapter] = None
+
+
+def optional_state(model: nn.Module) -> State | None:
+    """The state of a base model, a `PeftModel`, or a wrapper around either; `None` if it has no AdaFuse layers."""
+    return next((vars(module)[ATTRIBUTE] for module in model.modules() if ATTRIBUTE in vars(module)), None)
+
+
+def adafuse_configs(model: nn.Module) -> dict[str, AdaFuseConfig]:
+    """The AdaFuse adapters of any model, which may have none."""
+    state = optional_state(model)
+    return {} if state is None else state.configs()
+
+
+def find_state(model: nn.Module) -> State:
+    """The state of a model that must have one."""
+    if (state := optional_state(model)) is None:
+        raise ValueError(f"This {type(model).__name__} has no AdaFuse adapter.")
+    return state

@@ -1,0 +1,176 @@
+"""Decides which linear layers get experts and where the router reads, without changing the model."""
+
+import copy
+import re
+from typing import Any, NamedTuple
+
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
+from torch import nn
+from transformers import PreTrainedModel
+
+from .._compat.transformers import is_pipeline_stage
+from ..config import AdaFuseConfig, ConfigError
+from .layer import AdaFuseLinear, linear_features
+from .tracing import Sighting, trace
+
+_BACKBONE_ROUTERS = {"gate", "router", "shared_expert_gate"}
+_READ_BY_MAMBA_KERNELS = {"out_proj", "x_proj", "dt_proj"}
+
+
+def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
+    """The name and the list of the text decoder's blocks."""
+    if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder:
+        raise ValueError(
+            f"AdaFuse adapts Transformers' causal language models, and {type(model).__name__} isn't one. Add the "
+            "adapter before wrapping or compiling the model."
+        )
+    if is_pipeline_stage(model):
+        raise ValueError(
+            "AdaFuse doesn't support pipeline parallelism (`pp_size`): later stages never see the first block's route. "
+            "Use `device_map`, tensor parallelism or FSDP."
+        )
+    for root in (model.get_decoder(), model):
+        lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
+        if lists:
+            blocks = max(lists, key=lambda candidate: sum(1 for _ in candidate.modules()))
+            return next(name for name, module in model.named_modules() if module is blocks), blocks
+    raise ValueError(f"Found no list of decoder blocks in {type(model).__name__}.")
+
+
+class Survey(NamedTuple):
+    """The linear layers of a model's decoder blocks, by full name.
+
+    Attributes:
+        prefix: The name of the block list.
+        usable: Those that can hold experts, in the order that they run.
+        unfit: Why the others can't.
+    """
+
+    prefix: str
+    linears: dict[str, nn.Module]
+    usable: list[str]
+    unfit: dict[str, str]
+    inputs: dict[str, list[Sighting]]
+
+    @classmethod
+    def of(cls, model: Any) -> "Survey":
+        prefix, _ = find_blocks(model)
+        linears = _linears(model, prefix)
+        inputs = trace(model, linears, f"{prefix}.0.")
+        unfit = {name: reason for name in linears if (reason := _why_unfit(model, name, inputs.get(name, [])))}
+        return cls(prefix, linears, [name for name in inputs if name not in unfit], unfit, inputs)
+
+    def router_site(self, router_input: str) -> str:
+        for name in self.usable:
+            if name.startswith(f"{self.prefix}.0.") and (router_input == "token" or self.inputs[name][0].has_context):
+                return name
+        raise ConfigError(
+            "No linear layer of the first block has an input that depends on earlier tokens, so the router has no "
+            'context to read. Use `router_input="token"`.'
+        )
+
+    def sublayers(self, expert_type: str) -> tuple[list[str], dict[str, str]]:
+        """For bottleneck experts: the last layer of each attention; and the first layer of each MLP, by its last."""
+        blocks: dict[str, dict[str, list[str]]] = {}
+        for name in self.usable:
+            block = name.removeprefix(f"{self.prefix}.").partition(".")[0]
+            blocks.setdefault(block, {}).setdefault(name.rpartition(".")[0], []).append(name)
+        pairs = [list(parts.values()) for parts in blocks.values()]
+        if self.unfit or not all(len(pair) == 2 and all(map(self._keeps_width, pair)) for pair in pairs):
+            raise ConfigError(
+                f'`expert_type="{expert_type}"` needs blocks of one attention and one dense MLP, and this model\'s '
+                'are built otherwise. Use `expert_type="lora"`.'
+            )
+        return [attention[-1] for attention, _ in pairs], {mlp[-1]: mlp[0] for _, mlp in pairs}
+
+    def _keeps_width(self, names: list[str]) -> bool:
+        first, last = (linear_features(self.linears[name]) for name in (names[0], names[-1]))
+        return len(names) > 1 and first is not None and last is not None and first[0] == last[1]
+
+
+def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
+    """A copy of `config` that names every module with experts, and the router's. A saved config already does."""
+    config.__post_init__()  # it may have been edited since it was made
+    if config.expert_ranks is not None:
+        linears = _linears(model, find_blocks(model)[0])
+        for name in filter(None, [*config.expert_ranks, *config.expert_inputs.values(), config.router_module]):
+            if name not in linears:
+                raise ConfigError(f"The adapter is for another base model: this one has no linear layer `{name}`.")
+        _check_router_is_free(config)
+        return config
+
+    config = copy.deepcopy(config)
+    survey = Survey.of(model)
+    usable = sites = survey.usable
+    if config.expert_type != "lora":
+        attentions, mlps = survey.sublayers(config.expert_type)
+        sites = [*mlps, *(attentions if config.expert_type == "houlsby" else ())]
+    if config.target_modules is None or str(config.target_modules).lower() == "all-linear":
+        config.target_modules = {name.rpartition(".")[2] for name in sites}
+    else:
+        _check_named_targets(model, config, survey.linears, survey.unfit)
+    if config.num_experts > 1:
+        config.router_module = survey.router_site(config.router_input)
+        _check_router_is_free(config)
+        usable = usable[usable.index(config.router_module) :]
+    targets = [name for name in usable if name in sites and check_target_module_exists(config, name)]
+    config.expert_ranks = {name: config._rank_of(name) for name in targets}
+    config.expert_inputs = {name: mlps[name] for name in targets} if config.expert_type == "parallel" else {}
+    if not config.expert_ranks:
+        names = sorted({name.rpartition(".")[2] for name in usable})
+        raise ConfigError(
+            f"No module matches `target_modules={config.target_modules!r}`, after `exclude_modules` and "
+            f"`layers_to_transform`, among the layers from the router on. The blocks' linear layers are {names}."
+        )
+    return config
+
+
+def _linears(model: nn.Module, prefix: str) -> dict[str, nn.Module]:
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if not name.startswith(f"{prefix}.") or ".base_layer." in f"{name}.":
+            continue
+        if isinstance(module, BaseTunerLayer) and not isinstance(module, AdaFuseLinear):
+            raise ConfigError(f"`{name}` holds another kind of PEFT adapter. Merge or unload that first.")
+        if linear_features(module) is not None:
+            found[name] = module
+    return found
+
+
+def _why_unfit(model: nn.Module, name: str, inputs: list[Sighting]) -> str | None:
+    parent, _, leaf = name.rpartition(".")
+    if leaf in _BACKBONE_ROUTERS or parent.endswith(".router"):
+        return "it is a router of the base model"
+    if leaf in _READ_BY_MAMBA_KERNELS and "Mamba" in type(model.get_submodule(parent)).__name__:
+        return "Mamba's GPU kernels read its weight without calling it"
+    if len(inputs) != 1 or not inputs[0].sees_every_token or ".experts." in name:
+        return "it doesn't see every token exactly once"
+    return None
+
+
+def _check_named_targets(
+    model: Any, config: AdaFuseConfig, linears: dict[str, nn.Module], unfit: dict[str, str]
+) -> None:
+    """Refuse a target that can't hold experts. A namesake of a usable layer, as in a vision tower, is passed over."""
+    usable_leaves = {name.rpartition(".")[2] for name in linears if name not in unfit}
+    wrapped = tuple(f"{name}." for name, module in linears.items() if isinstance(module, AdaFuseLinear))
+    for name, module in model.named_modules():
+        if not name or name.startswith(wrapped) or name.rpartition(".")[2] in usable_leaves:
+            continue
+        if not check_target_module_exists(config, name):
+            continue
+        if module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            raise ConfigError(
+                f"`{name}` can't hold experts: they go in the decoder blocks. Put it in `modules_to_save`."
+            )
+        reason = unfit.get(name, "it isn't a linear layer of the decoder blocks")
+        raise ConfigError(f"`{name}` matches `target_modules`, but can't hold experts: {reason}.")
+
+
+def _check_router_is_free(config: AdaFuseConfig) -> None:
+    for saved in config.modules_to_save or ():
+        if re.search(rf"(^|\.){saved}($|\.)", str(config.router_module)):
+            raise ConfigError(
+                f"`modules_to_save` has {saved!r}, which would copy the router's module `{config.router_module}`. "
+                "Name the modules of later blocks only."
+            )
