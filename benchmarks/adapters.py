@@ -20,7 +20,7 @@ NAMES = [f"lora{row}" for row in range(ROWS)]
 
 
 def make_resident(state: State, name: str) -> None:
-    with state.lease(state.wish(name)):
+    with state.lease(state.select(name)):
         pass
 
 

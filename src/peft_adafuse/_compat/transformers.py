@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.utils import PushToHubMixin
 
-from .wrapping import Call, wrap_method
+from .wrapping import PendingCall, wrap_method
 
 
 def wrap_checkpoint_function(block: nn.Module, wrap: Callable[[Callable], Callable]) -> None:
@@ -25,7 +25,7 @@ def is_pipeline_stage(model: nn.Module) -> bool:
 def before_upload(prepare: Callable[[Any, str, str, str | None], None]) -> None:
     """Call `prepare(pushed object, folder, repo, revision)` in `push_to_hub`, once the card has been rewritten."""
 
-    def upload(call: Call) -> Any:
+    def upload(call: PendingCall) -> Any:
         prepare(call["self"], call["working_dir"], call["repo_id"], None if call["create_pr"] else call["revision"])
         return call()
 

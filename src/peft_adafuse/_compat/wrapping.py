@@ -16,13 +16,13 @@ def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(Call(original, args, kwargs))
+        return wrapper(PendingCall(original, args, kwargs))
 
     setattr(wrapped, _ORIGINAL, original)
     setattr(owner, name, classmethod(wrapped) if isinstance(found, classmethod) else wrapped)
 
 
-class Call:
+class PendingCall:
     """A call that hasn't been made yet. `call["name"]` is an argument, however it was passed."""
 
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from .._compat.batching import ContinuousMixin, HookedManager, cached_manager
-from .._compat.wrapping import Call, wrap_method
+from .._compat.wrapping import PendingCall, wrap_method
 from ..generate.fingerprint import Fingerprint, fingerprint
 from ..routing.choice import BASE, Choice
 from ..tuner.state import State, optional_state
@@ -20,10 +20,10 @@ from .stock_steps import PackedSteps
 
 @dataclass(eq=False)
 class _Request:
-    """`wish` becomes `choice` when the request enters the engine; `lease` then holds a pool's slots for it."""
+    """`selection` becomes `choice` when the request enters the engine; `lease` then holds a pool's slots for it."""
 
     name: str
-    wish: Any
+    selection: Any
     arguments: dict[str, Any]
     choice: Choice = BASE
     cancelled: bool = False
@@ -34,7 +34,7 @@ class _Request:
 class _Batch:
     """A `generate_batch` call in progress."""
 
-    wishes: list[Any]
+    selections: list[Any]
     shares_prefixes: bool
     manager: "RoutedManager | None" = None
 
@@ -59,17 +59,17 @@ class RoutedManager(HookedManager):
         if isinstance(experts, _Deferred):
             experts[request_id] = arguments
             return request_id
-        (wish,) = wishes_of(self._state, experts, 1)
-        return self._submit(_Request(request_id or self._new_request_id(), wish, arguments))
+        (selection,) = selections_of(self._state, experts, 1)
+        return self._submit(_Request(request_id or self._new_request_id(), selection, arguments))
 
     def add_requests(self, inputs: list[list[int]], *args: Any, experts: Any = None, **kwargs: Any) -> list[str]:
         batch, deferred = self._state.channel.batch, _Deferred()
-        wishes = batch.wishes if batch is not None else wishes_of(self._state, experts, len(inputs))
+        selections = batch.selections if batch is not None else selections_of(self._state, experts, len(inputs))
         names = super().add_requests(inputs, *args, experts=deferred, **kwargs)
-        by_name = dict(zip(names, wishes, strict=True))
+        by_name = dict(zip(names, selections, strict=True))
         requests = [_Request(name, by_name[name], arguments) for name, arguments in deferred.items()]
         if self._state.residency is not None:  # so that each LoRA is loaded once
-            requests.sort(key=lambda request: getattr(request.wish, "choice", request.wish).mixes)
+            requests.sort(key=lambda request: getattr(request.selection, "choice", request.selection).mixes)
         for request in requests:
             self._submit(request)
         return names
@@ -100,11 +100,11 @@ class RoutedManager(HookedManager):
     def _submit(self, request: _Request) -> str | None:
         if self._state.active_adapter() != self._steps.adapter:
             raise ValueError("The active adapter has changed since this manager was made. Make a new manager.")
-        if self._is_sharded and request.wish != self._unlisted:
+        if self._is_sharded and request.selection != self._unlisted:
             raise ValueError("Under tensor parallelism, continuous batching can't take `experts=`. Use `generate`.")
         with self._lock:
             self._requests[request.name] = request
-        if isinstance(request.wish, Choice):
+        if isinstance(request.selection, Choice):
             return self._enter(request)
         self._admissions.submit(self._admit, request)
         return request.name
@@ -122,7 +122,7 @@ class RoutedManager(HookedManager):
     def _enter(self, request: _Request) -> str | None:
         name, arguments = None, request.arguments
         try:
-            lease = self._state.lease(request.wish, lambda: request.cancelled or self._closed)
+            lease = self._state.lease(request.selection, lambda: request.cancelled or self._closed)
             request.choice = request.lease.enter_context(lease)
             name = super().add_request(arguments["input_ids"], request.name, *arguments["args"], **arguments["kwargs"])
         finally:
@@ -176,7 +176,7 @@ class _Deferred(dict):
     """Collects the calls that the stock `add_requests` makes, which tells the ids only at its end."""
 
 
-def wishes_of(state: State, experts: Any, count: int) -> list[Any]:
+def selections_of(state: State, experts: Any, count: int) -> list[Any]:
     """Check `experts=`, and give each of `count` requests its part."""
     if isinstance(experts, Choice):
         experts.check_rows(count)
@@ -185,10 +185,12 @@ def wishes_of(state: State, experts: Any, count: int) -> list[Any]:
         raise ValueError(f"`experts` has {len(experts)} entries, but there are {count} prompts.")
     if isinstance(experts, list) and any(isinstance(entry, list) for entry in experts):
         raise TypeError("`experts` holds a list in a list. Each prompt takes a name, a dict or None.")
-    wishes = [state.wish(entry) for entry in experts] if isinstance(experts, list) else [state.wish(experts)] * count
-    if any(isinstance(wish, Choice) and wish.needs_router for wish in wishes):
+    selections = (
+        [state.select(entry) for entry in experts] if isinstance(experts, list) else [state.select(experts)] * count
+    )
+    if any(isinstance(selection, Choice) and selection.needs_router for selection in selections):
         state.require_ready_router(state.require_adapter())
-    return wishes
+    return selections
 
 
 def route_continuous_batching() -> None:
@@ -196,7 +198,7 @@ def route_continuous_batching() -> None:
     wrap_method(ContinuousMixin, "generate_batch", _generate_batch)
 
 
-def _init_manager(call: Call) -> Any:
+def _init_manager(call: PendingCall) -> Any:
     model = call["self"]
     state, cached = optional_state(model), cached_manager(model)
     if state is None and not isinstance(cached, RoutedManager):
@@ -218,14 +220,14 @@ def _init_manager(call: Call) -> Any:
     return manager
 
 
-def _generate_batch(call: Call) -> Any:
+def _generate_batch(call: PendingCall) -> Any:
     """The stock method only logs the errors of its requests, so they are checked before it starts."""
     if (state := optional_state(call["self"])) is None:
         return call()
     channel, experts = state.channel, call["experts"]
-    wishes = wishes_of(state, channel.standing if experts is None else experts, len(call["inputs"]))
-    alike = all(wish == wishes[0] for wish in wishes)
-    channel.batch = batch = _Batch(wishes, alike and not call["persistent_manager"])
+    selections = selections_of(state, channel.scope.default_choice if experts is None else experts, len(call["inputs"]))
+    alike = all(selection == selections[0] for selection in selections)
+    channel.batch = batch = _Batch(selections, alike and not call["persistent_manager"])
     try:
         with state.guard.hold(exclusive=True):  # the engine changes the model's attention while it runs
             return call()

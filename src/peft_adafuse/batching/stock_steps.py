@@ -46,7 +46,7 @@ class PackedSteps:
         choice = Choice.pack([*choices, BASE], [*lengths, tokens - sum(lengths)])
         if not static:
             self._reasons["Transformers' engine runs without CUDA graphs (`use_cuda_graph`)"] = None
-        elif choice.width > self._width or choice.later:
+        elif choice.width > self._width or choice.stacked:
             self._reasons[f"steps with a `Stack`, or over {self._width} experts in a mix, ran without a graph"] = None
         elif tokens <= MAX_KERNEL_ROWS:
             with self._engine(choice.unpacked(), input_ids.device).stepping():

@@ -32,15 +32,12 @@ def prompts_of(batch: Any) -> Tensor:
 
 def router_input(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
     """Run the model as far as the router. Returns its input `[rows, tokens, features]`, and which tokens are real."""
-    inputs, channel = _inputs(state, batch), state.channel
-    standing, channel.standing, channel.stops_at_router = channel.standing, None, True
+    inputs = _inputs(state, batch)
     try:
-        with _evaluating(state):
+        with _evaluating(state), state.channel.scoped(default_choice=None, stops_at_router=True):
             state.model(**inputs)
     except RouterReached as reached:
         return reached.args
-    finally:
-        channel.standing, channel.stops_at_router = standing, False
     raise RuntimeError("The forward pass never reached the router.")
 
 

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from ..generate.hook import release_caches
 from ..ops.mixing import Factors, decompose
 from ..ops.quantized import CODE_TYPES, Quantized, Stacked
 from ..tuner.bank import Bank
@@ -146,7 +145,7 @@ def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebu
         if adapter in layer.ranks or max(ranks) != expert_ranks[name]:
             layer.ranks[adapter], expert_ranks[name] = tuple(ranks), ranks
         layer.adafuse_A[adapter], layer.adafuse_B[adapter] = Bank(a, trainable), Bank(b, trainable)
-    release_caches(state.model)
+    state.release()
 
 
 @torch.no_grad()

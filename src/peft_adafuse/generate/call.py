@@ -27,7 +27,7 @@ class DecodeReport:
 
 
 @dataclass
-class Call:
+class GenerateCall:
     """
     Attributes:
         adapter: `None` while adapters are disabled.

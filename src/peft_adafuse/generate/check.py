@@ -32,13 +32,9 @@ class StockStep:
             return
         channel, record = self._state.channel, RoutingRecord([])
         inputs = self._inputs | {generation.CACHE: UnchangedCache(self._inputs[generation.CACHE])}
-        callers = channel.records, channel.replay
-        channel.records, channel.replay = (record,), None
-        try:
+        with channel.scoped(records=(record,), replay=None):
             self._logits = self._state.model(**inputs, return_dict=True).logits[:, -1]
-        finally:
-            channel.records, channel.replay = callers
-        width = record.ids.shape[-1] - len(channel.standing.later if channel.standing else ())
+        width = record.ids.shape[-1] - len(channel.scope.default_choice.stacked if channel.scope.default_choice else ())
         self.route = (record.ids[:, -1, :width], record.weights[:, -1, :width])
 
     def compare(self, logits: Tensor) -> None:

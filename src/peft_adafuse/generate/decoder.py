@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import generation
 from .cache import empty_out
-from .call import Call, DecodeReport
+from .call import DecodeReport, GenerateCall
 from .check import StockStep
 from .fingerprint import fingerprint
 from .fused import FusedStep
@@ -32,7 +32,7 @@ class Decoder:
         cache: Transformers' cache. If the caller can see it, `close` brings it up to date.
     """
 
-    def __init__(self, call: Call, pool: SessionPool, config: Any, model_kwargs: dict[str, Any]) -> None:
+    def __init__(self, call: GenerateCall, pool: SessionPool, config: Any, model_kwargs: dict[str, Any]) -> None:
         self._call, self._pool, self._config, self._kwargs = call, pool, config, model_kwargs
         self._model, self._channel = call.state.model, call.state.channel
         self.cache = model_kwargs[generation.CACHE]
@@ -66,7 +66,7 @@ class Decoder:
 
     def can_run_ahead(self, input_ids: Tensor) -> bool:
         """Whether a step is cheap to launch, likely to be needed, and harmless if it isn't."""
-        if (session := self._session) is None or self._channel.replay is not None:
+        if (session := self._session) is None or self._channel.scope.replay is not None:
             return False
         limit = math.inf if session.step.fused else self._position_limit or math.inf  # learned positions end there
         return input_ids.shape[1] < self._config.max_length and self._length < min(session.cache.capacity, limit)
@@ -77,7 +77,7 @@ class Decoder:
             self._start(input_ids)
         elif self._session is not None and self._length == self._session.cache.capacity:
             self._grow(self._session)
-        engine, replay = self._engine, self._channel.replay
+        engine, replay = self._engine, self._channel.scope.replay
         assert engine is not None
         if replay is not None and self._call.adapter is not None:
             engine.force(*(part[:, 0] for part in replay.take(1, engine.device)))
@@ -96,8 +96,10 @@ class Decoder:
         assert self._engine is not None
         self._length += 1
         self._graph_steps += self._session is not None
-        for record in self._channel.records:
-            ids, weights = (torch.cat(parts, -1) for parts in zip(self._engine.route, *self._engine.later, strict=True))
+        for record in self._channel.scope.records:
+            ids, weights = (
+                torch.cat(parts, -1) for parts in zip(self._engine.route, *self._engine.stacked, strict=True)
+            )
             record._add(ids[:, None], weights[:, None], input_ids[:, -1:])
 
     def close(self) -> None:

@@ -12,12 +12,12 @@ from .._compat import generation
 from .._compat.torch import all_modules, forward_hooks, has_global_hooks, own_tensors
 from ..tuner.layer import is_plain_linear
 from . import graph
-from .call import Call
+from .call import GenerateCall
 
 _GRAPH_INPUTS = {"input_ids", "attention_mask", "position_ids", generation.CACHE, "use_cache", "logits_to_keep"}
 
 
-def why_stock_loop(call: Call, arguments: dict[str, Any]) -> str | None:
+def why_stock_loop(call: GenerateCall, arguments: dict[str, Any]) -> str | None:
     config, cache = arguments["generation_config"], arguments.get(generation.CACHE)
     if call.strategy == "off":
         return 'the call asked for `adafuse_strategy="off"`'
@@ -76,7 +76,7 @@ def _is_sharding_wrapper(kind: type) -> bool:
     return hasattr(kind, "reshard") or kind.__name__ == "FullyShardedDataParallel"
 
 
-def check_mergeable(call: Call) -> None:
+def check_mergeable(call: GenerateCall) -> None:
     refusal = f'`adafuse_strategy="{call.strategy}"`'
     if call.adapter is not None:
         call.state.config(call.adapter)._require_lora(f"merged by {refusal}")

@@ -15,7 +15,7 @@ from ..routing.route import choose_by_row, widen
 from ..routing.router import NORM_EPS, Router
 from ..tuner.layer import AdaFuseLinear, is_plain_linear
 from ..tuner.state import State
-from .beside import Beside, Group
+from .grouped import Group, GroupedExperts
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
@@ -27,7 +27,7 @@ class Gather:
         ops: The kernel package, or its PyTorch reference.
         route: int32 ids and fp32 weights `[rows, width]`.
         pinned: The caller's part of the route, for layers ahead of the router.
-        later: Like `route`, of width 1, for each stacked expert after the first.
+        stacked: Like `route`, of width 1, for each stacked expert after the first.
         routed: bool `[rows]`: where the router decides.
         launched: Whether a CUDA kernel has been launched.
     """
@@ -42,11 +42,11 @@ class Gather:
         self.routers = {layer: router for layer in state.layers if (router := layer.router(adapter)) is not None}
         self.early = {layer for layer in self.operands if adapter is not None and layer.early[adapter]}
         own_product = {layer for layer, operand in self.operands.items() if operand.weight is None}
-        self._beside = Beside(state.blocks, own_product - self.early)
+        self._grouped = GroupedExperts(state.blocks, own_product - self.early)
         exact = state.model.dtype == torch.float64
         self._weight_dtype = torch.float64 if exact else torch.float32
         self.route, self.pinned = self._empty_route(rows, width), self._empty_route(rows, width)
-        self.later: list[tuple[Tensor, Tensor]] = []
+        self.stacked: list[tuple[Tensor, Tensor]] = []
         self._mlp_input: Tensor | None = None
         self.routed = torch.zeros(rows, dtype=torch.bool, device=device)
         self.counters = ops.new_counters(device)
@@ -60,8 +60,8 @@ class Gather:
     def begin(self, choice: Choice) -> None:
         """Start a call."""
         with torch.inference_mode(False):
-            self.later = self.later or [self._empty_route(len(self.routed), 1) for _ in choice.later]
-        for buffers, place in zip((self.pinned, *self.later), (choice, *choice.later), strict=True):
+            self.stacked = self.stacked or [self._empty_route(len(self.routed), 1) for _ in choice.stacked]
+        for buffers, place in zip((self.pinned, *self.stacked), (choice, *choice.stacked), strict=True):
             pins = place.pinned_route(self.device, self._weight_dtype)
             _fill(buffers, self._empty_route(1, 1) if pins is None else (pins.ids[:, 0], pins.weights[:, 0]))
         self.follow(choice)
@@ -123,7 +123,7 @@ class Gather:
         route = self.pinned if layer in self.early else self.route
         if operand.weight is None or operand.weight.dtype != flat.dtype:
             if self._takes(flat) and not (args or kwargs or torch.compiler.is_compiling()):
-                return self._beside.output(layer, x, functools.partial(self._experts_only, flat.contiguous(), route))
+                return self._grouped.output(layer, x, functools.partial(self._experts_only, flat.contiguous(), route))
             base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)
             flat, operand = flat.to(base.dtype), Operand(None, None, *operand[2:])
         if not self._takes(flat) or (torch.compiler.is_compiling() and not isinstance(operand.a, Tensor)):
@@ -138,7 +138,7 @@ class Gather:
     def _bottleneck(self, operand: Operand, output: Tensor) -> Tensor:
         """Down, GELU and up are one launch, which adds to the base layer's `output`."""
         y, beside, self._mlp_input = output.reshape(-1, output.shape[-1]).contiguous(), self._mlp_input, None
-        for route in (self.route, *self.later):
+        for route in (self.route, *self.stacked):
             x = y if beside is None else beside.reshape(y.shape).to(y.dtype).contiguous()
             if self._takes(x) and not torch.compiler.is_compiling():
                 y = self._launch(x, [operand], route, gelu=True, residual=y)

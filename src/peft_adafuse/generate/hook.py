@@ -12,7 +12,7 @@ from .._compat import generation
 from .._compat.torch import all_modules
 from ..routing.choice import Choice
 from ..tuner.state import State, find_state
-from .call import STRATEGIES, Call, DecodeReport
+from .call import STRATEGIES, DecodeReport, GenerateCall
 from .decoder import Decoder
 from .eligibility import check_mergeable, why_stock_loop
 from .kept import SessionPool
@@ -36,21 +36,23 @@ class Generate:
     def __call__(self, *args: Any, experts: Any = None, adafuse_strategy: str = "auto", **kwargs: Any) -> Any:
         """Transformers' `generate`, with `experts=` and `adafuse_strategy=`; see docs/generation.md."""
         state, model, channel = self.state, self.state.model, self.state.channel
-        outer = channel.standing
+        outer = channel.scope.default_choice
         try:
-            wish = outer if outer is not None and experts is None else state.wish(experts)
+            selection = outer if outer is not None and experts is None else state.select(experts)
             exclusive = adafuse_strategy == "merge_inplace" or kwargs.get("cache_implementation") == "paged"
             stock_generate = self.replaced or functools.partial(type(model).generate, model)
-            with state.guard.hold(exclusive), state.lease(wish) as choice, self._evaluating():
+            with state.guard.hold(exclusive), state.lease(selection) as choice, self._evaluating():
                 if choice is not outer:
                     choice.check_rows(_rows(args, kwargs))
                 call = self._check(adafuse_strategy, choice, kwargs)
-                channel.standing = choice
                 try:
-                    with generation.diverted(model, functools.partial(self._decode, call)):
+                    with (
+                        channel.scoped(default_choice=choice),
+                        generation.diverted(model, functools.partial(self._decode, call)),
+                    ):
                         return stock_generate(*args, **kwargs)
                 finally:
-                    channel.standing, channel.report = outer, call.report
+                    channel.report = call.report
         except BaseException:
             if (streamer := kwargs.get("streamer")) is not None:
                 streamer.end()  # or its reader would wait for ever
@@ -59,10 +61,10 @@ class Generate:
     def release(self) -> None:
         self.pool.release()
 
-    def _check(self, strategy: str, choice: Choice, kwargs: dict[str, Any]) -> Call:
+    def _check(self, strategy: str, choice: Choice, kwargs: dict[str, Any]) -> GenerateCall:
         if strategy not in STRATEGIES:
             raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
-        call = Call(self.state, self.state.active_adapter(), strategy, choice)
+        call = GenerateCall(self.state, self.state.active_adapter(), strategy, choice)
         if call.adapter is not None and choice.needs_router:
             self.state.require_ready_router(call.adapter)
         if call.merges:
@@ -72,7 +74,7 @@ class Generate:
             call.use_stock_loop("the call has a decoding loop of its own")
         return call
 
-    def _decode(self, call: Call, stock_loop: Callable[..., Any], input_ids: Tensor, **arguments: Any) -> Any:
+    def _decode(self, call: GenerateCall, stock_loop: Callable[..., Any], input_ids: Tensor, **arguments: Any) -> Any:
         """Takes the place of the stock loop, with its arguments."""
         if reason := call.stock_reason or why_stock_loop(call, arguments):
             call.use_stock_loop(reason)

@@ -8,7 +8,7 @@ import torch
 
 from .._compat import generation
 from ..ops import loader, reference
-from .call import Call
+from .call import GenerateCall
 from .eligibility import why_no_generic_graph, why_no_graph
 from .gather import HALF_TYPES, Gather
 from .host import HostGather
@@ -34,8 +34,8 @@ class Plan:
         engine_key: What, besides the model, decides the engine's tensors and launches.
     """
 
-    def __init__(self, call: Call, pool: SessionPool, inputs: dict[str, Any], config: Any) -> None:
-        self.call, model, replay = call, call.state.model, call.state.channel.replay
+    def __init__(self, call: GenerateCall, pool: SessionPool, inputs: dict[str, Any], config: Any) -> None:
+        self.call, model, replay = call, call.state.model, call.state.channel.scope.replay
         self.rows, self.device = len(inputs["input_ids"]), model.device
         self.choice = call.choice.spread_over(self.rows)
         self.reasons: list[str] = []
@@ -50,7 +50,7 @@ class Plan:
                 f'`adafuse_strategy="{call.strategy}"` needs one route for the whole batch, but the router would '
                 f'choose for each of {self.rows} rows. Pin `experts=`, or use "gather".'
             )
-        self.engine_key = (call.adapter, self.engine_class, changing, self.width, len(self.choice.later))
+        self.engine_key = (call.adapter, self.engine_class, changing, self.width, len(self.choice.stacked))
         compiles = config.compile_config is not None and not config.disable_compile and not call.merges
         self.compile_options = config.compile_config.to_dict() if compiles else None
 

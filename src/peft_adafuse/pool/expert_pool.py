@@ -84,7 +84,7 @@ class ExpertPool(nn.Module):
     def forward(self, *args: Any, experts: Any = None, **kwargs: Any) -> Any:
         """The base model's `forward`, with `experts=` and without gradients."""
         state = find_state(self)
-        with torch.no_grad(), state.guard.hold(exclusive=False), state.lease(state.wish(experts)) as choice:
+        with torch.no_grad(), state.guard.hold(exclusive=False), state.lease(state.select(experts)) as choice:
             return self._base(*args, experts=choice, **kwargs)
 
     def generate(self, *args: Any, experts: Any = None, **kwargs: Any) -> Any:

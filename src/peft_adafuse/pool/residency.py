@@ -17,7 +17,7 @@ NO_ROUTER = "An `ExpertPool` has no router, so every row needs `experts=`: a nam
 
 
 @dataclass(frozen=True)
-class Wish:
+class Selection:
     """A checked `experts=`, whose indices point into `entries` until a lease turns them into slots."""
 
     choice: Choice
@@ -37,7 +37,7 @@ class Residency:
         with self._changed:
             return dict(self._stats)
 
-    def wish(self, experts: Any) -> Wish:
+    def select(self, experts: Any) -> Selection:
         if any(entry is None for entry in (experts if isinstance(experts, list) else [experts])):
             raise ValueError(NO_ROUTER)
         entries = self._catalogue.entries()
@@ -47,12 +47,12 @@ class Residency:
                 f"The call needs {len(choice.used)} LoRAs at once, and `max_resident` is {self._count}. Raise it, or "
                 "split the call; `generate_batch` queues requests by itself."
             )
-        return Wish(choice, {index: entries[names[index]] for index in choice.used})
+        return Selection(choice, {index: entries[names[index]] for index in choice.used})
 
     @contextmanager
-    def lease(self, wish: Wish, abandoned: Callable[[], bool]) -> Iterator[Choice]:
-        """Keep the wish's LoRAs in their slots, waiting for room if need be. Yields the choice of slots."""
-        entries = list(wish.entries.values())
+    def lease(self, selection: Selection, abandoned: Callable[[], bool]) -> Iterator[Choice]:
+        """Keep the selection's LoRAs in their slots, waiting for room if need be. Yields the choice of slots."""
+        entries = list(selection.entries.values())
         copies: dict[Entry, Packed] = {}
         while True:  # a broken LoRA raises here, before it has evicted another
             if abandoned():
@@ -62,9 +62,11 @@ class Residency:
                 break
         copies.clear()
         try:
-            slots = {index: self._resident[entry] for index, entry in wish.entries.items()}
-            mixes = tuple(tuple(sorted((slots[i], weight) for i, weight in mix or ())) for mix in wish.choice.mixes)
-            yield replace(wish.choice, mixes=mixes, num_experts=self._count)
+            slots = {index: self._resident[entry] for index, entry in selection.entries.items()}
+            mixes = tuple(
+                tuple(sorted((slots[i], weight) for i, weight in mix or ())) for mix in selection.choice.mixes
+            )
+            yield replace(selection.choice, mixes=mixes, num_experts=self._count)
         finally:
             self._slots.synchronize()  # a slot is in use until the device has caught up
             with self._changed:

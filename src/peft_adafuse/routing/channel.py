@@ -1,7 +1,8 @@
-"""How a route reaches the layers."""
+"""How a route reaches the layers, where PyTorch's `forward` has no argument for it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -17,33 +18,49 @@ class Pass(Protocol):
     def linear(self, layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor: ...
 
 
+@dataclass(frozen=True)
+class Scope:
+    """What the callers around a pass have asked of it.
+
+    Attributes:
+        default_choice: `experts=` for passes that are given none: that of the `generate` call or trainer batch.
+        stops_at_router: Whether a pass ends with `RouterReached` where the router would run.
+        records: The open `record_routing` contexts.
+        replay: A route to use in place of the router's.
+    """
+
+    default_choice: Choice | None = None
+    stops_at_router: bool = False
+    records: tuple[RoutingRecord, ...] = ()
+    replay: Replay | None = None
+
+
 class Channel(PerThread):
     """What one thread is doing with one model. A shared attribute would mix up concurrent calls.
 
     Attributes:
         current: The pass that the layers are part of.
-        finished: The last pass's balance loss, from the end of the blocks until the model adds it.
-        requested: `experts=` of the model's `forward`, on its way to the decoder.
-        standing: `experts=` for passes that are given none: that of the `generate` call or trainer batch in progress.
-        stops_at_router: Whether a pass ends with `RouterReached` where the router would run.
         decoding: Whether `current` is a decoding step that the forward hooks must leave alone.
-        records: The open `record_routing` contexts.
-        replay: A route to use in place of the router's.
         report: What the last `generate` used.
         batch: The `generate_batch` call in progress.
     """
 
     def __init__(self) -> None:
         self.current: Pass | None = None
-        self.finished: Any = None
-        self.requested: Choice | None = None
-        self.standing: Choice | None = None
-        self.stops_at_router = False
+        self.scope = Scope()
         self.decoding = False
-        self.records: tuple[RoutingRecord, ...] = ()
-        self.replay: Replay | None = None
         self.report: Any = None
         self.batch: Any = None
+
+    @contextmanager
+    def scoped(self, **changes: Any) -> Iterator[None]:
+        """Change these fields of the scope for a while."""
+        before = {name: getattr(self.scope, name) for name in changes}
+        self.scope = replace(self.scope, **changes)
+        try:
+            yield
+        finally:
+            self.scope = replace(self.scope, **before)
 
     @contextmanager
     def driving(self, step: Pass) -> Iterator[None]:

@@ -34,14 +34,14 @@ class Choice:
     Attributes:
         mixes: One for each row, or a single one for all. `None` leaves a row to the router.
         per_row: Whether the caller gave a list.
-        later: For each place in a `Stack` after its first, that expert of each row, or none.
+        stacked: For each place in a `Stack` after its first, that expert of each row, or none.
         lengths: If the rows are packed into one, as continuous batching has them: the tokens of each.
     """
 
     mixes: tuple[Mix | None, ...]
     per_row: bool
     num_experts: int
-    later: tuple["Choice", ...] = ()
+    stacked: tuple["Choice", ...] = ()
     lengths: tuple[int, ...] = ()
 
     @classmethod
@@ -56,22 +56,22 @@ class Choice:
                 "`forward` or `generate`. To add other experts up, pass a dict of names and weights."
             )
         rows = [entry.names if isinstance(entry, Stack) else (entry,) for entry in entries]
-        first, *later = (
+        first, *stacked = (
             cls(tuple(_parse_mix(entry, names) for entry in place), per_row, len(names))
             for place in itertools.zip_longest(*rows, fillvalue={})
         )
-        return replace(first, later=tuple(later))
+        return replace(first, stacked=tuple(stacked))
 
     @classmethod
     def pack(cls, rows: Sequence["Choice"], lengths: Sequence[int]) -> "Choice":
         """One choice from those of single rows."""
         kept = [(row, length) for row, length in zip(rows, lengths, strict=True) if length]
         experts, counts = max(row.num_experts for row in rows), tuple(length for _, length in kept)
-        first, *later = (
+        first, *stacked = (
             cls(tuple(row.mixes[0] for row in place), True, experts, lengths=counts)
-            for place in itertools.zip_longest(*((row, *row.later) for row, _ in kept), fillvalue=BASE)
+            for place in itertools.zip_longest(*((row, *row.stacked) for row, _ in kept), fillvalue=BASE)
         )
-        return replace(first, later=tuple(later))
+        return replace(first, stacked=tuple(stacked))
 
     def unpacked(self) -> "Choice":
         """A packed choice without a `Stack`, with a row for each token."""
@@ -79,13 +79,13 @@ class Choice:
         return Choice(mixes, True, self.num_experts)
 
     def row(self, index: int) -> "Choice":
-        later = tuple(place.row(index) for place in self.later)
-        return Choice((self.mixes[index if self.per_row else 0],), False, self.num_experts, later)
+        stacked = tuple(place.row(index) for place in self.stacked)
+        return Choice((self.mixes[index if self.per_row else 0],), False, self.num_experts, stacked)
 
     @property
     def used(self) -> list[int]:
         """The pinned experts, in order."""
-        return sorted({index for place in (self, *self.later) for mix in place.mixes for index, _ in mix or ()})
+        return sorted({index for place in (self, *self.stacked) for mix in place.mixes for index, _ in mix or ()})
 
     @property
     def needs_router(self) -> bool:
@@ -112,7 +112,7 @@ class Choice:
         """Repeat each entry, as `generate` repeats a prompt for beams and `num_return_sequences`."""
         repeats = max(rows // len(self.mixes), 1) if self.per_row else 1
         mixes = tuple(mix for mix in self.mixes for _ in range(repeats))
-        return Choice(mixes, self.per_row, self.num_experts, tuple(place.spread_over(rows) for place in self.later))
+        return Choice(mixes, self.per_row, self.num_experts, tuple(place.spread_over(rows) for place in self.stacked))
 
     def routed_rows(self, device: torch.device) -> Tensor:
         """`[rows or 1, 1, 1]`: true where the router decides."""

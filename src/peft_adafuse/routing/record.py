@@ -23,7 +23,7 @@ class _Piece(NamedTuple):
 class RoutingRecord:
     """Every token that the model read, in order. Passes are joined along the token axis.
 
-    Padding tokens, unused slots, and rows that one pass had and another hadn't, have id -1 and weight 0.
+    Padding tokens, unused places, and rows that one pass had and another hadn't, have id -1 and weight 0.
     """
 
     def __init__(self, expert_names: list[str]) -> None:

@@ -14,8 +14,8 @@ from ..ops.quantized import Stacked, expanded
 class Route:
     """
     Attributes:
-        ids: `[rows or 1, tokens or 1, width]`; -1 in an unused slot.
-        weights: The same shape; 0 in an unused slot.
+        ids: `[rows or 1, tokens or 1, width]`; -1 in an unused place.
+        weights: The same shape; 0 in an unused place.
         gates: `[rows or 1, tokens or 1, experts]`: the weights spread over the experts in `subset`.
         subset: The part of a bank that the route can touch; `None` for all of it.
         used: The experts in `subset`, for the host.
@@ -47,7 +47,7 @@ class Route:
 
 
 def widen(ids: Tensor, weights: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """Append unused slots up to `width`."""
+    """Append unused places up to `width`."""
     extra = (0, width - ids.shape[-1])
     return functional.pad(ids, extra, value=-1), functional.pad(weights, extra)
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from .._compat.transformers import adapter_weights_loaded_by
-from .._compat.wrapping import Call, wrap_method
+from .._compat.wrapping import PendingCall, wrap_method
 from ..config import AdaFuseConfig, ConfigError
 from ..tuner.checks import WeightsError
 from ..tuner.keys import KEY_PREFIX
@@ -33,14 +33,14 @@ def guard_loaders() -> None:
     wrap_method(PreTrainedModel, "add_adapter", _add_with_transformers)
 
 
-def _read_config(call: Call) -> Any:
+def _read_config(call: PendingCall) -> Any:
     try:
         return call()
     except ConfigError as error:
         raise _naming(_folder(call["pretrained_model_name_or_path"], call["subfolder"]), error) from error
 
 
-def _create_with_peft(call: Call) -> Any:
+def _create_with_peft(call: PendingCall) -> Any:
     model, given = _load_with_peft(call, call["model"]), call["config"]
     if isinstance(given, AdaFuseConfig):  # PEFT promises that the model uses this very object
         given.__dict__.update(vars(model.peft_config[call["adapter_name"]]))
@@ -48,7 +48,7 @@ def _create_with_peft(call: Call) -> Any:
     return model
 
 
-def _load_with_peft(call: Call, model: nn.Module) -> Any:
+def _load_with_peft(call: PendingCall, model: nn.Module) -> Any:
     with _all_or_nothing(model, call["adapter_name"], _folder(call["model_id"], call["subfolder"])):
         base = model.get_base_model() if isinstance(model, PeftModel) else model
         offloaded = {"cpu", "disk"} & set((vars(base).get("hf_device_map") or {}).values())
@@ -63,14 +63,14 @@ def _load_with_peft(call: Call, model: nn.Module) -> Any:
             base.hf_device_map = device_map
 
 
-def _will_load_adafuse(call: Call, model: nn.Module) -> bool:
+def _will_load_adafuse(call: PendingCall, model: nn.Module) -> bool:
     if isinstance(model, PeftModel):
         return optional_state(model) is not None
     options = {name: call[name] for name in ("subfolder", "revision", "cache_dir", "token")}
     return isinstance(call["config"] or PeftConfig.from_pretrained(call["model_id"], **options), AdaFuseConfig)
 
 
-def _add_with_transformers(call: Call) -> Any:
+def _add_with_transformers(call: PendingCall) -> Any:
     if not isinstance(call["adapter_config"], AdaFuseConfig):
         return call()
     before = Snapshot(call["self"])
@@ -81,7 +81,7 @@ def _add_with_transformers(call: Call) -> Any:
         raise
 
 
-def _load_with_transformers(call: Call) -> Any:
+def _load_with_transformers(call: PendingCall) -> Any:
     """Send the weights through PEFT's loader. Transformers' own would skip our checks and unfreeze frozen experts."""
     model, adapter = call["self"], call["adapter_name"] or "default"
 

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._compat.transformers import before_upload
-from .._compat.wrapping import Call, wrap_method
+from .._compat.wrapping import PendingCall, wrap_method
 from ..tuner.state import adafuse_configs
 from .card import CARD_NAME, write_card
 
@@ -26,7 +26,7 @@ def guard_savers() -> None:
     before_upload(_write_hub_card)
 
 
-def _save(call: Call) -> Any:
+def _save(call: PendingCall) -> Any:
     model = call["self"]
     if not adafuse_configs(model) or not call["is_main_process"] or os.path.isfile(call["save_directory"]):
         return call()
@@ -62,7 +62,7 @@ def _move_files(staged: Path, destination: Path) -> None:
             target.with_name(SAFETENSORS_WEIGHTS_NAME).unlink(missing_ok=True)
 
 
-def _update_card(call: Call) -> None:
+def _update_card(call: PendingCall) -> None:
     call()
     write_card(call["self"], Path(call["output_dir"]), os.fspath(call["output_dir"]))
 

@@ -52,7 +52,7 @@ class Runner:
 
     def submit(self, job: Job) -> None:
         try:
-            wish = self._state.wish(job.experts)
+            selection = self._state.select(job.experts)
         except ValueError as error:
             return self._send([], [], [(job.number, ValueError(str(error)))])
         with self._lock:
@@ -60,7 +60,7 @@ class Runner:
             if self._belongs_in_batch(job):
                 self._join_batch(job)
             else:
-                self._alone.submit(self._run_alone, job, wish)
+                self._alone.submit(self._run_alone, job, selection)
 
     def cancel(self, number: int) -> None:
         with self._lock:
@@ -121,9 +121,11 @@ class Runner:
             logger.error("Continuous batching has stopped: %s", cause)
             self._send([], [], [(number, error) for number in (None, *self._jobs)])
 
-    def _run_alone(self, job: Job, wish: Any) -> None:
+    def _run_alone(self, job: Job, selection: Any) -> None:
         try:
-            with self._state.lease(wish, lambda: job.number not in self._jobs) as choice:  # the batch may free a slot
+            with self._state.lease(
+                selection, lambda: job.number not in self._jobs
+            ) as choice:  # the batch may free a slot
                 self._generate(job, choice)
         except CancelledError:  # also how a job leaves for the batch
             if job.number in self._jobs:

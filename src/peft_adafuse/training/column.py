@@ -59,11 +59,8 @@ def pinned_by_column(model: nn.Module, inputs: Any) -> Iterator[Any]:
         None if math.isnan(row[0]) else tuple((expert, weight) for expert, weight in enumerate(row) if weight)
         for row in inputs[COLUMN].tolist()
     )
-    outer, state.channel.standing = state.channel.standing, Choice(mixes, True, inputs[COLUMN].shape[1])
-    try:
+    with state.channel.scoped(default_choice=Choice(mixes, True, inputs[COLUMN].shape[1])):
         yield {key: value for key, value in inputs.items() if key != COLUMN}
-    finally:
-        state.channel.standing = outer
 
 
 def check_column_kept(given: list[Any], prepared: list[Any]) -> None:

@@ -33,15 +33,17 @@ def forward_each(model: nn.Module, inputs: Mapping[str, Any], routes: Sequence[A
     for name in ("experts", "past_key_values", "use_cache", "output_attentions"):
         if inputs.get(name) not in (None, False):
             raise ValueError(f"`forward_each` doesn't take `{name}` among its inputs. Call the model for each route.")
-    wishes = [state.wish(route) for route in routes]
-    routed_first = sorted(range(len(wishes)), key=lambda index: not getattr(wishes[index], "needs_router", False))
+    selections = [state.select(route) for route in routes]
+    routed_first = sorted(
+        range(len(selections)), key=lambda index: not getattr(selections[index], "needs_router", False)
+    )
     outputs, trunk, layers_by_block = {}, _Trunk(state), state.layers_by_block()
     with torch.no_grad(), state.guard.hold(exclusive=True), trunk.installed():
         for index in routed_first:
-            with state.lease(wishes[index]) as choice:
+            with state.lease(selections[index]) as choice:
                 trunk.depth = _first_adapted_block(state, layers_by_block, choice)
                 outputs[index] = state.model(**{**inputs, "use_cache": False}, experts=choice)
-    return [outputs[index] for index in range(len(wishes))]
+    return [outputs[index] for index in range(len(selections))]
 
 
 class _Trunk:

@@ -21,7 +21,7 @@ class ForwardPass:
         adapter: The active adapter; `None` runs the base model.
         pinned: The caller's part of the route, which is all that layers ahead of the router get.
         route: The route of all other layers; `pinned` until the router has run.
-        later: The routes of stacked experts after the first.
+        stacked: The routes of stacked experts after the first.
         mlp_input: Kept for parallel experts, from an MLP's first layer to its last.
         logits: The router's scores `[rows, tokens, experts]`, once it has run.
         tokens: The input ids, if the decoder was given any.
@@ -37,7 +37,7 @@ class ForwardPass:
         self.mask = mask
         self.needs_router = adapter is not None and choice.needs_router
         self.pinned = self.route = choice.pinned_route(inputs.device, dtype) if adapter is not None else None
-        self.later = [route for place in choice.later if (route := place.pinned_route(inputs.device, dtype))]
+        self.stacked = [route for place in choice.stacked if (route := place.pinned_route(inputs.device, dtype))]
         self.mlp_input: Tensor | None = None
         self.logits: Tensor | None = None
         self.expects_grad = torch.is_grad_enabled()
@@ -46,7 +46,7 @@ class ForwardPass:
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.needs_router and (router := layer.router(self.adapter)) is not None:
             whole = layer.whole_input(x).reshape(self.rows, -1, layer.in_features)
-            if layer.channel.stops_at_router:
+            if layer.channel.scope.stops_at_router:
                 raise RouterReached(whole, self.real_tokens(x.device))
             self._check_grad(router)
             self.follow(router, router(whole))
@@ -63,7 +63,7 @@ class ForwardPass:
         if self.expects_grad:
             self._check_grad(layer.adafuse_A[self.adapter])
         serial = layer.bottlenecks.get(self.adapter) == "serial"
-        for place in (route, *self.later):
+        for place in (route, *self.stacked):
             y = layer.add_experts(y, y if serial else x, self.adapter, place)
         return y
 

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from .._compat.threads import PerThread
 from .._compat.transformers import wrap_checkpoint_function
+from ..routing.choice import Choice
 from ..routing.route import Route
 from .balance import share_of_step
 from .checkpointing import RestoreRoute, RoutedCheckpoint
@@ -21,18 +23,32 @@ NO_ADAPTER_NAMES = (
 )
 
 
-class _ModelInputs(PerThread):
-    """What the model was called with. A multimodal model hands its decoder only embeddings and prepared masks."""
+@dataclass
+class _ModelCall:
+    """A call of the whole model, around the decoder's pass. A multimodal model hands its decoder only embeddings.
 
+    Attributes:
+        choice: `experts=` of the call, until the decoder takes it.
+        balance: The pass's balance loss, from the end of the blocks until the model adds it to its own.
+    """
+
+    tokens: Tensor | None = None
+    mask: Any = None
+    choice: Choice | None = None
+    balance: Tensor | None = None
+
+
+class _ThisThread(PerThread):
     def __init__(self) -> None:
-        self.tokens: Tensor | None = None
-        self.mask: Any = None
+        self.call = _ModelCall()
 
 
 class PassHooks:
+    """The forward hooks of one model."""
+
     def __init__(self, state: State) -> None:
         self._state, model, decoder, blocks = state, state.model, state.decoder, state.blocks
-        self._inputs = _ModelInputs()
+        self._thread = _ThisThread()
         self._bare_blocks = list(blocks)  # `blocks` may later hold wrappers in their place
         self._model_arguments = list(inspect.signature(model.forward).parameters)
         self._decoder_arguments = list(inspect.signature(decoder.forward).parameters)
@@ -55,10 +71,9 @@ class PassHooks:
             if kwargs.get("adapter_names") is not None and self._state.active_adapter() is not None:
                 raise ValueError(NO_ADAPTER_NAMES)
             experts = kwargs.pop("experts", None)
-            self._state.channel.requested = None if experts is None else self._state.choose(experts)
+            choice = None if experts is None else self._state.choose(experts)
             named = dict(zip(self._model_arguments, args, strict=False)) | kwargs
-            self._inputs.tokens, self._inputs.mask = named.get("input_ids"), named.get("attention_mask")
-            self._state.channel.finished = None
+            self._thread.call = _ModelCall(named.get("input_ids"), named.get("attention_mask"), choice)
         return args, kwargs
 
     def _start_pass(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -67,7 +82,8 @@ class PassHooks:
             return args, kwargs
         if self._state.guard.writer is not None:
             self._state.guard.wait_for_writer()
-        choice, channel.requested = channel.requested, None
+        call = self._thread.call
+        choice, call.choice = call.choice, None
         if (experts := kwargs.pop("experts", None)) is not None:
             choice = self._state.choose(experts)
         named = dict(zip(self._decoder_arguments, args, strict=False)) | kwargs
@@ -75,23 +91,26 @@ class PassHooks:
         if inputs is None:
             raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
         if choice is None:
-            choice = channel.standing.spread_over(len(inputs)) if channel.standing else self._state.choose(None)
+            default = channel.scope.default_choice
+            choice = default.spread_over(len(inputs)) if default else self._state.choose(None)
         choice.check_rows(len(inputs))
 
         adapter = self._state.active_adapter()
         weight = getattr(self._state.layers[0].base_layer, "weight", None) if self._state.layers else None
         dtype = torch.float64 if isinstance(weight, Tensor) and weight.dtype == torch.float64 else torch.float32
-        mask = named.get("attention_mask") if self._inputs.mask is None else self._inputs.mask
+        mask = named.get("attention_mask") if call.mask is None else call.mask
         channel.current = started = ForwardPass(adapter, choice, inputs, mask, dtype)
-        if started.tokens is None and self._inputs.tokens is not None and self._inputs.tokens.shape == inputs.shape[:2]:
-            started.tokens = self._inputs.tokens
+        if started.tokens is None and call.tokens is not None and call.tokens.shape == inputs.shape[:2]:
+            started.tokens = call.tokens
         started.switches_seen = self._state.guard.switches
-        if channel.replay is not None and adapter is not None:
-            started.route = Route.over_all(*channel.replay.take(started.length, inputs.device), choice.num_experts)
+        if channel.scope.replay is not None and adapter is not None:
+            started.route = Route.over_all(
+                *channel.scope.replay.take(started.length, inputs.device), choice.num_experts
+            )
             started.needs_router = False
         if torch.is_grad_enabled() and decoder.training:
             self._prepare_training()
-        elif started.needs_router and not (decoder.training or channel.stops_at_router):
+        elif started.needs_router and not (decoder.training or channel.scope.stops_at_router):
             self._warn_if_untrained(self._state.require_adapter())
         return args, kwargs
 
@@ -120,18 +139,17 @@ class PassHooks:
         if finished.needs_router and finished.logits is None and finished.adapter is not None:
             module = self._state.config(finished.adapter).router_module
             raise RuntimeError(f"The router reads the input of `{module}`, which this forward pass never called.")
-        for record in channel.records:
+        for record in channel.scope.records:
             record._add(*_by_token(finished))
         if decoder.training and finished.adapter is not None:
-            channel.finished = self._state.balance.measure(finished, self._state.config(finished.adapter))
+            self._thread.call.balance = self._state.balance.measure(finished, self._state.config(finished.adapter))
 
     def _end_call(self, model: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any = None) -> Any:
         """Add the balance loss. After an exception, torch calls this with no output."""
         channel = self._state.channel
         if channel.decoding:
             return None
-        balance, channel.finished, channel.requested = channel.finished, None, None
-        self._inputs.tokens = self._inputs.mask = None
+        balance, self._thread.call = self._thread.call.balance, _ModelCall()
         if output is None or balance is None:
             return None
         if (labels := (dict(zip(self._model_arguments, args, strict=False)) | kwargs).get("labels")) is None:
@@ -152,6 +170,6 @@ def _by_token(finished: ForwardPass) -> tuple[Tensor, Tensor, Tensor | None]:
     shape = (finished.rows, finished.length)
     if (route := finished.route) is None:
         return torch.full((*shape, 1), -1), torch.zeros(*shape, 1), tokens
-    real, routes = finished.real_tokens(route.ids.device).unsqueeze(-1), (route, *finished.later)
+    real, routes = finished.real_tokens(route.ids.device).unsqueeze(-1), (route, *finished.stacked)
     ids = torch.cat([torch.where(real, place.ids, -1) for place in routes], -1)
     return ids, torch.cat([torch.where(real, place.weights, 0) for place in routes], -1), tokens

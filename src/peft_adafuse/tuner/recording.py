@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -18,19 +19,17 @@ def record_routing(model: nn.Module) -> Iterator[RoutingRecord]:
     state = find_state(model)
     adapter = state.active_adapter()
     record = RoutingRecord([] if adapter is None else state.config(adapter)._names)
-    state.channel.records += (record,)
+    channel = state.channel
+    channel.scope = replace(channel.scope, records=(*channel.scope.records, record))
     try:
         yield record
-    finally:
-        state.channel.records = tuple(other for other in state.channel.records if other is not record)
+    finally:  # records may close in any order
+        others = tuple(other for other in channel.scope.records if other is not record)
+        channel.scope = replace(channel.scope, records=others)
 
 
 @contextmanager
 def replay_routing(model: nn.Module, ids: Tensor, weights: Tensor) -> Iterator[None]:
     """Give the tokens that `model` reads in this thread a recorded route, so that two paths can be compared."""
-    channel = find_state(model).channel
-    channel.replay = Replay(ids, weights)
-    try:
+    with find_state(model).channel.scoped(replay=Replay(ids, weights)):
         yield
-    finally:
-        channel.replay = None

@@ -49,6 +49,11 @@ class State:
         self.hooks: Any = None
         setattr(model, ATTRIBUTE, self)
 
+    def release(self) -> None:
+        """Free the graphs and caches that are kept between calls."""
+        if self.on_training is not None:
+            self.on_training()
+
     def active_adapter(self) -> str | None:
         """The adapter that a forward pass would use; `None` for the base model."""
         if not self.layers or self.layers[0].disable_adapters:
@@ -103,15 +108,15 @@ class State:
         config = self.config(adapter)
         return Choice.parse(experts, config._names, config._is_serial)
 
-    def wish(self, experts: Any) -> Any:
+    def select(self, experts: Any) -> Any:
         """Like `choose`, for callers that also serve pools. `lease` turns the result into a choice."""
         if self.residency is None or isinstance(experts, Choice):
             return self.choose(experts)
-        return self.residency.wish(experts)
+        return self.residency.select(experts)
 
-    def lease(self, wish: Any, abandoned: Callable[[], bool] = lambda: False) -> AbstractContextManager[Choice]:
+    def lease(self, selection: Any, abandoned: Callable[[], bool] = lambda: False) -> AbstractContextManager[Choice]:
         """Hold the guard first: a call that kept slots while it waited for `generate_batch` would starve that."""
-        return nullcontext(wish) if isinstance(wish, Choice) else self.residency.lease(wish, abandoned)
+        return nullcontext(selection) if isinstance(selection, Choice) else self.residency.lease(selection, abandoned)
 
     def layers_by_block(self) -> list[list[AdaFuseLinear]]:
         return [[layer for layer in all_modules(block) if isinstance(layer, AdaFuseLinear)] for block in self.blocks]

@@ -18,7 +18,7 @@ SHARING_AN_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 Group = tuple[AdaFuseLinear, ...]
 
 
-class Beside:
+class GroupedExperts:
     """The first layer of a group to be called computes them all. The others use that if their input is the same."""
 
     def __init__(self, blocks: nn.Module, layers: Collection[AdaFuseLinear]) -> None:
