@@ -21,11 +21,12 @@ CARDS = {
 
 
 @pytest.fixture
-def nvrtc(tmp_path, monkeypatch):
+def nvrtc(sgmm, tmp_path, monkeypatch):
     monkeypatch.setenv("ADAFUSE_KERNEL_CACHE", str(tmp_path / "cache"))
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
-    nvrtc.nvrtcVersion()
-    return nvrtc
+    try:
+        sgmm.compiler.nvrtc_version()
+    except sgmm.KernelError as error:
+        pytest.skip(str(error))
 
 
 def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096, inner=11008):

@@ -9,7 +9,7 @@ from ..ops import loader
 
 _PACKAGES = (
     *("peft-adafuse", "torch", "transformers", "peft", "accelerate", "kernels", "huggingface-hub", "safetensors"),
-    *("cuda-bindings", "bitsandbytes", "torchao", "trl"),
+    *("nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "cuda-bindings", "bitsandbytes", "torchao", "trl"),
 )
 
 

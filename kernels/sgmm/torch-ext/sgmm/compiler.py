@@ -1,35 +1,37 @@
 """Compiles a kernel with NVRTC, which needs no GPU, and keeps the result on disk."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
 import tempfile
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+from .libraries import KernelError, nvrtc, result
 
 SOURCES = Path(__file__).parent / "csrc"
 Macros = tuple[tuple[str, int | str], ...]
 
 
-class KernelError(RuntimeError):
-    """A kernel can't be compiled, loaded or launched here."""
+def nvrtc_version() -> tuple[int, int]:
+    nvrtc().nvrtcVersion(major := ctypes.c_int(), minor := ctypes.c_int())
+    return major.value, minor.value
 
 
-def checked(result: tuple[Any, ...]) -> Any:
-    """Unwrap the `(status, value)` that every call of `cuda.bindings` returns."""
-    if int(result[0]):
-        raise KernelError(f"CUDA reported {result[0]!r}")
-    return result[1] if len(result) > 1 else None
+def supported_capabilities() -> list[tuple[int, int]]:
+    architectures = (ctypes.c_int * result(ctypes.c_int, nvrtc().nvrtcGetNumSupportedArchs))()
+    nvrtc().nvrtcGetSupportedArchs(architectures)
+    return [divmod(architecture, 10) for architecture in architectures]
 
 
 def compile_kernel(name: str, macros: Macros, capability: tuple[int, int]) -> bytes:
     """The machine code of `csrc/<name>.cu`."""
-    from cuda.bindings import nvrtc
-
     options = ["-std=c++17", "-arch=sm_{}{}".format(*capability), *(f"-D{key}={value}" for key, value in macros)]
-    key = hashlib.sha256(repr((name, options, _sources(), nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()
+    key = hashlib.sha256(repr((name, options, _sources(), nvrtc_version())).encode()).hexdigest()
     path = cache_folder() / f"{name}-{key[:32]}.cubin"
     if (cubin := _read(path)) is None:
         cubin = _run_nvrtc(name, options)
@@ -49,21 +51,28 @@ def _sources() -> dict[str, bytes]:
 
 
 def _run_nvrtc(name: str, options: list[str]) -> bytes:
-    from cuda.bindings import nvrtc
-
+    library = nvrtc()
     headers = {file.encode(): text for file, text in _sources().items() if file.endswith(".cuh")}
-    source = _sources()[f"{name}.cu"]
-    program = checked(nvrtc.nvrtcCreateProgram(source, name.encode(), len(headers), [*headers.values()], [*headers]))
+    program, source = ctypes.c_void_p(), _sources()[f"{name}.cu"]
+    library.nvrtcCreateProgram(program, source, name.encode(), len(headers), _array(headers.values()), _array(headers))
     try:
-        if int(nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]):
-            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program)))
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise KernelError(f"NVRTC can't compile {name}.cu with {' '.join(options)}:\n{log[:-1].decode()}")
-        cubin = bytes(checked(nvrtc.nvrtcGetCUBINSize(program)))
-        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin
+        library.nvrtcCompileProgram(program, len(options), _array([option.encode() for option in options]))
+        return _output(program, library.nvrtcGetCUBINSize, library.nvrtcGetCUBIN)
+    except KernelError as error:
+        log = _output(program, library.nvrtcGetProgramLogSize, library.nvrtcGetProgramLog)[:-1].decode()
+        raise KernelError(f"NVRTC can't compile {name}.cu with {' '.join(options)}:\n{log or error}") from error
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        library.nvrtcDestroyProgram(program)
+
+
+def _array(strings: Collection[bytes]) -> Any:
+    return (ctypes.c_char_p * len(strings))(*strings)
+
+
+def _output(program: ctypes.c_void_p, get_size: Any, get_bytes: Any) -> bytes:
+    get_size(program, size := ctypes.c_size_t())
+    get_bytes(program, buffer := ctypes.create_string_buffer(size.value))
+    return buffer.raw
 
 
 def _read(path: Path) -> bytes | None:
