@@ -17,8 +17,6 @@ from tiny import adapt, base_model, distance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-datasets = pytest.importorskip("datasets")
-
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -28,8 +26,6 @@ def run(tmp_path, monkeypatch, capsys):
     """In a folder with `base`, whose tokens are characters, and a random adapter for it in `my-adapter`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     tokens = ["<pad>", "<s>", "</s>", "\n", *map(chr, range(32, 127))]
     tokens = [token for token in tokens if token not in "`~^"]
     core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "?"))
@@ -47,6 +43,14 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    """For the scripts that need that library."""
+    config = pytest.importorskip("datasets").config
+    monkeypatch.setattr(config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+
+
 def loss(model, text="Swap: cat dog\ndog then cat"):
     ids = AutoTokenizer.from_pretrained("base")(text, return_tensors="pt").input_ids
     return model(ids, labels=ids.masked_fill(torch.arange(len(text)) <= text.rindex("\n"), -100)).loss.item()
@@ -56,12 +60,12 @@ def trained(folder="out"):
     return PeftModel.from_pretrained(base_model(), folder)
 
 
-def test_fine_tune(run):
+def test_fine_tune(run, datasets):
     assert "expert_load_min" in run("fine_tune.py", "--model base --steps 10 --output out")
     assert loss(trained()) < loss(base_model()) - 0.3
 
 
-def test_trl_on_a_4_bit_base_in_two_processes(run):
+def test_trl_on_a_4_bit_base_in_two_processes(run, datasets):
     pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
     ranks = min(torch.cuda.device_count() or 2, 2)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
@@ -72,7 +76,7 @@ def test_trl_on_a_4_bit_base_in_two_processes(run):
     assert torch.load("out/training_args.bin", weights_only=False).distributed_state.num_processes == ranks
 
 
-def test_combine_loras(run):
+def test_combine_loras(run, datasets):
     assert "Chosen: ['swap', 'json', 'range']" in run("combine_loras.py", "--model base --steps 2 --output out")
     assert distance(logits(trained(), experts="json"), logits(stock("out/json"))) < 1e-5
     assert stock("out/blend").peft_config["default"].r == 8
@@ -90,13 +94,22 @@ def test_share(run, tmp_path):
         assert b"import peft_adafuse" in hub.repos["org/mine"]["main"]["README.md"]
 
 
-def test_generate_fast(run):
+def test_generate_fast_on_a_cpu(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     _, ours, our_text, _, theirs, their_text = run("generate_fast.py", "--tokens 5").splitlines()
-    assert "strategy='gather'" in ours and "strategy='off'" in theirs
-    assert "fused=True" in ours if torch.cuda.is_available() else our_text == their_text
+    assert "strategy='gather'" in ours and "strategy='off'" in theirs and our_text == their_text
 
 
-def test_shrink(run):
+@pytest.mark.gpu
+def test_generate_fast_on_a_gpu(run):
+    _, ours, our_text, _, theirs, their_text = run("generate_fast.py", "--tokens 5").splitlines()
+    assert "strategy='gather', kernels=True, graph=True, fused=True" in ours and "strategy='off'" in theirs
+    # Both read the prompt with the same modules. After the first token, rounding may part them.
+    first_token = len(repr("Swap: owl fox\n"))
+    assert our_text[:first_token] == their_text[:first_token]
+
+
+def test_shrink(run, datasets):
     whole, pruned, dropped, small = map(int, re.findall(r"(\d+) kB", run("shrink.py", "--output out")))
     assert whole > 1.7 * pruned and pruned == dropped > 2 * small
     assert trained().peft_config["default"].expert_bits == 4
@@ -110,7 +123,7 @@ def write_task(name, rows, **fields):
     Path(f"tasks/{name}.yaml").write_text(json.dumps(task))
 
 
-def test_lm_harness(run):
+def test_lm_harness(run, datasets):
     pytest.importorskip("lm_eval")
     metrics = [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}]
     scoring = {"output_type": "loglikelihood", "doc_to_target": "{{target}}", "metric_list": metrics}
@@ -121,7 +134,7 @@ def test_lm_harness(run):
     assert list(map(float, printed)) == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_papers_domain_study(run):
+def test_the_papers_domain_study(run, datasets):
     pytest.importorskip("lm_eval"), pytest.importorskip("trl")
     choices = {"label": list("ABC"), "text": list("xyz")}
     rows = {
@@ -138,7 +151,7 @@ def test_the_papers_domain_study(run):
     assert scores["base"]["mean"] < 100 and scores["AdaFuse"] == dict.fromkeys([*rows, "mean"], 100)
 
 
-def test_the_papers_general_study(run):
+def test_the_papers_general_study(run, datasets):
     pytest.importorskip("lm_eval"), pytest.importorskip("trl")
     names = ("arc_challenge", "hellaswag", "mmlu", "truthfulqa_mc2", "winogrande")
     scoring = {"output_type": "multiple_choice", "doc_to_choice": list("abcdefgh"), "doc_to_target": "answer"}
