@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from peft import LoraConfig, PeftConfig
-from peft.utils.other import get_pattern_key
 
-from ._compat.peft import TunerType
+from ._compat.peft import TunerType, pattern_key
 
 FORMAT_VERSION = 1
 MAX_EXPERTS = 1024
@@ -158,10 +157,10 @@ class AdaFuseConfig(PeftConfig):
             )
 
     def _rank_of(self, module: str) -> int:
-        return self.rank_pattern.get(get_pattern_key(self.rank_pattern.keys(), module), self.r)
+        return self.rank_pattern.get(pattern_key(self.rank_pattern, module), self.r)
 
     def _scale_of(self, module: str) -> float:
-        alpha = self.alpha_pattern.get(get_pattern_key(self.alpha_pattern.keys(), module), self.lora_alpha)
+        alpha = self.alpha_pattern.get(pattern_key(self.alpha_pattern, module), self.lora_alpha)
         rank = self._rank_of(module)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation.continuous_batching import ContinuousBatchingManager, ContinuousMixin
-from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-__all__ = ["ContinuousMixin", "HookedManager", "cached_manager"]
+from .patches import upstream
+
+_BATCHING = "transformers.generation.continuous_batching"
+ContinuousBatchingManager: Any = upstream(f"{_BATCHING}:ContinuousBatchingManager")
+GenerationOutput = upstream(f"{_BATCHING}.requests:GenerationOutput")
+RequestStatus = upstream(f"{_BATCHING}.requests:RequestStatus")
 
 _CHILD = "__child#"
 

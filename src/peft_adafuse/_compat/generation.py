@@ -9,7 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import GenerationMixin
-from transformers.generation.utils import GENERATION_MODES_MAPPING, GenerateDecoderOnlyOutput, GenerationMode
+from transformers.generation import GenerationMode
+
+from .patches import patch, upstream
+from .wrapping import PendingCall
 
 _INPUT_NAMES = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE = "cache" if "cache" in _INPUT_NAMES else "past_key_values"
@@ -40,20 +43,15 @@ def diverted(model: Any, handler: Callable[..., Any]) -> Iterator[None]:
         _diversion.model, _diversion.handler = previous
 
 
-def _make_divertible(name: str) -> None:
-    stock = getattr(GenerationMixin, name)
-
-    @functools.wraps(stock)
-    def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _diversion.handler is None or _diversion.model is not self:
-            return stock(self, *args, **kwargs)
-        return _diversion.handler(functools.partial(stock, self), *args, **kwargs)
-
-    setattr(GenerationMixin, name, loop)
+def _divert(call: PendingCall) -> Any:
+    model, *args = call.args
+    if _diversion.handler is None or _diversion.model is not model:
+        return call()
+    return _diversion.handler(functools.partial(call.function, model), *args, **call.kwargs)
 
 
-for _name in {name for name in GENERATION_MODES_MAPPING.values() if hasattr(GenerationMixin, name)}:
-    _make_divertible(_name)
+for _loop in ("_sample", "_beam_search", "_assisted_decoding"):
+    patch(f"transformers:GenerationMixin.{_loop}", _divert)
 
 
 def has_own_sampling_loop(model: Any) -> bool:
@@ -91,7 +89,8 @@ def decoding_mode(model: Any) -> contextlib.AbstractContextManager:
 
 
 def result(sequences: Tensor, scores: Any, logits: Any, cache: Any) -> Any:
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits, **{CACHE: cache})
+    output = upstream("transformers.generation.utils:GenerateDecoderOnlyOutput")
+    return output(sequences=sequences, scores=scores, logits=logits, **{CACHE: cache})
 
 
 def is_callers_cache(cache: Any) -> bool:

@@ -3,11 +3,13 @@
 from enum import Enum
 from typing import Any
 
-from peft import LoraModel, mapping
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft import mapping
 from torch import nn
 
-tie_modules_to_save = LoraModel._add_modules_to_save_to_tie
+from .patches import WEIGHT_TYING, upstream
+
+_pattern_key = upstream("peft.utils.other:get_pattern_key")
+_tie_modules_to_save = upstream("peft:LoraModel._add_modules_to_save_to_tie")
 
 
 class TunerType(str, Enum):  # noqa: UP042 - the same bases as PeftType, so that it prints and compares alike
@@ -23,6 +25,16 @@ def register_tuner(config_class: type, tuner_class: type) -> None:
     mapping.PEFT_TYPE_TO_PREFIX_MAPPING[TunerType.ADAFUSE] = tuner_class.prefix  # type: ignore[attr-defined]
 
 
+def tie_modules_to_save(tuner: Any, *args: Any, **kwargs: Any) -> None:
+    WEIGHT_TYING.require()
+    _tie_modules_to_save(tuner, *args, **kwargs)
+
+
+def pattern_key(patterns: dict[str, Any], module: str) -> str:
+    """The first key of a `rank_pattern` or `alpha_pattern` that matches `module`, or else `module`."""
+    return _pattern_key(patterns.keys(), module) if patterns else module
+
+
 def set_disabled(layer: Any, disabled: bool) -> None:
     """`enable_adapters` would also change which weights train."""
     layer._disable_adapters = disabled
@@ -33,5 +45,5 @@ def auxiliary_keys(model: nn.Module, adapter: str) -> dict[str, list[str]]:
     return {
         name: list(module.adapter_state_dict_load_map(adapter).values())
         for name, module in model.named_modules()
-        if isinstance(module, AuxiliaryTrainingWrapper)
+        if hasattr(type(module), "adapter_state_dict_load_map")
     }

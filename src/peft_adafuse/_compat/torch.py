@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+
+from .patches import upstream
 
 
 def forward_hooks(module: nn.Module) -> list[Any]:
@@ -35,7 +36,7 @@ def own_tensors(module: nn.Module) -> list[torch.Tensor]:
 
 
 def clone_tensors(nested: Any) -> Any:
-    return tree_map_only(torch.Tensor, torch.clone, nested)
+    return upstream("torch.utils._pytree:tree_map_only")(torch.Tensor, torch.clone, nested)
 
 
 def add_each(left: list[torch.Tensor], right: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.utils import PushToHubMixin
 
-from .wrapping import PendingCall, wrap_method
+from .patches import CHECKPOINTING, patch
+from .wrapping import PendingCall
 
 
 def wrap_checkpoint_function(block: nn.Module, wrap: Callable[[Callable], Callable]) -> None:
     """Replace the function that `block` checkpoints itself with, if it has one, by `wrap` of it."""
+    if getattr(block, "gradient_checkpointing", False):
+        CHECKPOINTING.require()
     function = getattr(block, "_gradient_checkpointing_func", None)
     if function is not None and (wrapped := wrap(function)) is not function:
         block._gradient_checkpointing_func = wrapped  # type: ignore[assignment]
@@ -29,7 +31,8 @@ def before_upload(prepare: Callable[[Any, str, str, str | None], None]) -> None:
         prepare(call["self"], call["working_dir"], call["repo_id"], None if call["create_pr"] else call["revision"])
         return call()
 
-    wrap_method(PushToHubMixin, "_upload_modified_files", upload)
+    patch("transformers.utils:PushToHubMixin.push_to_hub", lambda call: call())
+    patch("transformers.utils:PushToHubMixin._upload_modified_files", upload)
 
 
 @contextmanager

@@ -7,9 +7,11 @@ from typing import Any
 
 _ORIGINAL = "_adafuse_original"
 
+Wrapper = Callable[["PendingCall"], Any]
 
-def wrap_method(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
-    """Make a call of `owner.name` run `wrapper(call)`. Wrapping again replaces the earlier wrapper."""
+
+def wrap_method(owner: type, name: str, wrapper: Wrapper) -> None:
+    """Make a call of `owner.name` run `wrapper(call)`. Only `patches.patch` calls this."""
     found = inspect.getattr_static(owner, name)
     function = found.__func__ if isinstance(found, classmethod) else found
     original = getattr(function, _ORIGINAL, function)
@@ -26,8 +28,11 @@ class PendingCall:
     """A call that hasn't been made yet. `call["name"]` is an argument, however it was passed."""
 
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
-        self._function = function
-        self._bound = inspect.signature(function).bind(*args, **kwargs)
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    @functools.cached_property
+    def _bound(self) -> inspect.BoundArguments:
+        return inspect.signature(self.function).bind(*self.args, **self.kwargs)
 
     def __getitem__(self, name: str) -> Any:
         """The argument, or its default; `None` for a keyword that is neither given nor declared."""
@@ -36,5 +41,7 @@ class PendingCall:
         return given.get(name, declared and declared.default)
 
     def __call__(self, **changed: Any) -> Any:
+        if not changed:
+            return self.function(*self.args, **self.kwargs)
         self._bound.arguments.update(changed)
-        return self._function(*self._bound.args, **self._bound.kwargs)
+        return self.function(*self._bound.args, **self._bound.kwargs)

@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._compat.batching import ContinuousMixin, HookedManager, cached_manager
-from .._compat.wrapping import PendingCall, wrap_method
+from .._compat.batching import HookedManager, cached_manager
+from .._compat.patches import STOCK_BATCHING, patch
+from .._compat.wrapping import PendingCall
 from ..generate.fingerprint import Fingerprint, fingerprint
 from ..routing.choice import BASE, Choice
 from ..tuner.state import State, optional_state
@@ -194,8 +195,8 @@ def selections_of(state: State, experts: Any, count: int) -> list[Any]:
 
 
 def route_continuous_batching() -> None:
-    wrap_method(ContinuousMixin, "init_continuous_batching", _init_manager)
-    wrap_method(ContinuousMixin, "generate_batch", _generate_batch)
+    patch("transformers:GenerationMixin.init_continuous_batching", _init_manager)
+    patch("transformers:GenerationMixin.generate_batch", _generate_batch)
 
 
 def _init_manager(call: PendingCall) -> Any:
@@ -224,6 +225,7 @@ def _generate_batch(call: PendingCall) -> Any:
     """The stock method only logs the errors of its requests, so they are checked before it starts."""
     if (state := optional_state(call["self"])) is None:
         return call()
+    STOCK_BATCHING.require()
     channel, experts = state.channel, call["experts"]
     selections = selections_of(state, channel.scope.default_choice if experts is None else experts, len(call["inputs"]))
     alike = all(selection == selections[0] for selection in selections)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from peft.tuners.tuners_utils import check_target_module_exists
-from peft.utils.other import get_pattern_key
 
+from .._compat.peft import pattern_key
 from .sources import LoraError
 
 _USED = {"peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "init_lora_weights"}
@@ -71,7 +71,7 @@ class LoraOptions:
     def _setting(self, option: str, pattern_option: str, names: tuple[str, ...]) -> float:
         patterns = self._config.get(pattern_option) or {}
         try:
-            keys = [key for name in names if (key := get_pattern_key(patterns.keys(), name)) in patterns]
+            keys = [key for name in names if (key := pattern_key(patterns, name)) in patterns]
         except (AttributeError, re.error) as error:
             raise LoraError(f"Its `{pattern_option}` is malformed: {error}.") from error
         value = patterns[keys[0]] if keys else self._config.get(option, 8)

@@ -3,12 +3,14 @@
 import contextlib
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._compat import generation
+from .._compat.patches import FAST_DECODING
 from .._compat.torch import all_modules
 from ..routing.choice import Choice
 from ..tuner.state import State, find_state
@@ -69,6 +71,13 @@ class Generate:
             self.state.require_ready_router(call.adapter)
         if call.merges:
             check_mergeable(call)
+        if FAST_DECODING.problem is not None:
+            if strategy == "auto":
+                warnings.warn(f"{FAST_DECODING.problem} `generate` uses the slower stock loop.", stacklevel=1)
+            elif strategy != "off":
+                FAST_DECODING.require()
+            call.use_stock_loop(FAST_DECODING.problem)
+            return call
         custom = self.replaced or kwargs.get("custom_generate") or generation.has_own_sampling_loop(self.state.model)
         if custom or kwargs.get("cache_implementation") == "paged":
             call.use_stock_loop("the call has a decoding loop of its own")

@@ -3,22 +3,23 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig, PeftModel, set_peft_model_state_dict
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.modeling_utils import load_state_dict
 
+from .._compat.patches import TRANSFORMERS_LOADING, patch
 from .._compat.transformers import adapter_weights_loaded_by
-from .._compat.wrapping import PendingCall, wrap_method
+from .._compat.wrapping import PendingCall
 from ..config import AdaFuseConfig, ConfigError
 from ..tuner.checks import WeightsError
 from ..tuner.keys import KEY_PREFIX
 from ..tuner.snapshot import Snapshot
 from ..tuner.state import adafuse_configs, optional_state
+from .files import parse_weights
 
 
 class LoadError(ValueError):
@@ -26,11 +27,11 @@ class LoadError(ValueError):
 
 
 def guard_loaders() -> None:
-    wrap_method(PeftConfig, "from_pretrained", _read_config)
-    wrap_method(PeftModel, "from_pretrained", _create_with_peft)
-    wrap_method(PeftModel, "load_adapter", lambda call: _load_with_peft(call, call["self"]))
-    wrap_method(PreTrainedModel, "load_adapter", _load_with_transformers)
-    wrap_method(PreTrainedModel, "add_adapter", _add_with_transformers)
+    patch("peft:PeftConfig.from_pretrained", _read_config)
+    patch("peft:PeftModel.from_pretrained", _create_with_peft)
+    patch("peft:PeftModel.load_adapter", lambda call: _load_with_peft(call, call["self"]))
+    patch("transformers:PreTrainedModel.load_adapter", _load_with_transformers)
+    patch("transformers:PreTrainedModel.add_adapter", _add_with_transformers)
 
 
 def _read_config(call: PendingCall) -> Any:
@@ -89,13 +90,21 @@ def _load_with_transformers(call: PendingCall) -> Any:
         if adapter not in adafuse_configs(model):
             return False
         if weights is None:
-            weights = {key: tensor for file in files for key, tensor in load_state_dict(file).items()}
+            (file,) = map(Path, files)
+            weights = parse_weights(file, file.read_bytes())
         set_peft_model_state_dict(model, {key.removeprefix(KEY_PREFIX): t for key, t in weights.items()}, adapter)
         return True
 
     folder = _folder(call["peft_model_id"], (call["adapter_kwargs"] or {}).get("subfolder"))
-    with _all_or_nothing(model, adapter, folder), adapter_weights_loaded_by(model, load):
-        return call()
+    with _all_or_nothing(model, adapter, folder):
+        if TRANSFORMERS_LOADING.problem is None:
+            with adapter_weights_loaded_by(model, load):
+                return call()
+        try:
+            return call()
+        finally:
+            if adapter in adafuse_configs(model):
+                TRANSFORMERS_LOADING.require()
 
 
 @contextmanager

@@ -8,21 +8,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import nn
-from transformers import PreTrainedModel
 
+from .._compat.patches import patch
 from .._compat.transformers import before_upload
-from .._compat.wrapping import PendingCall, wrap_method
+from .._compat.wrapping import PendingCall
 from ..tuner.state import adafuse_configs
 from .card import CARD_NAME, write_card
 
 
 def guard_savers() -> None:
-    wrap_method(PeftModel, "save_pretrained", _save)
-    wrap_method(PreTrainedModel, "save_pretrained", _save)
-    wrap_method(PeftModel, "create_or_update_model_card", _update_card)
+    patch("peft:PeftModel.save_pretrained", _save)
+    patch("transformers:PreTrainedModel.save_pretrained", _save)
+    patch("peft:PeftModel.create_or_update_model_card", _update_card)
     before_upload(_write_hub_card)
 
 

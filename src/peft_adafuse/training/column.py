@@ -65,10 +65,10 @@ def pinned_by_column(model: nn.Module, inputs: Any) -> Iterator[Any]:
 
 def check_column_kept(given: list[Any], prepared: list[Any]) -> None:
     """Packing drops the column while the trainer is made."""
-    if any(map(_has_column, given)) and not any(map(_has_column, prepared)):
+    if any(map(has_column, given)) and not any(map(has_column, prepared)):
         raise ValueError(_ONE_ROW_EACH)
 
 
-def _has_column(data: Any) -> bool:
+def has_column(data: Any) -> bool:
     parts = data.values() if isinstance(data, dict) else [data]
     return any(COLUMN in (getattr(part, "column_names", None) or ()) for part in parts)

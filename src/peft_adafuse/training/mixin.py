@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from .._compat.patches import EXPERTS_COLUMN
 from .._compat.transformers import keeping_column, trainer_sums_losses
 from ..routing.router import Router
 from ..saving.card import write_card
 from ..tuner.balance import Load, share_of_step
 from ..tuner.state import optional_state
-from .column import COLUMN, ExpertsCollator, check_column_kept, pinned_by_column
+from .column import COLUMN, ExpertsCollator, check_column_kept, has_column, pinned_by_column
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -54,11 +55,11 @@ class AdaFuseTrainerMixin(_Base):
             return super().get_train_dataloader()
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._keeping_experts():
+        with self._keeping_experts(*args, *kwargs.values()):
             return super().get_eval_dataloader(*args, **kwargs)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._keeping_experts():
+        with self._keeping_experts(*args, *kwargs.values()):
             return super().get_test_dataloader(*args, **kwargs)
 
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -75,9 +76,14 @@ class AdaFuseTrainerMixin(_Base):
             result.requires_grad_()
         return result
 
-    def _keeping_experts(self) -> AbstractContextManager:
+    def _keeping_experts(self, *datasets: Any) -> AbstractContextManager:
         state = optional_state(self.model)
         if state is None or (adapter := state.active_adapter()) is None:
+            return nullcontext()
+        if EXPERTS_COLUMN.problem is not None:
+            if any(map(has_column, (self.train_dataset, self.eval_dataset, *datasets))):
+                EXPERTS_COLUMN.require()
+            warnings.warn(EXPERTS_COLUMN.problem, stacklevel=1)  # not every data set tells its columns
             return nullcontext()
         return keeping_column(self, COLUMN, functools.partial(ExpertsCollator, names=state.config(adapter)._names))
 
