@@ -15,8 +15,10 @@ from tiny import base_model, batch, distance, fingerprint
 from transformers import StoppingCriteria, TextIteratorStreamer
 
 from peft_adafuse import ExpertPool, quantize_experts
+from peft_adafuse.experts.sources import LoraContents
 from peft_adafuse.generate import graph
-from peft_adafuse.serving import catalogue
+from peft_adafuse.pool import catalogue
+from peft_adafuse.tuner.state import find_state
 
 
 @pytest.fixture(scope="module")
@@ -174,6 +176,43 @@ def test_a_folder_that_changes_is_served_only_once_it_is_registered_again(tmp_pa
         logits(pool, experts="a")
     pool.register("a", tmp_path)
     assert distance(logits(pool, experts="a"), logits(stock(tmp_path))) < 1e-5
+
+
+@pytest.mark.parametrize("swap", [shutil.copyfile, shutil.move], ids=["in place", "renamed"])
+def test_a_file_swapped_during_a_read_is_not_served_under_the_old_version(tmp_path, monkeypatch, swap):
+    old, new, live = save_lora(tmp_path / "old"), save_lora(tmp_path / "new", seed=1), tmp_path / "live"
+    shutil.copytree(old, live)
+    pool = ExpertPool(base_model(), {"old": old, "live": live}, max_resident=1)
+    expected, parse = logits(pool, experts="old"), LoraContents.parse_weights
+
+    def swap_then_parse(contents):
+        swap(f"{new}/adapter_model.safetensors", live / "adapter_model.safetensors")
+        return parse(contents)
+
+    monkeypatch.setattr(LoraContents, "parse_weights", swap_then_parse)
+    assert torch.equal(logits(pool, experts="live"), expected)
+    assert pool.versions["live"] == pool.versions["old"]
+
+
+def test_a_removed_lora_serves_the_requests_that_chose_it(sources):
+    pool = ExpertPool(base_model(), sources, max_resident=1)
+    state = find_state(pool)
+    selection = state.select("sql")
+    pool._catalogue.remove("sql")
+    with state.lease(selection) as choice:
+        assert distance(logits(pool, experts=choice), logits(stock(sources["sql"]))) < 1e-5
+    with pytest.raises(ValueError, match="Unknown expert 'sql'"):
+        logits(pool, experts="sql")
+    assert "sql" not in pool.versions
+    assert distance(logits(pool, experts="upper"), logits(stock(sources["upper"]))) < 1e-5
+
+
+def test_a_request_does_not_go_through_the_catalogue(sources):
+    pool = ExpertPool(base_model(), sources, max_resident=1)
+    unlistable = type("Unlistable", (dict,), dict.fromkeys(["__iter__", "keys", "values", "items"]))
+    for name in ("_numbers", "_entries"):
+        setattr(pool._catalogue, name, unlistable(getattr(pool._catalogue, name)))
+    assert distance(logits(pool, experts="sql"), logits(stock(sources["sql"]))) < 1e-5
 
 
 def served_from_hub(commit):

@@ -47,7 +47,7 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
     reader, experts = LoraReader(base, survey), []
     for name, source in loras.items():
         with naming(name, source):
-            experts.append(reader.read(LoraFiles.find(source, token)))
+            experts.append(reader.read(LoraFiles.find(source, token).read()))
             check_ranks(experts[-1], MAX_RANK, "the limit")
     ranks = {
         module: [len(expert[module].a) if module in expert else 0 for expert in experts]

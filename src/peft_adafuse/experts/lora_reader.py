@@ -17,7 +17,7 @@ from ..tuner.layer import linear_features
 from ..tuner.targets import Survey
 from ..tuner.tensor_parallel import whole
 from .lora_options import LoraOptions
-from .sources import LoraError, LoraFiles, Source
+from .sources import LoraContents, LoraError, Source
 
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])(\.[^.]+)?\.weight")
 _STORED_AS = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
@@ -43,11 +43,11 @@ class LoraReader:
         self._modules = {_bare(name): module for name, module in base.named_modules(remove_duplicate=False)}
         self._embeddings = (base.get_input_embeddings(), base.get_output_embeddings())
 
-    def read(self, files: LoraFiles) -> dict[str, Factors]:
+    def read(self, contents: LoraContents) -> dict[str, Factors]:
         """The LoRA by the base's module names, on the CPU, with its scales folded into `b`."""
-        options = LoraOptions(files.read_config())
+        options = LoraOptions(contents.parse_config())
         pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in files.read_weights().items():
+        for key, tensor in contents.parse_weights().items():
             if (match := _FACTOR.fullmatch(plain(key))) is None:
                 self._check_unchanged(key, tensor)
             elif pairs[match["module"]].setdefault(match["factor"], tensor) is not tensor:

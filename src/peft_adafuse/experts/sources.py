@@ -7,13 +7,13 @@ import pickle
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
+
+from ..saving.files import parse_weights, read_whole
 
 Source = str | os.PathLike[str]
 """A folder, or `org/repo[/subfolder][@revision]` on the Hub."""
@@ -26,6 +26,8 @@ class LoraError(ValueError):
 
 
 class HubPath(NamedTuple):
+    """The parts of `org/repo[/subfolder][@revision]`."""
+
     repo: str
     subfolder: str
     revision: str | None
@@ -42,6 +44,8 @@ class HubPath(NamedTuple):
 
 
 class LoraFiles(NamedTuple):
+    """Where a LoRA's two files are on this machine, and their commit if they came from the Hub."""
+
     config: Path
     weights: Path
     commit: str | None
@@ -81,33 +85,49 @@ class LoraFiles(NamedTuple):
             weights = hf_hub_download(filename=WEIGHTS_NAME, revision=commit, **where)
         return cls(config, Path(weights), commit)
 
+    def read(self) -> "LoraContents":
+        try:
+            config, weights = read_whole(self.config), read_whole(self.weights)
+            if read_whole(self.config) != config:
+                raise LoraError("Its files were replaced while they were read. Try again once both are in place.")
+        except OSError as error:
+            raise LoraError(f"Its files can't be read: {error}") from error
+        return LoraContents(self, config, weights)
+
+
+class LoraContents(NamedTuple):
+    """The bytes of a LoRA's files. Its version and its weights both come from these, whatever happens on the disk."""
+
+    files: LoraFiles
+    config: bytes
+    weights: bytes
+
     def version(self) -> str:
         """The Hub's commit, or a hash of the two files."""
-        if self.commit is not None:
-            return self.commit
-        digest = hashlib.sha256(self.config.read_bytes())
-        with self.weights.open("rb") as file:
-            return f"sha256:{hashlib.file_digest(file, lambda: digest).hexdigest()}"
+        if self.files.commit is not None:
+            return self.files.commit
+        digest = hashlib.sha256(self.config)
+        digest.update(self.weights)
+        return f"sha256:{digest.hexdigest()}"
 
-    def read_config(self) -> dict[str, Any]:
+    def parse_config(self) -> dict[str, Any]:
         try:
-            config = json.loads(self.config.read_bytes())
+            config = json.loads(self.config)
         except ValueError as error:
             raise LoraError(f"{CONFIG_NAME} isn't valid JSON: {error}.") from error
         if not isinstance(config, dict):
             raise LoraError(f"{CONFIG_NAME} doesn't hold a JSON object.")
         return config
 
-    def read_weights(self) -> dict[str, Tensor]:
+    def parse_weights(self) -> dict[str, Tensor]:
+        name = self.files.weights.name
         try:
-            if self.weights.name == SAFETENSORS_WEIGHTS_NAME:
-                return load_file(self.weights)
-            weights = torch.load(self.weights, map_location="cpu", weights_only=True)
-        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+            weights = parse_weights(self.files.weights, self.weights)
+        except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError) as error:
             raise LoraError(
-                f"{self.weights.name} is truncated, is a Git LFS pointer, or holds objects other than tensors, which "
+                f"{name} is truncated, is a Git LFS pointer, or holds objects other than tensors, which "
                 "are never loaded."
             ) from error
         if not isinstance(weights, dict) or not all(isinstance(tensor, Tensor) for tensor in weights.values()):
-            raise LoraError(f"{self.weights.name} doesn't hold a dict of tensors.")
+            raise LoraError(f"{name} doesn't hold a dict of tensors.")
         return weights

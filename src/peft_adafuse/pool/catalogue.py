@@ -1,12 +1,15 @@
 """A pool's LoRAs on the host: what each name resolved to, and a cache of their packed copies."""
 
+import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..experts.lora_reader import naming
-from ..experts.sources import LoraError, LoraFiles, Source
+from ..experts.sources import LoraContents, LoraError, LoraFiles, Source
+from ..routing.choice import Choice
 from .slots import Packed
 
 MAX_CACHED_BYTES = 8 << 30
@@ -15,7 +18,11 @@ CACHED_PER_SLOT = 4
 
 @dataclass(eq=False)
 class Entry:
-    """One registration of a name. Its first use fixes its `files` and `version`."""
+    """One registration of a name. Its first use fixes its `files` and `version`.
+
+    Attributes:
+        replaced: Whether the name has since been registered again, or removed.
+    """
 
     name: str
     source: Source
@@ -26,22 +33,45 @@ class Entry:
 
 
 class Catalogue:
-    def __init__(self, read: Callable[[LoraFiles], Packed], slots: int, token: str | bool | None) -> None:
+    """The LoRAs that a pool can serve. Each registration has a number, which stands for it in a `Choice`."""
+
+    def __init__(self, read: Callable[[LoraContents], Packed], slots: int, token: str | bool | None) -> None:
         self._read, self._most, self._token = read, CACHED_PER_SLOT * slots, token
         self._lock = threading.Lock()
-        self._entries: dict[str, Entry] = {}
+        self._next_number = itertools.count()
+        self._numbers: dict[str, int] = {}
+        self._entries: dict[int, Entry] = {}
         self._cache: OrderedDict[Entry, Packed] = OrderedDict()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._numbers
 
     def register(self, name: str, source: Source) -> None:
         with self._lock:
-            if (old := self._entries.get(name)) is not None:
-                old.replaced = True
-                self._cache.pop(old, None)
-            self._entries[name] = Entry(name, source)
+            if name in self._numbers:
+                self._retire(self._numbers[name])
+            self._numbers[name] = number = next(self._next_number)
+            self._entries[number] = Entry(name, source)
+
+    def remove(self, name: str) -> None:
+        """Requests that have begun keep the version that they chose. An unknown name raises `KeyError`."""
+        with self._lock:
+            self._retire(self._numbers.pop(name))
+
+    def _retire(self, number: int) -> None:
+        entry = self._entries.pop(number)
+        entry.replaced = True
+        self._cache.pop(entry, None)
 
     def entries(self) -> dict[str, Entry]:
         with self._lock:
-            return dict(self._entries)
+            return {name: self._entries[number] for name, number in self._numbers.items()}
+
+    def choose(self, experts: Any) -> tuple[Choice, dict[int, Entry]]:
+        """Check `experts=`, and give the entry for each number in it. The catalogue's size adds nothing to the cost."""
+        with self._lock:
+            choice = Choice.parse(experts, self._numbers)
+            return choice, {number: self._entries[number] for number in choice.used}
 
     def fetch(self, entry: Entry) -> Packed:
         """Threads that want one LoRA share one read, and don't hold up those that want another."""
@@ -62,10 +92,11 @@ class Catalogue:
         with naming(entry.name, entry.source):
             try:
                 files = entry.files or LoraFiles.find(entry.source, self._token)
-                packed, version = self._read(files), files.version()
             except OSError as error:
                 raise LoraError(f"Its files can't be read: {error}") from error
+            version = (contents := files.read()).version()
             if entry.version not in (None, version):
                 raise LoraError("Its files have changed since it was first used. Register it again to serve them.")
+            packed = self._read(contents)
         entry.files, entry.version = files, version
         return packed

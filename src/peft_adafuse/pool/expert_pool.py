@@ -11,7 +11,7 @@ from torch import nn
 from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK, AdaFuseConfig, check_count
 from ..experts.importing import check_ranks
 from ..experts.lora_reader import LoraReader
-from ..experts.sources import LoraFiles, Source
+from ..experts.sources import LoraContents, Source
 from ..tuner.state import find_state
 from ..tuner.targets import Survey
 from .catalogue import Catalogue
@@ -95,8 +95,8 @@ class ExpertPool(nn.Module):
         """Transformers' `generate_batch`, with `experts=` for all prompts or for each. Requests queue for slots."""
         return self._base.generate_batch(prompts, *args, experts=experts, **kwargs)
 
-    def _read(self, files: LoraFiles) -> Packed:
-        check_ranks(lora := self._reader.read(files), self._max_rank, "the pool's `max_rank`")
+    def _read(self, contents: LoraContents) -> Packed:
+        check_ranks(lora := self._reader.read(contents), self._max_rank, "the pool's `max_rank`")
         return self._slots.pack(lora)
 
 

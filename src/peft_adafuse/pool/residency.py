@@ -18,7 +18,7 @@ NO_ROUTER = "An `ExpertPool` has no router, so every row needs `experts=`: a nam
 
 @dataclass(frozen=True)
 class Selection:
-    """A checked `experts=`, whose indices point into `entries` until a lease turns them into slots."""
+    """A checked `experts=`, whose indices are keys of `entries` until a lease turns them into slots."""
 
     choice: Choice
     entries: dict[int, Entry]
@@ -40,14 +40,13 @@ class Residency:
     def select(self, experts: Any) -> Selection:
         if any(entry is None for entry in (experts if isinstance(experts, list) else [experts])):
             raise ValueError(NO_ROUTER)
-        entries = self._catalogue.entries()
-        choice = Choice.parse(experts, names := list(entries))
+        choice, entries = self._catalogue.choose(experts)
         if len(choice.used) > self._count:
             raise ValueError(
                 f"The call needs {len(choice.used)} LoRAs at once, and `max_resident` is {self._count}. Raise it, or "
                 "split the call; `generate_batch` queues requests by itself."
             )
-        return Selection(choice, {index: entries[names[index]] for index in choice.used})
+        return Selection(choice, entries)
 
     @contextmanager
     def lease(self, selection: Selection, abandoned: Callable[[], bool]) -> Iterator[Choice]:

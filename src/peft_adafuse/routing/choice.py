@@ -45,7 +45,8 @@ class Choice:
     lengths: tuple[int, ...] = ()
 
     @classmethod
-    def parse(cls, experts: Any, names: Sequence[str], serial: bool = False) -> "Choice":
+    def parse(cls, experts: Any, names: Sequence[str] | Mapping[str, int], serial: bool = False) -> "Choice":
+        """`names` lists the experts in order. A pool, which may have very many, gives each name's index."""
         per_row = isinstance(experts, list)
         if per_row and not experts:
             raise ValueError("`experts` is an empty list. Give one entry for each row, or `{}` for no experts.")
@@ -156,7 +157,7 @@ def _index(experts: list[int], device: torch.device) -> int | slice | Tensor:
     return experts[0] if len(experts) == 1 else slice(experts[0], experts[-1] + 1)
 
 
-def _parse_mix(entry: Any, names: Sequence[str]) -> Mix | None:
+def _parse_mix(entry: Any, names: Sequence[str] | Mapping[str, int]) -> Mix | None:
     if entry is None:
         return ((0, 1.0),) if len(names) == 1 else None
     if isinstance(entry, str):
@@ -168,8 +169,9 @@ def _parse_mix(entry: Any, names: Sequence[str]) -> Mix | None:
         )
     for name, weight in entry.items():
         if name not in names:
-            shown = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+            shown = ", ".join(map(repr, itertools.islice(names, 20))) + (", ..." if len(names) > 20 else "")
             raise ValueError(f"Unknown expert {name!r}. This adapter's experts are {shown}.")
         if not isinstance(weight, Real) or not math.isfinite(weight):
             raise ValueError(f"The weight of expert {name!r} must be a finite number; got {weight!r}.")
-    return tuple(sorted((names.index(name), float(weight)) for name, weight in entry.items() if weight))
+    index = names.__getitem__ if isinstance(names, Mapping) else names.index
+    return tuple(sorted((index(name), float(weight)) for name, weight in entry.items() if weight))

@@ -1,5 +1,6 @@
 """The model card's loading instructions. PEFT doesn't discover outside tuners, so they must show our import."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
-from safetensors import safe_open
 
 from ..config import AdaFuseConfig
 from ..tuner.state import adafuse_configs, find_state
@@ -47,8 +47,9 @@ def _saves_more(folder: Path) -> bool:
     """Whether the weights go beyond experts and router, and so may hold embeddings that were resized."""
     if not (file := folder / SAFETENSORS_WEIGHTS_NAME).is_file():
         return False
-    with safe_open(file, "pt") as weights:
-        return any(".adafuse_" not in key for key in weights.keys())  # noqa: SIM118 - not a dict
+    with file.open("rb") as stream:  # only the header: its length, then JSON
+        keys = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+    return any(".adafuse_" not in key for key in keys.keys() - {"__metadata__"})
 
 
 def _call_arguments(first: str, **keywords: str | None) -> str:

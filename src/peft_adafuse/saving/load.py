@@ -19,7 +19,7 @@ from ..tuner.checks import WeightsError
 from ..tuner.keys import KEY_PREFIX
 from ..tuner.snapshot import Snapshot
 from ..tuner.state import adafuse_configs, optional_state
-from .files import parse_weights
+from .files import parse_weights, read_whole
 
 
 class LoadError(ValueError):
@@ -91,7 +91,7 @@ def _load_with_transformers(call: PendingCall) -> Any:
             return False
         if weights is None:
             (file,) = map(Path, files)
-            weights = parse_weights(file, file.read_bytes())
+            weights = parse_weights(file, read_whole(file))
         set_peft_model_state_dict(model, {key.removeprefix(KEY_PREFIX): t for key, t in weights.items()}, adapter)
         return True
 
