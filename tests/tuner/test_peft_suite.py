@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 import tarfile
@@ -9,6 +10,7 @@ import types
 
 import peft
 import pytest
+from packaging.version import Version
 from tiny import base_model, batch
 from transformers import AutoModelForCausalLM
 
@@ -16,8 +18,6 @@ from peft_adafuse import AdaFuseConfig
 
 pytestmark = pytest.mark.network
 
-# The rest skip themselves for an outside tuner, test merging or `bias="all"`, which we refuse, or expect a 16-bit
-# adapter throughout, where our router stays in fp32.
 CASES = [
     ("model_attr", {}),
     ("adapter_name", {}),
@@ -48,6 +48,16 @@ CASES = [
     ("passing_input_embeds_works", {"test_name": ""}),
     ("get_base_model_state_dict", {}),
 ]
+ADDED_IN = {"save_pretrained_failure": "0.22", "load_no_warning": "0.22"}
+# Patterns for the tests that can't apply, and why.
+LEFT_OUT = {
+    "merge_layers.*|safe_merge.*|get_additive_delta.*": "a routed adapter has no one update to merge",
+    "lora_conversion": "a routed adapter has no one update to convert",
+    "adding_multiple_adapters_with_bias_raises": 'AdaFuse refuses `bias="all"`',
+    "add_adapter_no_autocast_adapter_dtype": "it expects 16 bits throughout, and the router stays in fp32",
+    ".*mixed_adapter_batches.*|weighted_combination.*": "PEFT runs it only for some of its own tuners",
+    "training_prompt_learning_tasks": "it is for prompt learning",
+}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +76,8 @@ def tester(tmp_path_factory):
         patch.setitem(sys.modules, "diffusers", types.SimpleNamespace(StableDiffusionPipeline=type("Unused", (), {})))
         patch.setitem(sys.modules, "datasets", types.SimpleNamespace(load_dataset=None))
         common = importlib.import_module("peft_tests.testing_common")
+    # Release 0.21 skips GPT-2 for every tuner that isn't on a list of its own.
+    common._skip_if_conv1d_not_supported = lambda *arguments: None
 
     class Tester(common.PeftCommonTester):
         transformers_class = AutoModelForCausalLM
@@ -86,12 +98,32 @@ def model_id(request, tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "options"), CASES, ids=[name for name, _ in CASES])
 def test_common(tester, model_id, name, options, request):
-    if (method := getattr(tester, f"_test_{name}", None)) is None:
-        pytest.skip(f"PEFT {peft.__version__} has no such test")
+    if Version(peft.__version__) < Version(ADDED_IN.get(name, "0")):
+        pytest.skip(f"PEFT has this test from {ADDED_IN[name]} on")
+    method = getattr(tester, f"_test_{name}")
     fixtures = {
         key: request.getfixturevalue(key)
         for key in ("tmp_path", "recwarn")
         if key in inspect.signature(method).parameters
     }
     config = {"task_type": "CAUSAL_LM", "num_experts": 4, "init_weights": False}
-    method(model_id=model_id, config_cls=AdaFuseConfig, config_kwargs=config, **options, **fixtures)
+    try:
+        method(model_id=model_id, config_cls=AdaFuseConfig, config_kwargs=config, **options, **fixtures)
+    except pytest.skip.Exception as skip:  # as when the config refuses one of the test's arguments
+        pytest.fail(f"PEFT's test skipped itself: {skip}")
+
+
+def not_run(tester):
+    names = {name.removeprefix("_test_") for name in dir(tester) if name.startswith("_test_")}
+    return sorted(names - {name for name, _ in CASES})
+
+
+@pytest.mark.parametrize("pattern", LEFT_OUT)
+def test_left_out(tester, pattern):
+    names = [name for name in not_run(tester) if re.fullmatch(pattern, name)]
+    assert names, "PEFT no longer has such a test"
+    pytest.skip(f"{', '.join(names)}: {LEFT_OUT[pattern]}")
+
+
+def test_each_of_pefts_tests_is_run_or_has_a_reason_not_to(tester):
+    assert [name for name in not_run(tester) if not re.fullmatch("|".join(LEFT_OUT), name)] == []
