@@ -4,14 +4,18 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
 import mock_hub
 import pytest
 import torch
+from packaging.version import Version
 
 from peft_adafuse.ops import build, loader
+
+BEFORE_0_18 = Version(version("kernels")) < Version("0.18")
 
 
 def files_of(folder):
@@ -46,7 +50,12 @@ def publish(hub, tmp_path):
 def load(environment):
     """As a new process would: the package's mark, and its CUDA sources. `kernels` picks the build by torch's."""
     loader._load.cache_clear()
-    with mock.patch.dict(os.environ), mock.patch.object(torch.version, "cuda", torch.version.cuda or "13.0"):
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch.object(torch.version, "cuda", torch.version.cuda or "13.0"),
+        # With telemetry off, `kernels` before 0.18 sends an illegal header. Only the mock Hub hears it.
+        mock.patch("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", not BEFORE_0_18),
+    ):
         for name in ("LOCAL_KERNELS", "ADAFUSE_KERNEL_REPO"):
             os.environ.pop(name, None)
         os.environ.update(environment)
@@ -95,6 +104,7 @@ def test_a_named_source_that_fails_is_not_replaced(hub, publish, tmp_path):
     assert hub.run(load, {"LOCAL_KERNELS": f"peft-adafuse/sgmm={tmp_path}/absent"}).startswith("failed: LOCAL_KERNELS")
 
 
+@pytest.mark.skipif(BEFORE_0_18, reason="`kernels` checks digests from 0.18 on")
 def test_an_edited_download_is_refused(hub, publish, tmp_path):
     files = files_of(marked_build(tmp_path, "edited"))
     files["build/torch-cuda/__init__.py"] += b"MARK = 'tampered'\n"
@@ -102,7 +112,7 @@ def test_an_edited_download_is_refused(hub, publish, tmp_path):
     assert re.match(r"(?s)failed.*__init__\.py", hub.run(load, {"ADAFUSE_KERNEL_REPO": "org/edited"}))
 
 
-def test_one_command_makes_the_folder_to_publish(hub, publish, tmp_path):
+def test_one_command_makes_a_folder_that_loads_from_a_hub(hub, publish, tmp_path):
     subprocess.run([sys.executable, "-m", "peft_adafuse.ops.build", tmp_path], check=True, capture_output=True)
     hub.commit("org/built", "v1", files_of(tmp_path))
     assert hub.run(load, {"ADAFUSE_KERNEL_REPO": "org/built"}) == "bundled"

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import inspect
 import os
 import shutil
 import tempfile
@@ -83,8 +84,9 @@ def _download(source: str) -> Path:
     import kernels
 
     repo, _, revision = source.partition("@")
-    pin = {"revision": revision} if revision else {"version": build.VERSION}
-    install = functools.partial(kernels.install_kernel, repo, trust_remote_code=[repo], **pin)
+    install = functools.partial(kernels.install_kernel, repo, revision=revision or f"v{build.VERSION}")
+    if "trust_remote_code" in inspect.signature(kernels.install_kernel).parameters:  # from kernels 0.17 on
+        install = functools.partial(install, trust_remote_code=[repo])
     try:
         return install(local_files_only=True)  # asking the Hub first would fail, slowly, whenever it is down
     except Exception:
