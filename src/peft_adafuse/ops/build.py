@@ -1,4 +1,4 @@
-"""Lays the kernel's source out as a Hub build. `python -m peft_adafuse.ops.build FOLDER` makes a folder to publish."""
+"""Lays the kernel's source out as a Hub build. `python -m peft_adafuse.ops.build FOLDER` makes a folder to try."""
 
 import argparse
 import base64
