@@ -58,8 +58,8 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
     _fill_banks(base, experts)
     if settings.early_modules:
         warnings.warn(
-            f"{some(settings.early_modules)} run before the router, so their experts act only on pinned routes. "
-            '`router_input="token"` routes them too, but sees no context.',
+            f"{some(settings.early_modules)} run before the router, or read cached tokens again, so their experts act "
+            'only on pinned routes. `router_input="token"` routes those before the router too, but sees no context.',
             stacklevel=2,
         )
     return model
@@ -91,9 +91,8 @@ def describe(config: AdaFuseConfig, survey: Survey, ranks: dict[str, list[int]])
     config.experts_imported = True
     if config.num_experts > 1:
         config.router_module, config.router_ready = survey.router_site(config.router_input), False
-        config.early_modules = [
-            name for name in survey.usable[: survey.usable.index(config.router_module)] if name in ranks
-        ]
+        unrouted = {*survey.usable[: survey.usable.index(config.router_module)], *survey.rereading()}
+        config.early_modules = [name for name in survey.usable if name in ranks and name in unrouted]
     return config
 
 

@@ -15,7 +15,7 @@ from .merging import fold_into_base
 from .passes import NO_ADAPTER_NAMES, PassHooks
 from .snapshot import Snapshot
 from .state import ATTRIBUTE, State, find_state
-from .targets import find_blocks, plan
+from .targets import find_blocks, find_decoder, plan
 from .tensor_parallel import copy_from_first_rank, whole
 
 
@@ -34,7 +34,7 @@ class Tuner(BaseTuner):
             self.peft_config[adapter_name] = plan(model, self.peft_config[adapter_name])
             if ATTRIBUTE not in vars(model):
                 prefix, blocks = find_blocks(model)
-                self._add_hooks(State(model, model.get_submodule(prefix.rpartition(".")[0]), blocks))
+                self._add_hooks(State(model, find_decoder(model, prefix), blocks))
             layers = find_state(model).layers
             for layer in layers:
                 if adapter_name in layer.adapters:  # a second `get_peft_model` replaces the adapter of that name

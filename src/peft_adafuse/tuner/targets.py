@@ -1,7 +1,9 @@
 """Decides which linear layers get experts and where the router reads, without changing the model."""
 
 import copy
+import inspect
 import re
+import warnings
 from typing import Any, NamedTuple
 
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
@@ -11,10 +13,11 @@ from transformers import PreTrainedModel
 from .._compat.transformers import is_pipeline_stage
 from ..config import AdaFuseConfig, ConfigError
 from .layer import AdaFuseLinear, linear_features
-from .tracing import Sighting, trace
+from .tracing import rereading_layers, trace
 
 _BACKBONE_ROUTERS = {"gate", "router", "shared_expert_gate"}
 _READ_BY_MAMBA_KERNELS = {"out_proj", "x_proj", "dt_proj"}
+_NOT_EVERY_TOKEN = "it doesn't see every token exactly once"
 
 
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
@@ -37,6 +40,14 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     raise ValueError(f"Found no list of decoder blocks in {type(model).__name__}.")
 
 
+def find_decoder(model: nn.Module, blocks: str) -> nn.Module:
+    """The innermost module around the block list called `blocks` that is given the tokens."""
+    while blocks := blocks.rpartition(".")[0]:
+        if {"input_ids", "inputs_embeds"} & inspect.signature(model.get_submodule(blocks).forward).parameters.keys():
+            break
+    return model.get_submodule(blocks)
+
+
 class Survey(NamedTuple):
     """The linear layers of a model's decoder blocks, by full name.
 
@@ -44,30 +55,43 @@ class Survey(NamedTuple):
         prefix: The name of the block list.
         usable: Those that can hold experts, in the order that they run.
         unfit: Why the others can't.
+        with_context: The usable ones from the first block's first that reads earlier tokens, if it has one.
     """
 
+    model: Any
     prefix: str
     linears: dict[str, nn.Module]
     usable: list[str]
     unfit: dict[str, str]
-    inputs: dict[str, list[Sighting]]
+    with_context: list[str]
 
     @classmethod
     def of(cls, model: Any) -> "Survey":
-        prefix, _ = find_blocks(model)
+        prefix, blocks = find_blocks(model)
         linears = _linears(model, prefix)
-        inputs = trace(model, linears, f"{prefix}.0.")
-        unfit = {name: reason for name in linears if (reason := _why_unfit(model, name, inputs.get(name, [])))}
-        return cls(prefix, linears, [name for name in inputs if name not in unfit], unfit, inputs)
+        unfit = {name: reason for name in linears if (reason := _why_unfit(model, name))}
+        calls, first = trace(model, linears, blocks[0], linears.keys() - unfit.keys())
+        unfit = {name: _NOT_EVERY_TOKEN for name in linears if calls.get(name) != [True]} | unfit
+        order = list(calls)
+        usable = [name for name in order if name not in unfit]
+        with_context = [] if first is None else [name for name in order[order.index(first) :] if name not in unfit]
+        return cls(model, prefix, linears, usable, unfit, with_context)
 
     def router_site(self, router_input: str) -> str:
-        for name in self.usable:
-            if name.startswith(f"{self.prefix}.0.") and (router_input == "token" or self.inputs[name][0].has_context):
+        for name in self.usable if router_input == "token" else self.with_context:
+            if name.startswith(f"{self.prefix}.0."):
                 return name
+        kind = type(self.model).__name__
+        if not any(name.startswith(f"{self.prefix}.0.") for name in self.usable):
+            raise ConfigError(f"No linear layer in the first block of {kind} can hold the router.")
         raise ConfigError(
-            "No linear layer of the first block has an input that depends on earlier tokens, so the router has no "
-            'context to read. Use `router_input="token"`.'
+            f"No linear layer in the first block of {kind} has an input that depends on earlier tokens, so the router "
+            'has no context to read. Use `router_input="token"`.'
         )
+
+    def rereading(self) -> set[str]:
+        """The layers that decoding gives cached tokens again. Their routes are gone, so only a pinned one is exact."""
+        return rereading_layers(self.model, self.linears)
 
     def sublayers(self, expert_type: str) -> tuple[list[str], dict[str, str]]:
         """For bottleneck experts: the last layer of each attention; and the first layer of each MLP, by its last."""
@@ -105,10 +129,14 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
     if config.expert_type != "lora":
         attentions, mlps = survey.sublayers(config.expert_type)
         sites = [*mlps, *(attentions if config.expert_type == "houlsby" else ())]
+    unsuited = _unsuited_to_new_experts(survey, config)
+    sites = [name for name in sites if name not in unsuited]
     if config.target_modules is None or str(config.target_modules).lower() == "all-linear":
         config.target_modules = {name.rpartition(".")[2] for name in sites}
     else:
         _check_named_targets(model, config, survey.linears, survey.unfit)
+        if named := [name for name in unsuited if check_target_module_exists(config, name)]:
+            warnings.warn(f"`{named[0]}` and its like get no experts: {unsuited[named[0]]}.", stacklevel=1)
     if config.num_experts > 1:
         config.router_module = survey.router_site(config.router_input)
         _check_router_is_free(config)
@@ -120,9 +148,19 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
         names = sorted({name.rpartition(".")[2] for name in usable})
         raise ConfigError(
             f"No module matches `target_modules={config.target_modules!r}`, after `exclude_modules` and "
-            f"`layers_to_transform`, among the layers from the router on. The blocks' linear layers are {names}."
+            f"`layers_to_transform`, among the layers from the router on. The linear layers in the blocks of "
+            f"{type(model).__name__} are {names}."
         )
     return config
+
+
+def _unsuited_to_new_experts(survey: Survey, config: AdaFuseConfig) -> dict[str, str]:
+    """Usable layers that a new adapter leaves out, and why."""
+    reasons = {name: "the model runs them without gradients" for name in survey.usable if ".indexer." in name}
+    if config.num_experts > 1:
+        reason = "a decoding step gives them cached tokens again, whose routes are gone"
+        reasons |= dict.fromkeys(sorted(survey.rereading()), reason)
+    return reasons
 
 
 def _linears(model: nn.Module, prefix: str) -> dict[str, nn.Module]:
@@ -137,15 +175,13 @@ def _linears(model: nn.Module, prefix: str) -> dict[str, nn.Module]:
     return found
 
 
-def _why_unfit(model: nn.Module, name: str, inputs: list[Sighting]) -> str | None:
+def _why_unfit(model: nn.Module, name: str) -> str | None:
     parent, _, leaf = name.rpartition(".")
     if leaf in _BACKBONE_ROUTERS or parent.endswith(".router"):
         return "it is a router of the base model"
     if leaf in _READ_BY_MAMBA_KERNELS and "Mamba" in type(model.get_submodule(parent)).__name__:
         return "Mamba's GPU kernels read its weight without calling it"
-    if len(inputs) != 1 or not inputs[0].sees_every_token or ".experts." in name:
-        return "it doesn't see every token exactly once"
-    return None
+    return _NOT_EVERY_TOKEN if ".experts." in name else None
 
 
 def _check_named_targets(

@@ -1,78 +1,188 @@
-"""Runs a base model once, to see in what order its linear layers are called and what each is given."""
+"""Runs a base model on a few tokens, to see in what order its linear layers are called and what each is given.
+
+Every answer depends on the architecture alone. So it is the same for all weights and dtypes, and on ranks whose weights
+are not loaded yet.
+"""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from .._compat.generation import CACHE
 from .._compat.peft import set_disabled
-from .layer import AdaFuseLinear
+from .layer import AdaFuseLinear, linear_features
 
-_PROBE = [[1, 3, 5], [2, 4, 5]]  # two contexts for one last token
-_ROWS, _LENGTH = len(_PROBE), len(_PROBE[0])
-
-
-class Sighting(NamedTuple):
-    """One call of a layer. `has_context`: the last token's input depends on earlier tokens (first block only)."""
-
-    sees_every_token: bool
-    has_context: bool
+_TOKENS = [[1, 3, 5], [2, 4, 5]]
+_ROWS, _LENGTH = len(_TOKENS), len(_TOKENS[0])
 
 
-def trace(model: Any, linears: dict[str, nn.Module], first_block: str) -> dict[str, list[Sighting]]:
-    """The calls of each linear, in the order of their first. `first_block` is the prefix of that block's names.
+class Trace(NamedTuple):
+    """What one forward pass showed.
 
-    The answer depends on the architecture alone, so it is the same on ranks whose weights are not loaded yet.
+    Attributes:
+        calls: For each layer, in the order of their first calls: whether each call was given every token.
+        first_with_context: The first layer of the first block whose input depends on earlier tokens.
     """
-    sightings: dict[str, list[Sighting]] = defaultdict(list)
+
+    calls: dict[str, list[bool]]
+    first_with_context: str | None
+
+
+def trace(model: Any, linears: dict[str, nn.Module], first_block: nn.Module, candidates: set[str]) -> Trace:
+    """Run `model` once. Only one of the `candidates` can be the first with context."""
+    calls: dict[str, list[bool]] = defaultdict(list)
+    names = {module: name for name, module in linears.items()}
+    dye = _Dye({module for module in first_block.modules() if names.get(module) in candidates})
+
+    def note(module: nn.Module, args: tuple, output: Any) -> None:
+        calls[names[module]].append(_has_every_token(output))
+
+    with _probing(model, linears) as run, ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_hook(note))
+        dye.attach(model, first_block, hooks)
+        try:
+            run(_TOKENS, use_cache=False)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"AdaFuse runs a model on a few `input_ids` to find its layers, and {type(model).__name__} failed on "
+                f"them: {type(error).__name__}: {error}"
+            ) from error
+    return Trace(dict(calls), None if dye.reached is None else names[dye.reached])
+
+
+def rereading_layers(model: Any, linears: dict[str, nn.Module]) -> set[str]:
+    """The layers that a decoding step gives the cached tokens again, as Doge does its `dt_proj`."""
+    found: set[str] = set()
     names = {module: name for name, module in linears.items()}
 
-    def note(module: nn.Module, args: tuple, output: Any) -> Tensor | None:
-        whole = isinstance(output, Tensor) and output.shape[:-1] in [(_ROWS, _LENGTH), (_ROWS * _LENGTH,)]
-        probed = whole and names[module].startswith(first_block)
-        sightings[names[module]].append(Sighting(whole, probed and _rows_differ(args[0])))
-        return output + _token_marks(output) if probed else None
+    def note(module: nn.Module, args: tuple, output: Any) -> None:
+        if isinstance(output, Tensor) and output.shape[:-1].numel() > _ROWS:
+            found.add(names[module])
 
+    # A model that keeps no cache, or can't step this way, has no such layers to find.
+    with _probing(model, linears) as run, ExitStack() as hooks, suppress(Exception):
+        if (cache := getattr(run([row[:-1] for row in _TOKENS], use_cache=True), CACHE, None)) is not None:
+            for module in names:
+                hooks.enter_context(module.register_forward_hook(note))
+            run([row[-1:] for row in _TOKENS], use_cache=True, **{CACHE: cache})
+    return found
+
+
+class _Dye:
+    """Follows the earlier tokens through the first block, by making their embeddings NaN.
+
+    Whatever is computed from a NaN is NaN, even with a weight of zero. So a layer has context exactly if the last
+    token's input to it is NaN. On the way, embeddings and linear layers give ones in place of their own numbers, which
+    could overflow. The dye is washed out once it has told us, so that no later kernel picks experts by a NaN.
+
+    Attributes:
+        reached: The first of the candidates with context.
+    """
+
+    def __init__(self, candidates: set[nn.Module]) -> None:
+        self._candidates = candidates
+        self._dyed: list[Tensor] = []
+        self._washed = False
+        self.reached: nn.Module | None = None
+
+    def attach(self, model: Any, first_block: nn.Module, hooks: ExitStack) -> None:
+        for module in model.modules():
+            if module is model.get_input_embeddings():
+                hooks.enter_context(module.register_forward_hook(self._after_token_embedding))
+            elif isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(self._after_other_embedding))
+            elif linear_features(module) is not None:
+                hooks.enter_context(module.register_forward_hook(self._after_linear))
+        hooks.enter_context(first_block.register_forward_pre_hook(self._before_block, with_kwargs=True))
+        hooks.enter_context(first_block.register_forward_hook(self._after_block))
+
+    def _after_token_embedding(self, module: nn.Module, args: tuple, output: Any) -> Tensor | None:
+        if self._washed or not _has_every_token(output):
+            return None
+        return self._paint(output, torch.arange(_LENGTH, device="cpu").repeat(_ROWS) < _LENGTH - 1)
+
+    def _after_other_embedding(self, module: nn.Module, args: tuple, output: Any) -> Tensor | None:
+        return torch.ones_like(output) if isinstance(output, Tensor) and not self._washed else None
+
+    def _after_linear(self, module: nn.Module, args: tuple, output: Any) -> Tensor | None:
+        if self._washed or not args or not _has_every_token(output):
+            return None
+        x = args[0].to_local() if isinstance(args[0], DTensor) else args[0]
+        dyed = x.isnan().reshape(_ROWS * _LENGTH, -1).any(-1)
+        if dyed[-1] and module in self._candidates:
+            self.reached = module
+            self._wash()
+            return torch.ones_like(output)
+        return self._paint(output, dyed)
+
+    def _before_block(self, block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._dyed += [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+
+    def _after_block(self, block: nn.Module, args: tuple, output: Any) -> None:
+        self._dyed += [part for part in (output if isinstance(output, tuple) else [output]) if isinstance(part, Tensor)]
+        self._wash()
+
+    def _paint(self, like: Tensor, tokens: Tensor) -> Tensor:
+        painted = torch.ones_like(like).masked_fill(tokens.view(*like.shape[:-1], 1).to(like.device), torch.nan)
+        self._dyed.append(painted)
+        return painted
+
+    def _wash(self) -> None:
+        """In place, since the block holds on to these tensors as its residual."""
+        self._washed = True
+        while self._dyed:
+            if (tensor := self._dyed.pop()).is_floating_point() and tensor.isnan().any():
+                tensor.data = tensor.nan_to_num(1.0)
+
+
+def _has_every_token(output: Any) -> bool:
+    return isinstance(output, Tensor) and output.shape[:-1] in [(_ROWS, _LENGTH), (_ROWS * _LENGTH,)]
+
+
+@contextmanager
+def _probing(model: Any, linears: dict[str, nn.Module]) -> Iterator[Callable[..., Any]]:
+    """Yields a function that runs the bare base model on token ids, in eval mode and without gradients."""
     device = model.get_input_embeddings().weight.device
-    stand_ins = {} if hasattr(model, "hf_device_map") else _stand_ins(model)
-    tokens = torch.tensor(_PROBE, device="cpu" if device.type == "meta" else device)
-    handles = [module.register_forward_hook(note) for module in names]
+    stand_ins = _stand_ins(model)
+
+    def run(tokens: list[list[int]], **options: Any) -> Any:
+        input_ids = torch.tensor(tokens, device="cpu" if device.type == "meta" else device)
+        with torch.no_grad():
+            return torch.func.functional_call(model, stand_ins, kwargs={"input_ids": input_ids, **options})
+
     modes = {module: module.training for module in model.modules()}
-    adapted = {layer: bool(layer.disable_adapters) for layer in names if isinstance(layer, AdaFuseLinear)}
+    adapted = {layer: bool(layer.disable_adapters) for layer in linears.values() if isinstance(layer, AdaFuseLinear)}
     try:
         model.eval()
-        for module in names:  # in eval mode, bitsandbytes repacks 4-bit CPU weights into a form that can't train
+        for module in linears.values():  # in eval mode, bitsandbytes repacks 4-bit CPU weights so that they can't train
             module.train()
         for layer in adapted:
             set_disabled(layer, True)
-        with torch.no_grad():
-            torch.func.functional_call(model, stand_ins, kwargs={"input_ids": tokens, "use_cache": False})
+        yield run
     finally:
-        for handle in handles:
-            handle.remove()
         for module, mode in modes.items():
             module.training = mode
         for layer, disabled in adapted.items():
             set_disabled(layer, disabled)
-    return dict(sightings)
-
-
-def _rows_differ(x: Tensor) -> bool:
-    first, second = x.reshape(_ROWS, _LENGTH, -1)[:, -1].float()
-    return bool((first - second).norm() > 1e-4 * first.norm())
-
-
-def _token_marks(output: Tensor) -> Tensor:
-    """A vector for each token that depends on its id alone, so that tokens differ even where all weights are zero."""
-    angles = torch.tensor(_PROBE, device="cpu").view(-1, 1) * torch.arange(output.shape[-1], device="cpu")
-    return angles.cos().view(output.shape).to(output)
 
 
 def _stand_ins(model: nn.Module) -> dict[str, Tensor]:
-    """Arbitrary values for a base model on the meta device. They share memory, taking that of the largest tensor."""
-    if not model.get_input_embeddings().weight.is_meta:  # type: ignore[operator]
-        return {}
+    """Arbitrary values for weights that have none yet.
+
+    Those of a base on the meta device share memory, taking that of the largest tensor. Those of norms may be memory
+    that was never written, whose NaNs would pass for the dye.
+    """
+    if not model.get_input_embeddings().weight.is_meta or hasattr(model, "hf_device_map"):  # type: ignore[operator]
+        vectors = {name: p for name, p in model.named_parameters() if type(p) is nn.Parameter and p.ndim == 1}
+        return {name: torch.ones_like(p) for name, p in vectors.items() if not p.is_meta and not p.isfinite().all()}
     empty = {name: tensor for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta}
     pattern = torch.arange(4099, device="cpu").square().cos() / 10
     pools = {}
