@@ -33,6 +33,14 @@ def test_a_module_imports_only_torch_the_standard_library_and_its_neighbours(pat
     assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names <= {"torch"}
 
 
+def test_no_call_needs_python_3_10():
+    """Ruff checks the syntax and the annotations against 3.9, but not these."""
+    for path in PACKAGE.rglob("*.py"):
+        assert not re.search(r"strict=|slots=|kw_only=|isinstance\([^()]* \| |pairwise|bit_count", path.read_text()), (
+            path
+        )
+
+
 def test_all_lists_what_the_package_exports(sgmm):
     exported = {name for name, value in vars(sgmm).items() if callable(value) and not name.startswith("_")}
     assert exported == set(sgmm.__all__)

@@ -1,5 +1,7 @@
 """Compiles a kernel with NVRTC, which needs no GPU, and keeps the result on disk."""
 
+from __future__ import annotations
+
 import contextlib
 import ctypes
 import functools
@@ -9,12 +11,12 @@ import tempfile
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 from .libraries import KernelError, nvrtc, result
 
 SOURCES = Path(__file__).parent / "csrc"
-Macros = tuple[tuple[str, int | str], ...]
+Macros = tuple[tuple[str, Union[int, str]], ...]
 
 
 def nvrtc_version() -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """Loads and launches kernels through the CUDA driver."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 from dataclasses import dataclass
@@ -36,7 +38,7 @@ class Kernel:
     macros: Macros
 
     @classmethod
-    def of(cls, source: str, function: str, threads: int, shared_bytes: int, **macros: int | str) -> "Kernel":
+    def of(cls, source: str, function: str, threads: int, shared_bytes: int, **macros: int | str) -> Kernel:
         macros |= {"THREADS": threads, "SHARED_BYTES": shared_bytes}
         pairs = tuple((key, value if isinstance(value, str) else int(value)) for key, value in macros.items())
         return cls(source, function, threads, shared_bytes, pairs)

@@ -1,5 +1,7 @@
 """The CUDA driver and NVRTC, through `ctypes`: a Hub kernel may import only PyTorch and the standard library."""
 
+from __future__ import annotations
+
 import ctypes
 import functools
 import sys

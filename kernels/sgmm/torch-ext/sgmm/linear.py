@@ -1,5 +1,7 @@
 """Launches csrc/linear.cu."""
 
+from __future__ import annotations
+
 import ctypes
 import dataclasses
 import functools
@@ -13,8 +15,8 @@ from .operands import COUNTERS, TYPE_NAMES, Layer, address, aligned, bank_addres
 from .tiling import Problem
 
 MAX_TOKENS = 64
-MAX_SLOTS = 1024
-"""More tokens, or more slots of all tokens together, take several launches."""
+MAX_PLACES = 1024
+"""More tokens, or more places of all tokens together, take several launches."""
 
 _Layer = structure("weight bias a b ranks", "rank", "scale")
 _Args = structure(
@@ -42,7 +44,7 @@ def sgmm_linear(
 
     Args:
         x: `[tokens, in]`.
-        route: int32 ids and fp32 weights, `[tokens, width]`. A token's ids differ, but for -1 in unused slots.
+        route: int32 ids and fp32 weights, `[tokens, width]`. A token's ids differ, but for -1 in unused places.
         counters: From `new_counters`.
         norm: The gain and epsilon of an RMS norm to apply to `x` first.
         glu: Return `silu(first layer) * second layer`.
@@ -55,7 +57,7 @@ def sgmm_linear(
     problem = _describe(x, layers, route, gain, glu, residual is not None)._replace(gelu=gelu)
     args = _Args(counters=address(counters, x, [COUNTERS], torch.int32), gain=address(gain, x, x.shape[1:]), eps=eps)
     first_bank = next((layer.a for layer in layers if layer.a is not None), None)
-    for i, (layer, out) in enumerate(zip(layers, problem.outputs, strict=True)):
+    for i, (layer, out) in enumerate(zip(layers, problem.outputs)):
         rank = 0 if layer.a is None else layer.a.shape[1]
         a, args.scales[i][0] = bank_addresses(layer.a, x, [problem.experts, rank, problem.inputs], first_bank)
         b, args.scales[i][1] = bank_addresses(layer.b, x, [problem.experts, rank, out], first_bank)
@@ -101,14 +103,14 @@ def _describe(
         raise ValueError("sgmm_linear takes one to three layers, each with both banks or neither.")
     if not base and (gain is not None or not width or any(la.weight is not None or la.a is None for la in layers)):
         raise ValueError("The experts-only form needs a route and banks in every layer, and takes no weight or norm.")
-    if width > MAX_SLOTS:
-        raise ValueError(f"A route can have {MAX_SLOTS} slots, and this one has {width}.")
+    if width > MAX_PLACES:
+        raise ValueError(f"A route can have {MAX_PLACES} places, and this one has {width}.")
     outputs = tuple(len(layer.weight) if base else layer.b.shape[-1] for layer in layers)  # type: ignore
     if glu and (len(outputs) != 2 or outputs[0] != outputs[1]):
         raise ValueError(f"`glu` takes two layers of one size; got {outputs}.")
     return Problem(
         bf16=is_bf16(x),
-        tokens=min(MAX_TOKENS, 1 << (len(x) - 1).bit_length(), MAX_SLOTS >> max(0, width - 1).bit_length()),
+        tokens=min(MAX_TOKENS, 1 << (len(x) - 1).bit_length(), MAX_PLACES >> max(0, width - 1).bit_length()),
         inputs=x.shape[1],
         outputs=outputs,
         in_aligned=aligned([x, gain, *banks, *(layer.weight for layer in layers)]),

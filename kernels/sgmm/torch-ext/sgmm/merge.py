@@ -1,5 +1,7 @@
 """Launches csrc/merge.cu."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import torch
@@ -23,7 +25,7 @@ class SegmentTable:
     Args:
         layers: Each with a weight and banks. For a weight stored as `[in, out]`, swap `a` and `b`.
         targets: Where each merged weight goes; the layer's own weight to merge in place.
-        width: The slots of the routes that will be merged.
+        width: The places of the routes that will be merged.
         subtract: Whether each merge also takes an earlier route out.
     """
 
@@ -35,11 +37,13 @@ class SegmentTable:
             raise ValueError("sgmm_merge takes one or more layers, each with a weight and two unquantized banks.")
         like, first, max_rank = targets[0], banks[0][0], max(a.shape[1] for a, _ in banks)
         experts = len(first)
+        if len(targets) != len(layers):
+            raise ValueError(f"Each layer needs one target; got {len(layers)} layers and {len(targets)} targets.")
         tile_rows, shared_bytes = _fit((1 + subtract) * width * max_rank, driver.limits(like.device))
 
         segments = (_Segment * len(layers))()
         self.tiles = 0
-        for i, (layer, target, (a, b)) in enumerate(zip(layers, targets, banks, strict=True)):
+        for i, (layer, target, (a, b)) in enumerate(zip(layers, targets, banks)):
             (rows, columns), rank = target.shape, a.shape[1]
             segments[i] = _Segment(
                 address(layer.weight, like, [rows, columns]),

@@ -1,5 +1,7 @@
 """What the launchers share: the description of a layer, and checks on tensors before their addresses are used."""
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -13,7 +15,7 @@ GROUP = 64
 
 
 class Quantized(Protocol):
-    """A bank of signed codes, as csrc/quantized.cuh lays them out. Only `sgmm_linear` reads it."""
+    """A bank of signed codes, as csrc/quantized.cuh lays them out. `sgmm_merge` can't read it."""
 
     @property
     def codes(self) -> Tensor:
@@ -81,7 +83,7 @@ def bank_addresses(
         return None, None
     if isinstance(bank, Tensor) and isinstance(first, Tensor):
         return address(bank, like, shape, first.dtype), None
-    if isinstance(bank, Tensor) or isinstance(first, Tensor | None) or bank.bits != first.bits:
+    if isinstance(bank, Tensor) or isinstance(first, Tensor) or first is None or bank.bits != first.bits:
         raise ValueError("The banks of one launch must all be stored alike.")
     *rows, features = shape
     codes = address(bank.codes, like, [*rows, ceil_div(features * bank.bits, 8)], first.codes.dtype)

@@ -20,11 +20,11 @@ def route(
         x: `[rows, in]`.
         weight: fp32 `[experts, in]`.
         routed: bool `[rows]`; other rows of `out` are left as they are.
-        out: int32 ids and fp32 weights `[rows, width]`, of which the first `top_k` slots are written.
+        out: int32 ids and fp32 weights `[rows, width]`, of which the first `top_k` places are written.
     """
     (rows, inputs), experts, width = x.shape, len(weight), out[0].shape[-1]
     if not 1 <= top_k <= min(experts, width):
-        raise ValueError(f"`top_k` is {top_k}, with {experts} experts and {width} slots.")
+        raise ValueError(f"`top_k` is {top_k}, with {experts} experts and {width} places.")
     args = _Args(
         address(x, x, [rows, inputs]),
         address(weight, x, [experts, inputs], torch.float32),

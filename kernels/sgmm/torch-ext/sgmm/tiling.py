@@ -19,7 +19,7 @@ class Problem(NamedTuple):
         tokens: Rounded up to a power of two, at most 64.
         base: Whether there are base weights to stream.
         rank: The largest among the layers, rounded up to a multiple of 8.
-        width: Slots of the route; 0 without experts.
+        width: Places of the route; 0 without experts.
         bits: Of quantized banks' codes, which expand to a `bank` of floats; 0 for other banks.
         ragged: Whether experts come with true ranks, which only the device knows.
     """
