@@ -6,13 +6,17 @@ of `sgmm_linear` finishes when the blocks that it waits for haven't started.
 
 import ctypes
 import functools
+import hashlib
+import os
+import platform
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 import pytest
 
+HERE = Path(__file__).parent
+BUILDS = HERE.parents[1] / "build" / "emulator"
 ENTRY = """
 #include "{source}"
 static Args arguments;
@@ -37,12 +41,17 @@ def install(package, monkeypatch):
 
 @functools.cache
 def _library(kernel, sources):
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
-        command += ["-march=native", "-U_FORTIFY_SOURCE", f"-I{Path(__file__).parent}"]
-        command += [f"-D{name}={value}" for name, value in {**dict(kernel.macros), "PATIENCE": 2}.items()]
-        entry = ENTRY.format(source=sources / f"{kernel.source}.cu", function=kernel.function)
-        subprocess.run([*command, "-xc++", "-", "-o", f"{folder}/kernel.so"], input=entry, text=True, check=True)
-        library = ctypes.CDLL(f"{folder}/kernel.so")
+    """Builds are kept on disk, by a hash of all that goes into them."""
+    command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
+    command += ["-march=native", "-U_FORTIFY_SOURCE", f"-I{HERE}"]
+    command += [f"-D{name}={value}" for name, value in {**dict(kernel.macros), "PATIENCE": 2}.items()]
+    files = [Path(__file__), HERE / "ptx.cuh", sources / f"{kernel.source}.cu", *sorted(sources.glob("*.cuh"))]
+    key = hashlib.sha256(repr((platform.node(), command, [file.read_text() for file in files])).encode()).hexdigest()
+    if not (built := BUILDS / f"{key}.so").exists():
+        BUILDS.mkdir(parents=True, exist_ok=True)
+        entry, draft = ENTRY.format(source=files[2], function=kernel.function), built.with_suffix(f".{os.getpid()}")
+        subprocess.run([*command, "-xc++", "-", "-o", draft], input=entry, text=True, check=True)
+        draft.replace(built)
+    library = ctypes.CDLL(str(built))
     library.emulate.restype = ctypes.c_bool
     return library

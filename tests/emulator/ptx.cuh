@@ -203,6 +203,21 @@ inline void mma_tf32(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 
   for (int i = 0; i < 2; i++) tile_b[warp][g][i * 4 + t] = __uint_as_float(b[i]);
   multiply_tiles<8>(c);
 }
+template <bool TRANSPOSED>
+inline void load_matrices(u32 (&parts)[4], const void* row) {
+  static const u16* rows[THREADS];
+  if (i64(row) % 16) abort();
+  rows[threadIdx.x] = static_cast<const u16*>(row);
+  emulator::sync_warp();
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) {
+    const u16** matrix = rows + threadIdx.x / 32 * 32 + i * 8;
+    parts[i] = TRANSPOSED ? matrix[2 * t][g] | u32(matrix[2 * t + 1][g]) << 16
+                          : matrix[g][2 * t] | u32(matrix[g][2 * t + 1]) << 16;
+  }
+  emulator::sync_warp();
+}
+inline float power_of_two(float exponent) { return exp2f(exponent); }
 inline u32 round_to_tf32(float value) { return (emulator::bits_as<u32>(value) + 0x1000) & ~0x1fffu; }
 
 // A copy poisons its target at once and lands as late as it may, so a missing wait or barrier shows as NaN.

@@ -66,11 +66,21 @@ class Case:
         counters = sgmm.new_counters(device)
 
         def launch():
+            if "grouped" in flags:
+                return launch_grouped(sgmm, x, stored, route, self.experts, **options)
             y = sgmm.sgmm_linear(x, stored, route, counters, **options)
             assert not counters.any()
             return y
 
         return launch(), launch, expected
+
+
+def launch_grouped(sgmm, x, layers, route, experts, gelu=False, **options):
+    bases, shrunk = [torch.nn.functional.linear(x, layer.weight, layer.bias) for layer in layers], None
+    if any(layer.a is not None for layer in layers):
+        groups = sgmm.group_tokens(route, experts)
+        shrunk = sgmm.sgmm_shrink(x, layers, groups, gelu=gelu), groups
+    return sgmm.sgmm_expand(bases, layers, shrunk, **options)
 
 
 SMALL = [
@@ -97,12 +107,25 @@ SMALL = [
     Case(16, 264, (53, 53), ranks=(37, 5), experts=20, dtype=FP16, options="norm glu ragged holes by_token"),
     Case(70, 67, (37,), ranks=(9,), experts=64, dtype=FP16, bank=FP16, options="residual bias same by_token"),
 ]
+GROUPED = [
+    Case(1, 8, (8,), ranks=(1,), experts=1, width=1, options="grouped"),
+    Case(37, 1096, (72, 40, 136), ranks=(4, 0, 33), options="grouped bias ragged holes"),
+    Case(70, 67, (37,), ranks=(9,), experts=64, width=5, dtype=FP16, bank=FP16, options="grouped residual holes"),
+    Case(40, 136, (72, 72), ranks=(37, 5), experts=3, options="grouped glu same ragged"),
+    Case(20, 64, (72, 72), ranks=(0, 0), options="grouped glu"),
+    Case(390, 72, (24,), ranks=(64,), experts=40, bank=BF16, options="grouped residual ragged narrow"),
+    Case(19, 200, (136, 136), ranks=(20, 3), options="grouped glu ragged", bits=4),
+    Case(19, 67, (37,), ranks=(5,), options="grouped", bits=8),
+]
 LARGE = [
     *(Case(tokens, 4096, (4096, 1024, 1024), options="norm") for tokens in (1, 4, 16, 64)),
     *(Case(tokens, 4096, (11008, 11008), bank=BF16, options="norm glu") for tokens in (1, 8, 32)),
     *(Case(tokens, 11008, (4096,), dtype=FP16, options="residual") for tokens in (1, 50)),
     *(Case(tokens, 4096, (11008, 11008), options="norm glu", bits=bits) for tokens in (1, 32) for bits in (8, 4)),
     Case(32, 4096, (11008, 11008), ranks=(64, 64), experts=32, bank=BF16, options="norm glu ragged narrow holes"),
+    Case(128, 4096, (4096, 1024, 1024), options="grouped"),
+    Case(700, 4096, (11008, 11008), options="grouped glu holes"),
+    Case(200, 11008, (4096,), ranks=(64,), experts=32, width=1, bank=BF16, options="grouped residual ragged narrow"),
     Case(1, 4099, (4097,), ranks=(300,), options="bias ragged"),
     Case(33, 2048, (8200,), ranks=(64,), experts=256, width=1, bank=BF16, options="ragged"),
 ]
@@ -115,6 +138,20 @@ def test_matches_float64_on_odd_shapes(sgmm, device, case):
     assert dict(launch.call_args.args[0].macros)["BY_TOKEN"] == ("by_token" in case.options)
     assert distance(y, expected) < TOLERANCE[case.dtype]
     assert torch.equal(again(), y)
+
+
+@pytest.mark.parametrize("case", GROUPED, ids=str)
+def test_the_kernels_of_large_steps_match_float64(sgmm, device, case):
+    y, again, expected = case.run(sgmm, device)
+    assert distance(y, expected) < TOLERANCE[case.dtype]
+    assert torch.equal(again(), y)
+
+
+def test_a_token_that_overflows_spoils_no_other_in_a_large_step(sgmm, device):
+    layer, route = random_layer(72, 40, 8, 4, BF16, FP32, device), random_route(20, 2, 8, device)
+    x = randn(20, 72, dtype=BF16, device=device)
+    x[3], route[1][3] = torch.nan, torch.nan
+    assert launch_grouped(sgmm, x, [layer], route, 8).isnan().any(1).nonzero().tolist() == [[3]]
 
 
 @pytest.mark.gpu
@@ -156,7 +193,9 @@ def test_gelu_between_the_factors(sgmm, device, tokens, experts, size):
     )
     y = sgmm.sgmm_linear(x, [layer._replace(weight=None)], route, sgmm.new_counters(device), gelu=True, residual=x)
     identity = layer._replace(weight=torch.eye(size, device=device))
-    assert distance(y, expected_output(identity, x, route, torch.nn.functional.gelu)) < TOLERANCE[BF16]
+    expected = expected_output(identity, x, route, torch.nn.functional.gelu)
+    grouped = launch_grouped(sgmm, x, [identity._replace(weight=identity.weight.to(BF16))], route, experts, gelu=True)
+    assert distance(y, expected) < TOLERANCE[BF16] and distance(grouped, expected) < TOLERANCE[BF16]
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ route and the cache meanwhile: so the first launch after anything that writes th
 
 from .attend import attend
 from .driver import KernelError, check_device
+from .grouped import group_tokens, sgmm_expand, sgmm_shrink
 from .linear import sgmm_linear
 from .merge import SegmentTable, sgmm_merge
 from .operands import new_counters
@@ -17,8 +18,11 @@ __all__ = [
     "SegmentTable",
     "attend",
     "check_device",
+    "group_tokens",
     "new_counters",
     "route",
+    "sgmm_expand",
     "sgmm_linear",
     "sgmm_merge",
+    "sgmm_shrink",
 ]

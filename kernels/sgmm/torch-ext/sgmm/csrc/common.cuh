@@ -27,6 +27,10 @@ DEVICE float to_float(Bf16 value) { return __uint_as_float(u32(value.bits) << 16
 DEVICE float to_float(F16 value) { return half_to_float(value.bits); }
 DEVICE Element to_element(float value) { return {u16(round_pair(value, 0.f))}; }
 
+DEVICE float gelu(float value) { return value * (0.5f * (1.f + erff(value * 0.70710678f))); }
+// The activation of a gated MLP.
+DEVICE float gate(float value) { return __fdividef(value, 1.f + __expf(-value)); }
+
 DEVICE float unpack(const u32* words, int i, float) { return __uint_as_float(words[i]); }
 DEVICE float unpack(const u32* words, int i, Bf16) {
   return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);

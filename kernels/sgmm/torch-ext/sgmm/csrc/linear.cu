@@ -85,7 +85,7 @@ DEVICE void write_outputs(const Args& p, const Shared& shared, const Residuals& 
   for (int n = 0; n < OUTPUTS; n++) {
     int i = threadIdx.x + n * MULTIPLIERS, token = least(i / SPAN, TOKENS - 1), row = i % SPAN;
     float value = layer_output(p, shared, token, row);
-    if constexpr (GLU) value = __fdividef(value, 1.f + __expf(-value)) * layer_output(p, shared, token, SPAN + row);
+    if constexpr (GLU) value = gate(value) * layer_output(p, shared, token, SPAN + row);
     if (i / SPAN < p.tokens && row < span.rows())
       p.y[token * OUT + span.column + row] = to_element(value + to_float(residuals.of[RESIDUAL ? n : 0]));
   }

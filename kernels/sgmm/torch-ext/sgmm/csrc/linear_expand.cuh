@@ -7,8 +7,7 @@ DEVICE float join_splits(const Pack<float, 4> (&parts)[SPLITS], int i) {
   float sum = 0.f;
 #pragma unroll
   for (int split = 0; split < SPLITS; split++) sum += parts[split][i];
-  if constexpr (GELU) sum *= 0.5f * (1.f + erff(sum * 0.70710678f));
-  return sum;
+  return GELU ? gelu(sum) : sum;
 }
 
 #if BY_TOKEN

@@ -6,7 +6,7 @@
 #include "linear_args.cuh"
 
 constexpr int EXPERT_WARPS = 4, EXPERT_THREADS = 32 * EXPERT_WARPS;
-constexpr int PAIRS = TOKENS * WIDTH;              // of a token and one of its slots
+constexpr int PAIRS = TOKENS * WIDTH;              // of a token and one of its experts
 constexpr int JOB_TOKENS = TOKENS > 32 ? 32 : 16;  // users of one expert that are shrunk at a time
 constexpr int B_CHUNK = 16 / sizeof(BANK), B_PITCH = ceil_div(SPAN, 4 * B_CHUNK) * 4 * B_CHUNK + B_CHUNK;
 

@@ -1,4 +1,4 @@
-// sgmm_merge: target = source + sum over slots of weight * scale * left^T right, for every segment of a table.
+// sgmm_merge: target = source + sum over places of weight * scale * left^T right, for every segment of a table.
 //
 // A block owns TILE_ROWS rows of one segment, 64 columns for each warp. A warp keeps its columns of `right` in
 // registers and sweeps down eight rows at a time, with the next STAGES - 1 such steps on their way into shared memory.
@@ -51,12 +51,12 @@ DEVICE Segment find_segment(const Args& p, Shared& shared) {
 DEVICE void list_terms(const Args& p, const Segment& segment, Shared& shared) {
 #pragma unroll 1
   for (int term = threadIdx.x; term < DEPTH_STEPS * 16; term += THREADS) {
-    int slot = term / RANK % WIDTH, r = term % RANK;
+    int place = term / RANK % WIDTH, r = term % RANK;
     bool old = term >= WIDTH * RANK;
-    int expert = term < TERMS ? (old ? p.old_ids : p.ids)[slot] : -1;
+    int expert = term < TERMS ? (old ? p.old_ids : p.ids)[place] : -1;
     bool used = expert >= 0 && expert < EXPERTS && r < segment.rank && (!segment.ranks || r < segment.ranks[expert]);
     shared.bank_row[term] = used ? expert * segment.rank + r : -1;
-    shared.factor[term] = used ? (old ? -p.old_weights[slot] : p.weights[slot]) * segment.scale : 0.f;
+    shared.factor[term] = used ? (old ? -p.old_weights[place] : p.weights[place]) * segment.scale : 0.f;
   }
 }
 

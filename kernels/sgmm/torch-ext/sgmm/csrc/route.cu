@@ -55,10 +55,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const BY_CONST_REFER
   }
   __syncthreads();
 
-  for (int slot = threadIdx.x; slot < TOP_K; slot += THREADS) {
+  for (int column = threadIdx.x; column < TOP_K; column += THREADS) {
     float top = logits[best[0]], sum = 0.f;
     for (int i = 0; i < (TOP_K == 1 ? EXPERTS : TOP_K); i++) sum += expf(logits[TOP_K == 1 ? i : best[i]] - top);
-    p.ids[blockIdx.x * p.width + slot] = best[slot];
-    p.weights[blockIdx.x * p.width + slot] = expf(logits[best[slot]] - top) / sum;
+    p.ids[blockIdx.x * p.width + column] = best[column];
+    p.weights[blockIdx.x * p.width + column] = expf(logits[best[column]] - top) / sum;
   }
 }

@@ -1,0 +1,29 @@
+// One factor of a layer's experts, as `sgmm_shrink` and `sgmm_expand` read it. grouped.py defines the macros.
+#pragma once
+#include "common.cuh"
+#if BITS
+#include "quantized.cuh"
+#endif
+
+constexpr int TILE = 16 * TOKEN_TILES;  // tokens that are multiplied at a time
+
+struct Bank {
+  const void* values;  // [experts, rank, features], or null for a layer without experts
+  const Bf16* scales;  // if BITS
+  const int* ranks;    // [experts]: true ranks, or null if all are `rank`
+  int rank, features;
+  DEVICE int rank_of(int expert) const { return expert < 0 ? 0 : ranks ? least(ranks[expert], rank) : rank; }
+};
+
+// Eight values from `column` of an expert's row `r`, or zeros unless `wanted`.
+DEVICE auto load_bank(const Bank& bank, int expert, int r, int column, bool wanted) {
+  i64 row = i64(expert) * bank.rank + r;
+  int count = wanted ? bank.features - column : 0;
+#if BITS
+  return load_codes<ALIGNED>(static_cast<const unsigned char*>(bank.values), bank.scales, row, bank.features, column,
+                             count);
+#else
+  return load<8, ALIGNED>(static_cast<const BANK*>(bank.values) + row * bank.features + column, count);
+#endif
+}
+using BankOctet = decltype(load_bank(Bank{}, 0, 0, 0, false));
