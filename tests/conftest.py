@@ -6,7 +6,7 @@ import emulator
 import pytest
 import torch
 
-from peft_adafuse.generate import graph, kept
+from peft_adafuse.engine import graphs
 from peft_adafuse.ops import loader
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -55,7 +55,6 @@ def graph_device(request, monkeypatch):
 
 def pretend_graphs(monkeypatch):
     """Take the graph's path on the CPU, where a replay just runs the step again."""
-    monkeypatch.setattr(graph, "available", lambda device: True)
-    monkeypatch.setattr(graph, "capture", lambda work, device, retired: types.SimpleNamespace(replay=work))
-    monkeypatch.setattr(graph, "capture_stream", contextlib.nullcontext)
-    monkeypatch.setattr(kept, "memory_budget", lambda device: 1 << 30)
+    monkeypatch.setattr(graphs, "available", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", lambda work, device, sibling: types.SimpleNamespace(replay=work))
+    monkeypatch.setattr(graphs, "capture_stream", contextlib.nullcontext)

@@ -45,7 +45,7 @@ def assert_as_exact_as_stock(model, inputs, expected_path, new=6, strategy="auto
     for name in ("off", strategy):
         with replay_routing(model, record.ids, record.weights):
             output = generate(model, inputs, new, adafuse_strategy=name, **options)
-        errors[name] = distance(logits_of(output)[:, 1:], logits_of(truth)[:, 1:])
+        errors[name] = distance(logits_of(output), logits_of(truth))
     assert ran(model) == expected_path, last_decode(model)
     assert errors[strategy] <= slack * errors["off"] < 0.2, errors
 
@@ -68,8 +68,8 @@ def assert_equals_stock(model, inputs, new=6, **options):
     return ours
 
 
-def pool_of(model):
-    return find_state(model).model.generate.pool
+def idle_engines(model):
+    return [idle.engine for idle in find_state(model).kept._idle]
 
 
 def base_weights(model):

@@ -1,7 +1,7 @@
 """AdaFuse for PEFT: a mixture of LoRA experts that is routed once per token. Importing registers the tuner."""
 
 from ._compat.peft import register_tuner
-from .batching.stock_manager import route_continuous_batching
+from .batching.entry import patch_batching
 from .config import AdaFuseConfig
 from .experts.compression import prune_experts, quantize_experts
 from .experts.dropping import adapter_drop
@@ -41,4 +41,4 @@ __all__ = [
 register_tuner(AdaFuseConfig, AdaFuseModel)
 guard_loaders()
 guard_savers()
-route_continuous_batching()
+patch_batching()

@@ -4,11 +4,13 @@ import functools
 import pytest
 import torch
 from loras import save_varied, stock, stock_mix
+from paths import ran
 from tiny import VOCAB, adapt, base_model, distance
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from peft_adafuse import ExpertPool, Stack, from_loras, last_decode
+from peft_adafuse.batching import entry
 
 PAGE = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
 PROMPTS = [torch.randint(3, VOCAB, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 21, 9, 40)]
@@ -42,55 +44,110 @@ def assert_equals_alone(result, model, tolerance=1e-4, greedy=True, **options):
     assert distance(torch.tensor(result.logprobs), scores[range(len(scores)), result.generated_tokens]) < tolerance
 
 
-def pad_as_for_graphs(monkeypatch, device):
-    """On a CPU: pad the steps and treat them as captured, with each replay running the step again."""
+@pytest.fixture
+def stock_engine(monkeypatch):
+    """Have Transformers' engine run, as for a model that ours can't. On a CPU it pads its steps as for graphs."""
     init = ModelRunner.__init__
 
     @functools.wraps(init)
     def padding(self, *args, **kwargs):
         init(self, *args, **kwargs)
-        self.pad_inputs = self.pad_inputs or device.type == "cpu"
+        self.pad_inputs = self.pad_inputs or self.cb_config.q_padding_interval_size == 8
 
     monkeypatch.setattr(ModelRunner, "__init__", padding)
+    monkeypatch.setattr(entry, "find_path", lambda state, inspection: "the test says so")
+
+
+@pytest.fixture(params=["ours", "stock"])
+def either_engine(request):
+    if request.param == "stock":
+        request.getfixturevalue("stock_engine")
+    return request.param
+
+
+def count_tokens_read(monkeypatch):
+    read, embed = [], torch.nn.Embedding.forward
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: read.append(ids.numel()) or embed(self, ids))
+    return read
+
+
+def stock_graphs(device):
     return {"use_cuda_graph": device.type == "cuda", "q_padding_interval_size": 8, "kv_padding_interval_size": 64}
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("experts", [None, "1", [None, "2", {}, {"0": 0.5, "3": -1}]], ids=["routed", "one", "each"])
-def test_each_request_gets_its_own_route(graph_device, monkeypatch, experts, graphs):
-    model = adapt(base_model(device=graph_device))
-    options = settings(**pad_as_for_graphs(monkeypatch, graph_device) if graphs else {})
-    results = model.generate_batch(PROMPTS, experts=experts, **options)
-    assert last_decode(model).graph == graphs and [result.prompt_ids for result in results.values()] == PROMPTS
+EXPERTS = pytest.mark.parametrize(
+    "experts", [None, "1", [None, "2", {}, {"0": 0.5, "3": -1}]], ids=["routed", "one", "each"]
+)
+
+
+def assert_each_equals_alone(results, model, experts, **options):
+    assert [result.prompt_ids for result in results.values()] == PROMPTS
     for index, result in enumerate(results.values()):
-        assert_equals_alone(result, model, experts=experts[index] if isinstance(experts, list) else experts)
+        assert_equals_alone(result, model, experts=experts[index] if isinstance(experts, list) else experts, **options)
 
 
-@pytest.mark.parametrize("asynchronous", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_captured_steps_run_the_kernels(device, sources, monkeypatch, asynchronous):
-    pool = ExpertPool(base_model(dtype=torch.bfloat16, device=device), sources, max_resident=2, max_rank=16)
-    options = settings(
-        3,
-        max_batch_tokens=4,
-        use_async_batching=asynchronous and device.type == "cuda",
-        **pad_as_for_graphs(monkeypatch, device),
+@EXPERTS
+@pytest.mark.parametrize("graphs", [False, True])
+def test_each_request_gets_its_own_route(graph_device, experts, graphs):
+    model = adapt(base_model(device=graph_device))
+    results = model.generate_batch(PROMPTS, experts=experts, **settings(use_cuda_graph=graphs))
+    assert last_decode(model).graph == graphs and "Transformers" not in str(last_decode(model).reason)
+    assert_each_equals_alone(results, model, experts)
+
+
+@EXPERTS
+@pytest.mark.parametrize("graphs", [False, True])
+def test_transformers_engine_routes_each_request_too(stock_engine, graph_device, experts, graphs):
+    model = adapt(base_model(device=graph_device))
+    results = model.generate_batch(PROMPTS, experts=experts, **settings(**stock_graphs(graph_device) if graphs else {}))
+    assert last_decode(model).graph == graphs and "the test says so" in last_decode(model).reason
+    assert_each_equals_alone(results, model, experts)
+
+
+def test_transformers_engine_serves_what_ours_cannot():
+    model = adapt(base_model(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}))
+    assert_each_equals_alone(model.generate_batch(PROMPTS, experts="1", **settings()), model, "1")
+    assert "Transformers' batching engine ran, because its rotary" in last_decode(model).reason
+    (model := adapt(base_model())).generate_batch(PROMPTS, **settings(generation={"do_sample": True, "typical_p": 0.5}))
+    assert "`typical_p`" in last_decode(model).reason
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_steps_run_on_the_kernels(device, family):
+    model = adapt(base_model(family, torch.bfloat16, device))
+    experts = ["1", {}, {"0": 0.5, "3": -1}, "2"]
+    results = model.generate_batch(PROMPTS, experts=experts, **settings(3))
+    assert ran(model) == ("gather", True, True, family == "llama"), last_decode(model)
+    assert_each_equals_alone(results, model, experts, tolerance=0.02, greedy=False)
+
+
+@pytest.mark.parametrize("asynchronous", [None, False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_pools_captured_steps_run_the_kernels(device, sources, request, asynchronous):
+    """`asynchronous` is a setting of Transformers' engine, and `None` stands for ours."""
+    pool, options = (
+        ExpertPool(base_model(dtype=torch.bfloat16, device=device), sources, max_resident=2, max_rank=16),
+        {},
     )
+    if asynchronous is not None:
+        request.getfixturevalue("stock_engine")
+        options = {"use_async_batching": asynchronous and device.type == "cuda", **stock_graphs(device)}
+    options = settings(3, max_batch_tokens=4, **options)
     results = pool.generate_batch([PROMPTS[0]] * 4, experts=list(sources), warmup=device.type == "cuda", **options)
-    assert last_decode(pool).kernels and last_decode(pool).reason is None
+    assert ran(pool) == ("gather", True, True, asynchronous is None), last_decode(pool)
     for name, result in zip(sources, results.values(), strict=True):
         assert_equals_alone(result, stock(sources[name]), 0.02, greedy=False)
 
 
-def test_wide_mixes_and_stacks_leave_the_graph_and_say_so(graph_device, monkeypatch):
+def test_wide_mixes_and_stacks(either_engine, graph_device):
     model = adapt(base_model(device=graph_device), expert_type="pfeiffer")
     experts = [Stack("2", "1"), None, dict.fromkeys("012", 0.4), "3"]
-    results = model.generate_batch(PROMPTS, experts=experts, **settings(**pad_as_for_graphs(monkeypatch, graph_device)))
-    assert "without a graph" in last_decode(model).reason
-    for choice, result in zip(experts, results.values(), strict=True):
-        assert_equals_alone(result, model, experts=choice)
+    options = settings(**stock_graphs(graph_device) if either_engine == "stock" else {})
+    assert_each_equals_alone(model.generate_batch(PROMPTS, experts=experts, **options), model, experts)
+    reason = str(last_decode(model).reason)
+    assert ("without a graph" in reason) == ("Transformers" in reason)
 
 
-def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(sources, tmp_path):
+def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(either_engine, sources, tmp_path):
     pool = ExpertPool(base_model(), {**sources, "broken": tmp_path}, max_resident=2)
     mixes = [{name: 1} for name in ["broken", *sources] * 3] + [{}, {"sql": 0.5, "upper": 2}]
     results = pool.generate_batch([PROMPTS[index % 4] for index in range(len(mixes))], experts=mixes, **settings())
@@ -103,16 +160,17 @@ def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(sources, tmp_pat
 
 
 @pytest.mark.parametrize("alike", [True, False])
-def test_a_prefix_is_shared_only_between_equal_experts(alike):
-    model, experts, read = adapt(base_model()), "0" if alike else ["0", "1", None, {}], []
-    model.get_input_embeddings().register_forward_hook(lambda _, args, y: read.append(args[0].numel()))
+def test_a_prefix_is_shared_only_between_equal_experts(either_engine, monkeypatch, alike):
+    model, experts = adapt(base_model()), "0" if alike else ["0", "1", None, {}]
+    model.generate_batch([PROMPTS[0]], **settings())
+    read = count_tokens_read(monkeypatch)
     results = model.generate_batch([PROMPTS[3]] * 4, experts=experts, **settings(max_requests_per_batch=1))
     assert (sum(read) < 3 * len(PROMPTS[3])) == alike
     for choice, result in zip("0000" if alike else experts, results.values(), strict=True):
         assert_equals_alone(result, model, experts=choice)
 
 
-def test_a_kept_manager_serves_a_new_version_without_the_old_prefix(sources):
+def test_a_kept_manager_serves_a_new_version_without_the_old_prefix(either_engine, sources):
     pool = ExpertPool(base_model(), {}, max_resident=2)
     for name in ("sql", "数学"):
         pool.register("mine", sources[name])
@@ -120,28 +178,76 @@ def test_a_kept_manager_serves_a_new_version_without_the_old_prefix(sources):
         assert_equals_alone(*results.values(), stock(sources[name]))
 
 
-def test_a_kept_manager_is_dropped_when_the_adapter_changes():
+@pytest.mark.parametrize("change", ["an expert", "two experts swapped", "the base", None])
+def test_a_kept_manager_reuses_a_prefix_until_the_weights_change(monkeypatch, change):
+    model = adapt(base_model())
+    model.generate_batch([PROMPTS[3]], persistent_manager=True, **settings(1))
+    layer, read = model.get_decoder().layers[0].mlp.down_proj, count_tokens_read(monkeypatch)
+    bank = layer.adafuse_B["default"].weight.data
+    if change == "two experts swapped":
+        bank.copy_(bank.flip(0))
+    elif change is not None:
+        (bank if change == "an expert" else layer.base_layer.weight.data).neg_()
+    results = model.generate_batch([PROMPTS[3]], persistent_manager=True, **settings(1))
+    assert sum(read) == (40 if change else 8)
+    assert_equals_alone(*results.values(), model)
+
+
+def test_a_manager_streams_pauses_and_takes_settings_for_one_request():
+    model = adapt(base_model())
+    with model.continuous_batching_context_manager(**settings()) as manager:
+        name = manager.add_request(PROMPTS[1], streaming=True, record_timestamps=True, logit_bias={7: 1e4})
+        streamed = list(manager.request_id_iter(name))
+        assert [result.generated_tokens for result in streamed] == [[7] * count for count in range(1, 6)]
+        assert [result.is_finished() for result in streamed] == [False] * 4 + [True] and len(
+            streamed[-1].timestamps
+        ) == 5
+        with manager.pause():
+            model.get_decoder().layers[0].mlp.down_proj.weight.data.neg_()
+            manager.add_request(PROMPTS[1])
+            assert manager.get_result(timeout=0.2) is None
+        assert_equals_alone(manager.get_result(timeout=60), model)
+        with pytest.raises(ValueError, match="`temprature`"):
+            manager.add_request(PROMPTS[1], temprature=0.5)
+        for prompt, cause in (([VOCAB], "tokens are 0 to 95"), ([], "empty"), ([3] * 600, "the 512 that")):
+            manager.add_request(prompt)
+            assert cause in manager.get_result(timeout=60).error
+
+
+def test_torchs_seed_and_the_configurations_repeat_a_sampled_call():
+    def sample(torch_seed, **batching):
+        torch.manual_seed(torch_seed)
+        results = model.generate_batch([PROMPTS[0]] * 2, **settings(generation={"do_sample": True}, **batching))
+        return [result.generated_tokens for result in results.values()]
+
+    model = adapt(base_model())
+    assert sample(0) == sample(0) != sample(1) and sample(0)[0] != sample(0)[1]
+    assert sample(0, seed=3) == sample(1, seed=3) != sample(0, seed=4)
+
+
+def test_a_kept_manager_is_dropped_when_the_adapter_changes(either_engine):
     (base := base_model()).generate_batch([PROMPTS[3]], persistent_manager=True, **settings())
     results = (model := adapt(base)).generate_batch([PROMPTS[3]], persistent_manager=True, **settings())
     assert_equals_alone(*results.values(), model)
     assert_equals_alone(*model.unload().generate_batch([PROMPTS[3]], **settings()).values(), base_model())
 
 
-def test_sampled_children_keep_their_parents_lora(sources):
+def test_sampled_children_keep_their_parents_lora(either_engine, sources):
     pool = ExpertPool(base_model(), sources, max_resident=1)
     sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": 3}
     options = functools.partial(settings, generation=sampling, max_batch_tokens=32)
     results = pool.generate_batch(PROMPTS[:2], experts=["sql", "数学"], **options())
-    assert results.keys() == base_model().generate_batch(PROMPTS[:2], **options()).keys()  # 5.17 omits the children
+    assert results.keys() >= base_model().generate_batch(PROMPTS[:2], **options()).keys()  # 5.17 omits the children
+    assert len({tuple(result.generated_tokens) for result in results.values()}) == 6
     for result in results.values():
         name = ["sql", "数学"][PROMPTS.index(result.prompt_ids)]
         assert_equals_alone(result, stock(sources[name]), greedy=False)
 
 
-def test_a_manager_takes_experts_and_a_cancelled_request_frees_its_slot(sources):
+def test_a_manager_takes_experts_and_a_cancelled_request_frees_its_slot(either_engine, sources):
     ExpertPool(base := base_model(), sources, max_resident=1)
     with base.continuous_batching_context_manager(**settings(num_blocks=2048)) as manager:
-        endless = manager.add_request(PROMPTS[0], max_new_tokens=10_000, experts="sql", streaming=True)
+        endless = manager.add_request(PROMPTS[0], max_new_tokens=2000, experts="sql", streaming=True)
         assert manager.get_result(timeout=60).request_id == endless
         waiting = [manager.add_request(PROMPTS[1], experts=name) for name in ("upper", "数学")]
         manager.cancel_request(waiting[0])
@@ -151,7 +257,7 @@ def test_a_manager_takes_experts_and_a_cancelled_request_frees_its_slot(sources)
     assert_equals_alone(result, stock(sources["数学"]))
 
 
-def test_generate_and_generate_batch_from_several_threads(sources):
+def test_generate_and_generate_batch_from_several_threads(either_engine, sources):
     pool, names = ExpertPool(base_model(), sources, max_resident=1), list(sources)
     with concurrent.futures.ThreadPoolExecutor() as threads:
         batches = [threads.submit(pool.generate_batch, PROMPTS, experts=names, **settings()) for _ in range(2)]
@@ -165,7 +271,7 @@ def test_generate_and_generate_batch_from_several_threads(sources):
             assert_equals_alone(future.result()[f"req_{index}"], reference)
 
 
-def test_generate_with_a_paged_cache_passes_experts_on():
+def test_generate_with_a_paged_cache_passes_experts_on(either_engine):
     model, prompts = adapt(base_model()), torch.tensor([PROMPTS[2]] * 2)
     options = {"experts": ["1", {}], "max_new_tokens": 5, "eos_token_id": -1}
     config = settings()["continuous_batching_config"]

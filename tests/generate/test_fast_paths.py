@@ -7,7 +7,9 @@ from tiny import adapt, base_model, batch, seeing_base, with_images
 from transformers import CompileConfig
 
 from peft_adafuse import last_decode, release_caches
-from peft_adafuse.generate import fused, plan
+from peft_adafuse._compat import generation
+from peft_adafuse.engine import linears, plan
+from peft_adafuse.generate import paged
 from peft_adafuse.ops import loader
 from peft_adafuse.tuner.state import find_state
 
@@ -136,7 +138,8 @@ def test_results_are_bit_identical_from_run_to_run(device):
 
 
 def test_a_fused_step_that_disagrees_is_not_used(device, monkeypatch):
-    monkeypatch.setattr(fused, "sliding_window", lambda attention: 2)
+    describe = plan.describe
+    monkeypatch.setattr(plan, "describe", lambda model: describe(model)._replace(blocks=describe(model).blocks[::-1]))
     model = model_on(device)
     with pytest.warns(UserWarning, match="from the stock step's"):
         assert_as_exact_as_stock(model, batch(3, device=device), GENERIC)
@@ -187,9 +190,21 @@ def test_other_machines_are_told_apart(monkeypatch, hip, capability, kind, cause
     assert cause in loader.kernels_for.__wrapped__(torch.device(kind))
 
 
-def test_very_large_batches_use_pytorchs_products(device, monkeypatch):
-    monkeypatch.setattr(plan, "MAX_KERNEL_ROWS", 2)
-    assert_as_exact_as_stock(model_on(device), batch(3, device=device), ("gather", False, True, False))
+@pytest.mark.parametrize(("family", "path"), [("llama", FUSED), ("gpt2", GENERIC)])
+def test_large_batches_read_the_weights_once(sgmm, device, monkeypatch, family, path):
+    monkeypatch.setattr(linears, "SMALL_STEP", 2)
+    monkeypatch.delattr(sgmm, "sgmm_linear")
+    assert_as_exact_as_stock(model_on(device, family), batch(3, device=device), path)
+
+
+@pytest.mark.parametrize(("family", "path"), [("mistral", FUSED), ("gemma2", GENERIC)])
+def test_prompts_run_on_the_engine_in_chunks(device, monkeypatch, family, path):
+    monkeypatch.setattr(paged, "CHUNK_TOKENS", 23)
+    model, inputs = model_on(device, family), batch(3, length=20, device=device, padded=True)
+    assert_as_exact_as_stock(model, inputs, path, new=2, experts=["1", None, {}])
+    monkeypatch.setattr(generation, "prefill", None)
+    generate(model, inputs, new=1)
+    assert ran(model) == path
 
 
 def test_compile_config_is_honoured_and_disable_compile_keeps_the_graph(device):

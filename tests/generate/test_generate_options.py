@@ -12,7 +12,7 @@ from transformers import DynamicCache, PreTrainedTokenizerFast, StoppingCriteria
 
 from peft_adafuse import last_decode, record_routing
 from peft_adafuse._compat.generation import CACHE
-from peft_adafuse.generate import decoder
+from peft_adafuse.generate import paged
 
 GRAPH = ("gather", False, True, False)
 
@@ -169,7 +169,7 @@ def test_nothing_returned_changes_in_a_later_call(model, inputs, graph_device):
 
 
 def test_the_cache_grows_in_the_middle_of_a_call(model, graph_device, monkeypatch):
-    monkeypatch.setattr(decoder, "HEADROOM", 1)
+    monkeypatch.setattr(paged, "HEADROOM", 1)
     assert_equals_stock(model, batch(2, length=250, device=graph_device, padded=True), new=12)
     assert ran(model) == GRAPH
 

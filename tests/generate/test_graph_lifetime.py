@@ -9,13 +9,15 @@ import weakref
 
 import pytest
 import torch
-from paths import assert_as_exact_as_stock, assert_equals_stock, generate, logits_of, pool_of, ran
+from paths import assert_as_exact_as_stock, assert_equals_stock, generate, idle_engines, logits_of, ran
 from tiny import adapt, base_model, batch, distance
 from transformers import Trainer, TrainingArguments
 
 from peft_adafuse import AdaFuseConfig, last_decode, release_caches
 from peft_adafuse._compat import torch as torch_compat
-from peft_adafuse.generate import cache, decoder, generic, graph, kept
+from peft_adafuse.engine import cache, generic, graphs
+from peft_adafuse.generate import paged
+from peft_adafuse.tuner import kept
 from peft_adafuse.tuner.state import find_state
 
 BF16 = torch.bfloat16
@@ -33,20 +35,20 @@ def inputs(graph_device):
 
 
 def count_captures(monkeypatch):
-    captures, capture = [], graph.capture
-    monkeypatch.setattr(graph, "capture", lambda *args: captures.append(1) or capture(*args))
+    captures, capture = [], graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda *args: captures.append(1) or capture(*args))
     return captures
 
 
-def test_one_graph_serves_new_prompts_routes_and_weights(device, monkeypatch):
+def test_graphs_serve_new_prompts_routes_and_weights(device, monkeypatch):
     model, captures = adapt(base_model(dtype=BF16, device=device)), count_captures(monkeypatch)
     first = logits_of(generate(model, batch(3, device=device)))
-    generate(model, batch(3, length=30, device=device, padded=True), experts=["1", None, {"2": 0.5, "0": 0.5}])
+    generate(model, batch(3, length=11, device=device, padded=True), experts=["1", None, {"2": 0.5, "0": 0.5}])
     for parameter in model.parameters():
         parameter.data.mul_(-1.1)
     assert distance(logits_of(generate(model, batch(3, device=device))), first) > 0.3
     assert_as_exact_as_stock(model, batch(3, device=device), FUSED)
-    assert len(captures) == 1
+    assert len(captures) == 2, "one for the prompts and one for the new tokens"
 
 
 def test_changes_to_the_model_are_never_missed(model, inputs, graph_device, tmp_path):
@@ -64,10 +66,12 @@ def test_changes_to_the_model_are_never_missed(model, inputs, graph_device, tmp_
         optimizer.step()
 
     def move():
-        kept = [parameter.data for parameter in model.parameters()]
+        before, engines = [parameter.data for parameter in model.parameters()], idle_engines(model)
         model.double().float().to(graph_device)
-        for old in kept:
+        for old in before:
             old.fill_(torch.nan)
+        generate(model, inputs)
+        assert engines and not set(engines) & set(idle_engines(model)), "a graph would read the old tensors"
 
     def rescale():
         for layer in find_state(model).layers:
@@ -105,7 +109,7 @@ def test_the_kernels_and_the_graph_run_straight_after_training(device, tmp_path)
         tmp_path, bf16=True, gradient_checkpointing=True, use_cpu=device.type == "cpu", **options
     )
     Trainer(model, arguments, train_dataset=rows).train()
-    assert not pool_of(model)._idle, "training should have freed the graph"
+    assert not idle_engines(model), "training should have freed the graph"
     after = logits_of(generate(model, inputs))
     assert ran(model) == FUSED and model.training and distance(after, before) > 0.1
     assert torch.equal(logits_of(generate(model.eval(), inputs)), after)
@@ -129,24 +133,25 @@ def test_users_hooks_go_to_the_stock_loop_and_libraries_hooks_do_not(model, inpu
 
 def test_a_huge_max_length_allocates_nothing_up_front(model, inputs):
     generate(model, inputs, 10**9, eos_token_id=generate(model, inputs).sequences[:, -1].tolist())
-    assert ran(model) == GRAPH and [session.cache.capacity for _, session in pool_of(model)._idle] == [512]
+    assert ran(model) == GRAPH and [engine.cache.pages for engine in idle_engines(model)] == [64]
 
 
 def test_what_is_kept_is_capped_and_can_be_freed(graph_device, monkeypatch):
     model = adapt(base_model(device=graph_device))
-    for rows in range(1, 8):
-        generate(model, batch(rows, device=graph_device), new=2)
-    assert len(pool_of(model)._idle) == kept.MAX_SESSIONS
-    monkeypatch.setattr(kept, "memory_budget", lambda device: 300_000)
+    for scale in range(1, 8):
+        find_state(model).layers[-1].scaling["default"] = scale
+        generate(model, batch(2, device=graph_device), new=2)
+    assert len(idle_engines(model)) == kept.MAX_IDLE
+    monkeypatch.setattr(kept, "memory_budget", lambda device: 80_000)
     generate(model, batch(2, device=graph_device), new=2)
-    assert 0 < sum(session.nbytes for _, session in pool_of(model)._idle) <= 300_000
+    assert 0 < sum(engine.nbytes for engine in idle_engines(model)) <= 80_000
 
-    keys = weakref.ref(pool_of(model)._idle[0][1].cache.layers[0].keys)
+    keys = weakref.ref(idle_engines(model)[0].cache.layers[0])
     release_caches(model)
     gc.collect()
     assert keys() is None
     generate(model, batch(2, device=graph_device), new=2)
-    keys = weakref.ref(pool_of(model)._idle[0][1].cache.layers[0].keys)
+    keys = weakref.ref(idle_engines(model)[0].cache.layers[0])
     del model
     gc.collect()
     assert keys() is None
@@ -165,16 +170,16 @@ def test_gpu_memory_is_flat_over_200_calls():
 
 @pytest.mark.parametrize("growths", [0, 1])
 def test_out_of_memory_falls_back_and_is_not_held_against_later_calls(model, graph_device, monkeypatch, growths):
-    inputs, grow = batch(2, length=250, device=graph_device, padded=True), cache.SlotCache.grow
+    inputs, grow = batch(2, length=490, device=graph_device, padded=True), cache.PagedCache.grow
     with monkeypatch.context() as patch:
 
-        def grow_until_full(self, capacity):
-            if capacity > 256 * growths:
+        def grow_until_full(self, pages):
+            if pages > (64 if growths else 3):
                 raise torch.OutOfMemoryError
-            grow(self, capacity)
+            grow(self, pages)
 
-        patch.setattr(decoder, "HEADROOM", 1)
-        patch.setattr(cache.SlotCache, "grow", grow_until_full)
+        patch.setattr(paged, "HEADROOM", 1)
+        patch.setattr(cache.PagedCache, "grow", grow_until_full)
         expected = model.generate(**inputs, max_new_tokens=12, adafuse_strategy="off")
         with pytest.warns(UserWarning, match="no memory left"):
             assert torch.equal(model.generate(**inputs, max_new_tokens=12), expected)
@@ -186,9 +191,12 @@ def test_out_of_memory_falls_back_and_is_not_held_against_later_calls(model, gra
 def test_a_prompt_that_needs_the_memory_of_idle_graphs_gets_it(model, inputs, monkeypatch):
     expected, mlp = generate(model, inputs).sequences, type(find_state(model).blocks[0].mlp)
     forward = mlp.forward
+    with model.disable_adapter():
+        generate(model, inputs)
+    assert len(idle_engines(model)) == 2
 
     def forward_if_room(self, x):
-        if pool_of(model)._idle:
+        if idle_engines(model):
             raise torch.OutOfMemoryError
         return forward(self, x)
 
@@ -200,7 +208,7 @@ def test_a_prompt_that_needs_the_memory_of_idle_graphs_gets_it(model, inputs, mo
 @pytest.mark.parametrize("fault", ["synchronise", "interrupt"])
 def test_a_failed_capture_leaves_the_gpu_usable(monkeypatch, fault):
     model, inputs = adapt(base_model(device="cuda")), batch(2, device="cuda")
-    step, captures = generic.GenericStep.__call__, count_captures(monkeypatch)
+    step, captures = generic.GenericExecutor.run, count_captures(monkeypatch)
 
     def faulty(*args):
         logits = step(*args)
@@ -210,7 +218,7 @@ def test_a_failed_capture_leaves_the_gpu_usable(monkeypatch, fault):
         return logits
 
     with monkeypatch.context() as patch:
-        patch.setattr(generic.GenericStep, "__call__", faulty)
+        patch.setattr(generic.GenericExecutor, "run", faulty)
         with pytest.raises(KeyboardInterrupt) if fault == "interrupt" else pytest.warns(match="captured step failed"):
             assert_equals_stock(model, inputs)
     assert torch.randn(1000, device="cuda").std() > 0.8
@@ -223,7 +231,7 @@ def test_a_failed_capture_leaves_the_gpu_usable(monkeypatch, fault):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_pytorchs_own_capture_works_too(monkeypatch, family):
     monkeypatch.setattr(torch_compat, "_DriverGraph", torch_compat._capture_with_torch)
-    monkeypatch.setattr(decoder, "HEADROOM", 1)
+    monkeypatch.setattr(paged, "HEADROOM", 1)
     model, path = adapt(base_model(family, BF16, "cuda")), ("gather", True, True, family == "llama")
     assert_as_exact_as_stock(model, batch(2, length=250, device="cuda"), path, new=12)
 

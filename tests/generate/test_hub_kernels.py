@@ -50,8 +50,7 @@ def repo(tmp_path_factory):
 
 def kernelized(repo, device, family):
     base = base_model(family, torch.bfloat16, device)
-    if not hasattr(base.model.norm, "kernel_layer_name"):
-        pytest.skip("this release of Transformers doesn't work with this one of `kernels`")
+    assert hasattr(base.model.norm, "kernel_layer_name"), "Transformers should accept the installed `kernels`"
     mapping = {name: {device.type: kernels.LocalLayerRepository(repo, layer_name=name)} for name in NAMES}
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         return adapt(kernels.kernelize(base, mode=kernels.Mode.INFERENCE, device=device.type))

@@ -15,8 +15,8 @@ from tiny import base_model, batch, distance, fingerprint
 from transformers import StoppingCriteria, TextIteratorStreamer
 
 from peft_adafuse import ExpertPool, quantize_experts
+from peft_adafuse.engine import graphs
 from peft_adafuse.experts.sources import LoraContents
-from peft_adafuse.generate import graph
 from peft_adafuse.pool import catalogue
 from peft_adafuse.tuner.state import find_state
 
@@ -34,13 +34,13 @@ def tensor_bytes():
 
 def test_each_lora_equals_itself_under_stock_peft_whatever_was_in_its_slot(sources, graph_device, monkeypatch):
     pool, inputs = ExpertPool(base_model(device=graph_device), sources, max_resident=1), batch(device=graph_device)
-    capture, captures = graph.capture, []
-    monkeypatch.setattr(graph, "capture", lambda *args: captures.append(1) or capture(*args))
+    capture, captures = graphs.capture, []
+    monkeypatch.setattr(graphs, "capture", lambda *args: captures.append(1) or capture(*args))
     for name in [*sources, *reversed(sources)]:
         ours, theirs = generate(pool, inputs, experts=name), generate(stock(sources[name]).to(graph_device), inputs)
         assert torch.equal(ours.sequences, theirs.sequences) and distance(logits_of(ours), logits_of(theirs)) < 1e-4
         assert ran(pool)[2]
-    assert len(captures) == 1
+    assert len(captures) == 1  # a prompt is captured only on the kernels
     assert pool.stats == {"hits": 1, "loads": 7, "evictions": 6}
 
 

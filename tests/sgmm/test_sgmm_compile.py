@@ -7,6 +7,7 @@ import pytest
 import torch
 from sgmm_cases import BF16, FP16, FP32
 
+from peft_adafuse.ops.paged import Paging
 from peft_adafuse.ops.quantized import Quantized
 from peft_adafuse.ops.reference import Operand
 
@@ -57,9 +58,14 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
         sgmm.sgmm_merge(
             sgmm.SegmentTable([square], [square.weight], 2, dtype == BF16), one, one if dtype == BF16 else None
         )
-        cache, position = (empty(1, 8, 64, 128),) * 2, empty(1, dtype=torch.long)
-        arguments = (empty(1, 48 * 128), cache, empty(1, 64, dtype=torch.bool), position[0], position, counters)
-        sgmm.attend(*arguments, rotary=(empty(64, dtype=FP32), 1.0), scale=1.0)
+        index = empty(1, dtype=torch.int32)
+        for tiles in (None, empty(3, dtype=torch.int32)):
+            dim = 128 if dtype == BF16 else 256
+            paging, rotary = Paging(16, index, index, index, index.long(), tiles, 1), (empty(48, dtype=FP32), 1.0)
+            sgmm.attend(empty(1, 48 * dim), empty(2, 8, 64, dim), paging, counters, rotary=rotary, scale=1.0)
+    groups = sgmm.group_tokens((torch.zeros(8 * tokens, 1, dtype=torch.int32), torch.ones(8 * tokens, 1)), 8)
+    shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups), groups
+    sgmm.sgmm_expand([empty(8 * tokens, inner)] * 2, [wide, wide], shrunk, glu=True)
     return kernels
 
 

@@ -1,4 +1,4 @@
-"""Transformers' continuous-batching engine, with the hooks that routing needs."""
+"""Transformers' continuous batching: its results, its kept manager, and its engine with the hooks for routing."""
 
 import contextlib
 import functools
@@ -21,6 +21,24 @@ _CHILD = "__child#"
 
 def cached_manager(model: Any) -> Any:
     return getattr(model, "_cached_continuous_batching_manager", None)
+
+
+def cache_manager(model: Any, manager: Any) -> None:
+    """Keep `manager` for the model's next call, where Transformers keeps its own. `None` keeps none."""
+    vars(model).pop("_cached_continuous_batching_manager", None)
+    if manager is not None:
+        model._cached_continuous_batching_manager = manager
+
+
+def result_names(request_id: str, sequences: int) -> list[str]:
+    """The ids of a request's results, in the order that `generate_batch` gives them."""
+    return [*(f"{request_id}{_CHILD}{index}" for index in range(sequences - 1)), request_id]
+
+
+def stock_manager(model: Any, config: Any, batching_config: Any, longest: int, new: int, requests: int) -> Any:
+    """What Transformers' own `init_continuous_batching` gives for such a workload."""
+    hints = upstream(f"{_BATCHING}.utils:WorkloadHints")(longest, new, requests)
+    return type(model).init_continuous_batching.__wrapped__(model, config, batching_config, hints)
 
 
 class HookedManager(ContinuousBatchingManager):
@@ -53,12 +71,11 @@ class HookedManager(ContinuousBatchingManager):
             return f"req_{self._request_counter - 1}"
 
     def _fail(self, request_id: str, prompt: list[int], error: str) -> None:
-        children = [f"{request_id}{_CHILD}{index}" for index in range(self.num_return_sequences - 1)]
-        for name in (request_id, *children):
+        for name in result_names(request_id, self.num_return_sequences):
             self.output_router.deliver(GenerationOutput(name, prompt, error=error, status=RequestStatus.FAILED))
 
-    def _forbid_prefix_sharing(self) -> None:
-        self.continuous_batching_config.allow_block_sharing = self._use_prefix_sharing = False
+    def _share_prefixes(self, shares: bool) -> None:
+        self.continuous_batching_config.allow_block_sharing = self._use_prefix_sharing = shares
 
     @property
     def _is_sharded(self) -> bool:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin
 from transformers.generation import GenerationMode
@@ -74,13 +75,34 @@ def prefill(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs:
     return model._prefill(input_ids, generation_config, model_kwargs)
 
 
+def takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def starting_arguments(model: Any, input_ids: Tensor) -> dict[str, Any]:
+    """The stock loop's for one prompt without padding. The model makes its own cache."""
+    arguments = {"use_cache": True, "attention_mask": torch.ones_like(input_ids)}
+    if takes(model, "position_ids"):
+        arguments["position_ids"] = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+    return arguments
+
+
+def holds_cache(model_kwargs: dict[str, Any]) -> bool:
+    """Transformers 5.17 has other keywords for the states of recurrent models."""
+    return any(model_kwargs.get(name) is not None for name in (CACHE, "cache_params", "state"))
+
+
+def first_inputs(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
+    return model.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **model_kwargs)
+
+
 def next_inputs(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     return model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **model_kwargs)
 
 
-def advance(model: Any, model_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Extend the mask and the positions by one token."""
-    return model._update_model_kwargs_for_generation({}, model_kwargs)
+def advance(model: Any, model_kwargs: dict[str, Any], outputs: Any) -> dict[str, Any]:
+    """Extend the mask and the positions by one token, and take over the cache in `outputs`, if they have one."""
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs)
 
 
 def decoding_mode(model: Any) -> contextlib.AbstractContextManager:
@@ -106,7 +128,7 @@ def attention_implementation(config: Any) -> str:
 
 
 def switch_attention(config: Any, name: str) -> None:
-    """To one that the model has had. `set_attn_implementation` might ask the Hub for its kernel again."""
+    """`set_attn_implementation` works on a whole model, and might ask the Hub for a kernel."""
     config._attn_implementation = name
 
 

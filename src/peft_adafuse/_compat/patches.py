@@ -137,7 +137,7 @@ PATCHES = [
     Need(f"{_GENERATION}._beam_search", "reports why our loop can't serve the call", FAST_DECODING),
     Need(f"{_GENERATION}._assisted_decoding", "does the same", FAST_DECODING),
     Need(f"{_GENERATION}.generate_batch", "takes `experts=`", GENERATE_BATCH, arguments="inputs persistent_manager"),
-    Need(f"{_GENERATION}.init_continuous_batching", "makes a manager that routes each request", STOCK_BATCHING),
+    Need(f"{_GENERATION}.init_continuous_batching", "makes a manager that routes each request", GENERATE_BATCH),
 ]
 
 PRIVATE_NAMES = [
@@ -203,8 +203,15 @@ PRIVATE_NAMES = [
     ),
     Need(f"{_BATCHING}.model_runner:ModelRunner._get_forward_fn", "decides on a graph", STOCK_BATCHING),
     Need(f"{_BATCHING}.model_runner:ModelRunner._forward_process_and_sample", "runs without one", STOCK_BATCHING),
-    Need(f"{_BATCHING}.requests:GenerationOutput", "reports a failed request", STOCK_BATCHING),
-    Need(f"{_BATCHING}.requests:RequestStatus", "does the same", STOCK_BATCHING),
+    Need(f"{_BATCHING}.utils:WorkloadHints", "sizes its cache", STOCK_BATCHING),
+    Need(f"{_BATCHING}.requests:GenerationOutput", "holds a request's result", GENERATE_BATCH),
+    Need(f"{_BATCHING}.requests:RequestStatus", "is part of that", GENERATE_BATCH),
+    Need(
+        f"{_MANAGER}.stop",
+        "where a manager is kept between calls",
+        GENERATE_BATCH,
+        mentions="_cached_continuous_batching_manager",
+    ),
 ]
 
 

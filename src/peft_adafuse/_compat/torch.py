@@ -35,6 +35,21 @@ def own_tensors(module: nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
 
 
+def registries(module: nn.Module, children_only: bool) -> list[dict[Any, Any]]:
+    """The live dicts that hold a module's children, attributes, tensors and forward hooks."""
+    if children_only:
+        return [module._modules]
+    hooks = module._forward_pre_hooks, module._forward_hooks
+    return [module._modules, vars(module), module._parameters, module._buffers, *hooks]
+
+
+def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    """A shallow copy of `module` in which these children are replaced."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules={**module._modules, **children}, _compiled_call_impl=None)
+    return twin
+
+
 def clone_tensors(nested: Any) -> Any:
     return upstream("torch.utils._pytree:tree_map_only")(torch.Tensor, torch.clone, nested)
 
@@ -51,16 +66,16 @@ class Graph(Protocol):
         """The private memory pool that holds the graph's tensors."""
 
 
-def capture(work: Callable[[], None], device: torch.device, retired: Graph | None = None) -> Graph:
+def capture(work: Callable[[], None], device: torch.device, sibling: Graph | None = None) -> Graph:
     """Record the kernels that `work` launches on the current stream.
 
     Before 2.13, `torch.cuda.CUDAGraph` marks the device's random generator as capturing. Every other thread that draws
     a number meanwhile fails, and after a failed capture all do, for good. So there we ask the driver ourselves.
 
     Args:
-        retired: A graph that won't run again. Its pool is reused, as PyTorch frees one only when memory runs out.
+        sibling: A graph that never runs at the same time as this one. The two share their memory pool.
     """
-    pool = torch.cuda.graph_pool_handle() if retired is None else retired.pool()
+    pool = torch.cuda.graph_pool_handle() if sibling is None else sibling.pool()
     if torch.__version__ < "2.13" and torch.version.cuda and find_spec("cuda") and find_spec("cuda.bindings"):
         return _DriverGraph(work, device, pool)
     return _capture_with_torch(work, device, pool)

@@ -1,4 +1,4 @@
-"""Carries `experts=` through Transformers' continuous batching, whose engine would drop it."""
+"""Carries `experts=` through Transformers' continuous batching, for the models that our engine can't run."""
 
 import contextlib
 import threading
@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .._compat.batching import HookedManager, cached_manager
-from .._compat.patches import STOCK_BATCHING, patch
-from .._compat.wrapping import PendingCall
-from ..generate.fingerprint import Fingerprint, fingerprint
+from .._compat.batching import HookedManager
+from .._compat.torch import all_modules
+from ..engine.inspection import fingerprint
 from ..routing.choice import BASE, Choice
-from ..tuner.state import State, optional_state
+from ..tuner.report import DecodeReport
+from ..tuner.state import Selection, State
+from .admission import loading_order, selections_of
 from .stock_steps import PackedSteps
 
 
@@ -31,20 +32,38 @@ class _Request:
     lease: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
 
-@dataclass
-class _Batch:
-    """A `generate_batch` call in progress."""
-
-    selections: list[Any]
-    shares_prefixes: bool
-    manager: "RoutedManager | None" = None
-
-
 class RoutedManager(HookedManager):
     """Transformers' manager, whose `add_request` and `add_requests` take `experts=`."""
 
-    def _attach(self, state: State, model_key: Fingerprint) -> None:
-        self._state, self._model_key, self._steps = state, model_key, PackedSteps(state)
+    @classmethod
+    def take_over(cls, manager: Any, state: State, reason: str) -> "RoutedManager":
+        """Make a stock manager one of these. `reason` says why our engine can't serve."""
+        manager.__class__ = cls
+        manager._attach(state, reason)
+        manager._share_prefixes(False)  # its engine tells prefixes apart by their tokens alone
+        return manager
+
+    @property
+    def report(self) -> DecodeReport:
+        return self._steps.report
+
+    def fits_model(self) -> bool:
+        """Its graphs read the model's tensors where they lay."""
+        return self._model_key == self._describe_model()
+
+    def prepare(self, shares: bool, warm: bool) -> None:
+        """For one `generate_batch` call. With `shares`, its requests all have the same experts."""
+        if self.batch_processor is None:
+            self._share_prefixes(shares and self._may_share)
+        if warm and not self.warmed_up:
+            self.warmup()
+
+    def _describe_model(self) -> tuple[int, str | None]:
+        return fingerprint(self._state.model, all_modules(self._state.model))[0], self._state.active_adapter()
+
+    def _attach(self, state: State, reason: str) -> None:
+        self._state, self._steps = state, PackedSteps(state, reason)
+        self._model_key, self._may_share = self._describe_model(), self.continuous_batching_config.allow_block_sharing
         self._lock = threading.Lock()
         self._requests: dict[str, _Request] = {}
         self._entered: list[_Request] = []
@@ -64,15 +83,14 @@ class RoutedManager(HookedManager):
         return self._submit(_Request(request_id or self._new_request_id(), selection, arguments))
 
     def add_requests(self, inputs: list[list[int]], *args: Any, experts: Any = None, **kwargs: Any) -> list[str]:
-        batch, deferred = self._state.channel.batch, _Deferred()
-        selections = batch.selections if batch is not None else selections_of(self._state, experts, len(inputs))
-        names = super().add_requests(inputs, *args, experts=deferred, **kwargs)
-        by_name = dict(zip(names, selections, strict=True))
-        requests = [_Request(name, by_name[name], arguments) for name, arguments in deferred.items()]
-        if self._state.residency is not None:  # so that each LoRA is loaded once
-            requests.sort(key=lambda request: getattr(request.selection, "choice", request.selection).mixes)
-        for request in requests:
-            self._submit(request)
+        return self.add_selected(inputs, selections_of(self._state, experts, len(inputs)), *args, **kwargs)
+
+    def add_selected(
+        self, inputs: list[list[int]], selections: list[Choice | Selection], *args: Any, **kwargs: Any
+    ) -> list[str]:
+        names = super().add_requests(inputs, *args, experts=(deferred := _Deferred()), **kwargs)
+        for index in loading_order(selections):
+            self._submit(_Request(names[index], selections[index], deferred[names[index]]))
         return names
 
     def cancel_request(self, request_id: str) -> None:
@@ -175,63 +193,3 @@ class RoutedManager(HookedManager):
 
 class _Deferred(dict):
     """Collects the calls that the stock `add_requests` makes, which tells the ids only at its end."""
-
-
-def selections_of(state: State, experts: Any, count: int) -> list[Any]:
-    """Check `experts=`, and give each of `count` requests its part."""
-    if isinstance(experts, Choice):
-        experts.check_rows(count)
-        return [experts.row(index) for index in range(count)]
-    if isinstance(experts, list) and len(experts) != count:
-        raise ValueError(f"`experts` has {len(experts)} entries, but there are {count} prompts.")
-    if isinstance(experts, list) and any(isinstance(entry, list) for entry in experts):
-        raise TypeError("`experts` holds a list in a list. Each prompt takes a name, a dict or None.")
-    selections = (
-        [state.select(entry) for entry in experts] if isinstance(experts, list) else [state.select(experts)] * count
-    )
-    if any(isinstance(selection, Choice) and selection.needs_router for selection in selections):
-        state.require_ready_router(state.require_adapter())
-    return selections
-
-
-def route_continuous_batching() -> None:
-    patch("transformers:GenerationMixin.init_continuous_batching", _init_manager)
-    patch("transformers:GenerationMixin.generate_batch", _generate_batch)
-
-
-def _init_manager(call: PendingCall) -> Any:
-    model = call["self"]
-    state, cached = optional_state(model), cached_manager(model)
-    if state is None and not isinstance(cached, RoutedManager):
-        return call()
-    model_key = fingerprint(model.eval(), model.device)
-    if cached is not None and getattr(cached, "_model_key", None) != model_key:  # its graphs are of another model
-        model.destroy_cached_continuous_batching_manager()
-    manager = call()
-    if state is None:
-        return manager
-    batch = state.channel.batch
-    if not isinstance(manager, RoutedManager):
-        manager.__class__ = RoutedManager
-        manager._attach(state, model_key)
-        if batch is None or not batch.shares_prefixes:  # the engine tells prefixes apart by their tokens alone
-            manager._forbid_prefix_sharing()
-    if batch is not None:
-        batch.manager = manager
-    return manager
-
-
-def _generate_batch(call: PendingCall) -> Any:
-    """The stock method only logs the errors of its requests, so they are checked before it starts."""
-    if (state := optional_state(call["self"])) is None:
-        return call()
-    STOCK_BATCHING.require()
-    channel, experts = state.channel, call["experts"]
-    selections = selections_of(state, channel.scope.default_choice if experts is None else experts, len(call["inputs"]))
-    alike = all(selection == selections[0] for selection in selections)
-    channel.batch = batch = _Batch(selections, alike and not call["persistent_manager"])
-    try:
-        with state.guard.hold(exclusive=True):  # the engine changes the model's attention while it runs
-            return call()
-    finally:
-        channel.batch, channel.report = None, batch.manager and batch.manager._steps.report

@@ -1,37 +1,40 @@
-"""Routes one step of continuous batching, in which the tokens of many requests form one row."""
+"""Routes one step of Transformers' batching engine, in which the tokens of many requests form one row."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from ..generate.call import DecodeReport
-from ..generate.gather import Gather
-from ..generate.kept import warn_of_slow_path
-from ..generate.plan import MAX_KERNEL_ROWS, choose_ops
+from ..engine.inspection import inspect_model
+from ..engine.linears import Linears
+from ..engine.plan import Plan
+from ..engine.routes import Routes, weight_dtype
 from ..routing.choice import BASE, Choice
 from ..tuner.forward_pass import ForwardPass
+from ..tuner.report import DecodeReport, joined
 from ..tuner.state import State
 
 MIN_WIDTH = 2
 """Graphs are captured once for each size, so their routes have one width. This one also holds a mix of two."""
+MOST_CAPTURED = 256
 
 
 class PackedSteps:
-    """Short steps that the engine captures go through `Gather`. All others are ordinary passes."""
+    """Short steps that Transformers captures go through `Linears`. All others are ordinary passes."""
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, reason: str) -> None:
         self._state, self.adapter = state, state.active_adapter()
         self._width = MIN_WIDTH if self.adapter is None else max(MIN_WIDTH, state.config(self.adapter).top_k)
-        self._engines: dict[int, Gather] = {}
+        self._routes: dict[int, Routes] = {}
         self._choices: dict[int, Choice] = {}
-        self._reasons: dict[str, None] = {}
+        self._reasons = {f"Transformers' batching engine ran, because {reason}": None}
 
     @property
     def report(self) -> DecodeReport:
-        kernels = any(engine.launched for engine in self._engines.values())
-        return DecodeReport("gather", kernels, bool(self._engines), reason="; ".join(self._reasons) or None)
+        kernels = bool(self._routes) and self._linears.launched
+        return DecodeReport("gather", kernels, bool(self._routes), reason=joined(self._reasons))
 
     @contextmanager
     def idle(self) -> Iterator[None]:
@@ -48,21 +51,23 @@ class PackedSteps:
             self._reasons["Transformers' engine runs without CUDA graphs (`use_cuda_graph`)"] = None
         elif choice.width > self._width or choice.stacked:
             self._reasons[f"steps with a `Stack`, or over {self._width} experts in a mix, ran without a graph"] = None
-        elif tokens <= MAX_KERNEL_ROWS:
-            with self._engine(choice.unpacked(), input_ids.device).stepping():
+        elif tokens <= MOST_CAPTURED:
+            with self._linears.applying(self._routes_for(choice.unpacked(), input_ids.device)):
                 yield True
             return
-        dtype = torch.promote_types(self._state.model.dtype, torch.float32)
+        dtype = weight_dtype(self._state.model.dtype)
         with self._state.channel.driving(ForwardPass(self.adapter, choice, input_ids, None, dtype)):
             yield False
 
-    def _engine(self, choice: Choice, device: torch.device) -> Gather:
-        if (rows := len(choice.mixes)) not in self._engines:
-            ops, objection = choose_ops(device, self._state.model.dtype, rows, warn_of_slow_path)
-            self._reasons |= {objection: None} if objection else {}
-            with torch.inference_mode(False):
-                self._engines[rows] = Gather(self._state, self.adapter, ops, rows, self._width, device)
+    @functools.cached_property
+    def _linears(self) -> Linears:
+        with torch.inference_mode(False):
+            return Linears(self._state, self.adapter, Plan(self._state, inspect_model(self._state)).ops)
+
+    def _routes_for(self, choice: Choice, device: torch.device) -> Routes:
+        if (rows := len(choice.mixes)) not in self._routes:
+            self._routes[rows] = Routes.empty(rows, self._width, 0, device, self._state.model.dtype)
         if self._choices.get(rows) != choice:
-            self._engines[rows].begin(choice)
+            self._routes[rows].follow(choice)
             self._choices[rows] = choice
-        return self._engines[rows]
+        return self._routes[rows]

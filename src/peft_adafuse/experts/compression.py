@@ -145,7 +145,7 @@ def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebu
         if adapter in layer.ranks or max(ranks) != expert_ranks[name]:
             layer.ranks[adapter], expert_ranks[name] = tuple(ranks), ranks
         layer.adafuse_A[adapter], layer.adafuse_B[adapter] = Bank(a, trainable), Bank(b, trainable)
-    state.release()
+    state.kept.release()
 
 
 @torch.no_grad()

@@ -2,39 +2,25 @@
 
 from dataclasses import dataclass
 
+from ..engine.inspection import Inspection
 from ..routing.choice import Choice
+from ..tuner.report import DecodeReport
 from ..tuner.state import State
 
 STRATEGIES = ("auto", "gather", "merge", "merge_inplace", "off")
 
 
-@dataclass(frozen=True)
-class DecodeReport:
-    """
-    Attributes:
-        strategy: `"gather"`, `"merge"`, `"merge_inplace"`, or `"off"` for the stock loop.
-        kernels: Whether the SGMM CUDA kernels ran, rather than their PyTorch reference.
-        graph: Whether the steps were replayed from a CUDA graph.
-        fused: Whether the whole step ran on our kernels, rather than through the model's own modules.
-        reason: Why a faster path wasn't taken; `None` if there is none.
-    """
-
-    strategy: str
-    kernels: bool = False
-    graph: bool = False
-    fused: bool = False
-    reason: str | None = None
-
-
 @dataclass
 class GenerateCall:
-    """
+    """A checked call, on its way from the hook to the loop.
+
     Attributes:
         adapter: `None` while adapters are disabled.
         stock_reason: Why the call has been sent to the stock loop, if it has.
     """
 
     state: State
+    inspection: Inspection
     adapter: str | None
     strategy: str
     choice: Choice

@@ -1,20 +1,17 @@
-"""Which calls our loop, the merges and a CUDA graph can serve. Each `why_...` gives a reason against, or `None`."""
+"""Which calls our loop, the merges and each kind of cache can serve. A `why_...` gives a reason against, or `None`."""
 
-import functools
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from .._compat import generation
-from .._compat.torch import all_modules, forward_hooks, has_global_hooks, own_tensors
+from ..engine.layout import Layout, why_not_plain, why_rotary_varies, windows_of
 from ..tuner.layer import is_plain_linear
-from . import graph
 from .call import GenerateCall
 
-_GRAPH_INPUTS = {"input_ids", "attention_mask", "position_ids", generation.CACHE, "use_cache", "logits_to_keep"}
+_PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids", generation.CACHE, "use_cache", "logits_to_keep"}
+_STRAY_WINDOW = "its cache has a sliding window that its attention doesn't"
 
 
 def why_stock_loop(call: GenerateCall, arguments: dict[str, Any]) -> str | None:
@@ -28,52 +25,15 @@ def why_stock_loop(call: GenerateCall, arguments: dict[str, Any]) -> str | None:
     for option in ("output_attentions", "output_hidden_states"):
         if getattr(config, option):
             return f"it uses `{option}`"
-    if cache is None or not config.use_cache:
+    return _why_not_dynamic(cache if config.use_cache else None) or call.inspection.objection
+
+
+def _why_not_dynamic(cache: Any) -> str | None:
+    if cache is None:
         return "it uses no key-value cache"
     if type(cache) is not DynamicCache or cache.offloading:
         return f"it uses {'an offloaded' if getattr(cache, 'offloading', False) else 'a'} {type(cache).__name__}"
-    for layer in cache.layers:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            return f"its cache has a {type(layer).__name__}"
-    return _why_model_needs_stock_loop(call.state.model)
-
-
-def _why_model_needs_stock_loop(model: nn.Module) -> str | None:
-    if has_global_hooks():
-        return "a global forward hook is registered"
-    devices: set[torch.device] = set()
-    for module in all_modules(model):
-        if type(module) is nn.ModuleDict:  # never called, and nearly half of all modules
-            continue
-        tensors = own_tensors(module)
-        if objection := _why_module_needs_stock_loop(module, tensors):
-            name = next(name for name, other in model.named_modules() if other is module)
-            return f"`{name or type(model).__name__}` {objection}"
-        for tensor in tensors:
-            if isinstance(tensor, nn.Parameter):
-                devices.add(tensor.device)
-    return "the model is spread over several devices" if len(devices) > 1 else None
-
-
-def _why_module_needs_stock_loop(module: nn.Module, tensors: list[Tensor]) -> str | None:
-    if _is_sharding_wrapper(type(module)):  # type: ignore[arg-type]
-        return "has sharded weights"
-    for tensor in tensors:
-        if hasattr(tensor, "device_mesh") or hasattr(tensor, "ds_id"):
-            return "has sharded weights"
-    if generation.is_offloaded(module):
-        return "has offloaded weights"
-    for hook in forward_hooks(module):
-        if not generation.is_library_code(hook):
-            return "has a forward hook, which a CUDA graph would skip"
-    if (forward := generation.replaced_forward(module)) is not None and not generation.is_library_code(forward):
-        return "has had its `forward` replaced"
-    return None
-
-
-@functools.cache
-def _is_sharding_wrapper(kind: type) -> bool:
-    return hasattr(kind, "reshard") or kind.__name__ == "FullyShardedDataParallel"
+    return why_not_plain(cache)
 
 
 def check_mergeable(call: GenerateCall) -> None:
@@ -90,27 +50,42 @@ def check_mergeable(call: GenerateCall) -> None:
             raise ValueError(f'{refusal} can\'t merge into a quantized or sharded base layer ({kinds}). Use "auto".')
 
 
-def why_no_graph(model: Any, inputs: dict[str, Any], device: torch.device) -> str | None:
-    """`inputs` are those that the stock loop would give the model for the first decoding step."""
-    if not graph.available(device):
-        return f"CUDA graphs and kernels don't run on {device.type}"
-    if extra := sorted(k for k, v in inputs.items() if k not in _GRAPH_INPUTS and v is not None and v is not False):
+def why_not_plain_inputs(inputs: dict[str, Any]) -> str | None:
+    """`inputs` are those that the stock loop would give the model."""
+    if extra := sorted(k for k, v in inputs.items() if k not in _PLAIN_INPUTS and v is not None and v is not False):
         return f"each step takes `{extra[0]}`"
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if any(part is not None and not (isinstance(part, Tensor) and part.ndim == 2) for part in (mask, positions)):
         return "its mask or positions aren't two-dimensional"
-    layers = inputs[generation.CACHE].layers
-    if not layers or len({layer.get_seq_length() for layer in layers}) > 1 or not layers[0].get_seq_length():
+    return _why_not_dynamic(inputs.get(generation.CACHE))
+
+
+def why_own_cache(model: Any, inputs: dict[str, Any]) -> str | None:
+    """Why the steps after the stock model's prompt must stay on Transformers' cache. `inputs` are the first step's."""
+    if objection := why_rotary_varies(model) or why_not_plain_inputs(inputs):
+        return objection
+    lengths = {layer.get_seq_length() for layer in inputs[generation.CACHE].layers}
+    if len(lengths) != 1 or 0 in lengths or inputs["input_ids"].shape[1] != 1:
         return "its layers don't all cache every token"
-    rotary = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-    if "'dynamic'" in rotary or "'longrope'" in rotary:
-        return "its rotary embedding changes with the length"
     return None
 
 
-def why_no_generic_graph(model: Any) -> str | None:
+def why_not_paged(layout: Layout, inputs: dict[str, Any]) -> str | None:
+    """A caller's cache may keep every token of a layer whose attention slides anyway."""
+    if inputs.get("position_ids") is None:
+        return "its steps take no positions"
+    windows = windows_of(inputs[generation.CACHE]) or [None] * len(layout.layers)
+    if windows != [layer.window for layer in layout.layers] and (any(windows) or layout.prompt_limit):
+        return "its cache was made for another configuration"
+    return None
+
+
+def why_not_dense(model: Any, layout: Layout | None, cache: Any) -> str | None:
+    """A dense cache keeps every token, and leaves the windows to the model's masks."""
+    config = model.config.get_text_config()
     if not generation.takes_static_cache(model):
         return f"{type(model).__name__} doesn't support a static cache"
-    if (attention := generation.attention_implementation(model.config.get_text_config())) not in ("sdpa", "eager"):
+    if (attention := generation.attention_implementation(config)) not in ("sdpa", "eager"):
         return f'`attn_implementation="{attention}"` can\'t be captured with a padded cache'
-    return None
+    masks_slide = getattr(config, "layer_types", None) if layout is None else layout.prompt_limit is None
+    return _STRAY_WINDOW if any(windows_of(cache)) and not masks_slide else None

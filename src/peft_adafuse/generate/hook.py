@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from .._compat import generation
 from .._compat.patches import FAST_DECODING
-from .._compat.torch import all_modules
+from ..engine.inspection import inspect_model
 from ..routing.choice import Choice
+from ..tuner.report import DecodeReport
 from ..tuner.state import State, find_state
-from .call import STRATEGIES, DecodeReport, GenerateCall
+from .call import STRATEGIES, GenerateCall
 from .decoder import Decoder
 from .eligibility import check_mergeable, why_stock_loop
-from .kept import SessionPool
 from .loop import decode
 
 
@@ -27,7 +27,6 @@ class Generate:
     def __init__(self, state: State, replaced: Callable[..., Any] | None = None) -> None:
         self.state = state
         self.replaced = replaced
-        self.pool = SessionPool()
         self._lock = threading.Lock()
         self._callers = 0
         self._training: list[nn.Module] = []
@@ -37,36 +36,33 @@ class Generate:
 
     def __call__(self, *args: Any, experts: Any = None, adafuse_strategy: str = "auto", **kwargs: Any) -> Any:
         """Transformers' `generate`, with `experts=` and `adafuse_strategy=`; see docs/generation.md."""
-        state, model, channel = self.state, self.state.model, self.state.channel
-        outer = channel.scope.default_choice
+        state, model, outer = self.state, self.state.model, self.state.channel.scope.default_choice
         try:
             selection = outer if outer is not None and experts is None else state.select(experts)
             exclusive = adafuse_strategy == "merge_inplace" or kwargs.get("cache_implementation") == "paged"
             stock_generate = self.replaced or functools.partial(type(model).generate, model)
-            with state.guard.hold(exclusive), state.lease(selection) as choice, self._evaluating():
+            with state.guard.hold(exclusive), state.lease(selection) as choice:
                 if choice is not outer:
                     choice.check_rows(_rows(args, kwargs))
                 call = self._check(adafuse_strategy, choice, kwargs)
                 try:
                     with (
-                        channel.scoped(default_choice=choice),
+                        self._evaluating(call.inspection.modules),
+                        state.channel.scoped(default_choice=choice),
                         generation.diverted(model, functools.partial(self._decode, call)),
                     ):
                         return stock_generate(*args, **kwargs)
                 finally:
-                    channel.report = call.report
+                    state.last.report = call.report
         except BaseException:
             if (streamer := kwargs.get("streamer")) is not None:
                 streamer.end()  # or its reader would wait for ever
             raise
 
-    def release(self) -> None:
-        self.pool.release()
-
     def _check(self, strategy: str, choice: Choice, kwargs: dict[str, Any]) -> GenerateCall:
         if strategy not in STRATEGIES:
             raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
-        call = GenerateCall(self.state, self.state.active_adapter(), strategy, choice)
+        call = GenerateCall(self.state, inspect_model(self.state), self.state.active_adapter(), strategy, choice)
         if call.adapter is not None and choice.needs_router:
             self.state.require_ready_router(call.adapter)
         if call.merges:
@@ -92,7 +88,7 @@ class Generate:
         processors, criteria = arguments.pop("logits_processor"), arguments.pop("stopping_criteria")
         for name in ("synced_gpus", "tokenizer", "assistant_tokenizer"):
             arguments.pop(name, None)
-        with contextlib.closing(Decoder(call, self.pool, config, arguments)) as decoder:
+        with contextlib.closing(Decoder(call, config, input_ids, arguments)) as decoder:
             sequences, scores, logits = decode(decoder, input_ids, processors, criteria, config, streamer)
         if streamer is not None:
             streamer.end()
@@ -101,11 +97,11 @@ class Generate:
         return sequences
 
     @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
+    def _evaluating(self, modules: list[nn.Module]) -> Iterator[None]:
         """`Trainer` leaves a model in training mode, where dropout is on and checkpointing may drop the cache."""
         with self._lock:
             self._callers += 1
-            self._training += [module for module in all_modules(self.state.model) if module.training]
+            self._training += [module for module in modules if module.training]
             for module in self._training:
                 module.training = False
         try:
@@ -123,24 +119,21 @@ def _rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
 
 
 def install_generate(state: State) -> None:
-    state.model.generate = generate = Generate(state, vars(state.model).get("generate"))
-    state.on_training = generate.release
+    state.model.generate = Generate(state, vars(state.model).get("generate"))
 
 
 def remove_generate(state: State) -> None:
     generate = vars(state.model).pop("generate")
-    if isinstance(generate, Generate):
-        generate.release()
-        if generate.replaced is not None:
-            state.model.generate = generate.replaced
+    state.kept.release()
+    if isinstance(generate, Generate) and generate.replaced is not None:
+        state.model.generate = generate.replaced
 
 
 def last_decode(model: nn.Module) -> DecodeReport | None:
     """What this thread's last `generate` or `generate_batch` on `model` used, and why; `None` before its first."""
-    return find_state(model).channel.report
+    return find_state(model).last.report
 
 
 def release_caches(model: nn.Module) -> None:
     """Free the CUDA graphs and buffers that `generate` keeps between calls. The next call builds them again."""
-    if (release := find_state(model).on_training) is not None:
-        release()
+    find_state(model).kept.release()

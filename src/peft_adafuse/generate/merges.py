@@ -1,32 +1,37 @@
 """The paper's strategies: add the routed experts into the weights with one launch, then run plain linears."""
 
+import functools
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..engine.linears import HALF_TYPES, Linears
+from ..engine.routes import Places, Routes
 from ..ops import reference
 from ..ops.quantized import Quantized
 from ..ops.reference import Operand
 from ..routing.choice import Choice
 from ..routing.router import Router
 from ..tuner.layer import AdaFuseLinear
-from .gather import HALF_TYPES, Gather
+from ..tuner.state import State
 
 SWITCHES_PER_ANCHOR = {torch.bfloat16: 32, torch.float16: 1024}
 """Each switch rounds every weight once, by 0.17% in bf16 and 0.02% in fp16, and the errors add in squares. These
 counts keep the sum under 1%."""
 
 
-class Merge(Gather):
+class Merge(Linears):
     """`"merge"`: a working copy of each weight is set to the original plus the routed experts."""
 
     strategy = "merge"
     _subtracts = False
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, state: State, adapter: str | None, ops: ModuleType, width: int) -> None:
+        super().__init__(state, adapter, ops)
+        self._new_route = functools.partial(Routes.empty, 1, width, 0, self.device, state.model.dtype)
         self._sources: dict[AdaFuseLinear, Operand] = {}
         self._targets: dict[AdaFuseLinear, Tensor] = {}
         self._expanded: list[tuple[Quantized, Tensor]] = []
@@ -43,7 +48,7 @@ class Merge(Gather):
         sources, targets = list(self._sources.values()), list(self._targets.values())
         suits_kernel = len({t.dtype for t in targets}) == 1 and targets[0].dtype in HALF_TYPES
         self._merger = self.ops if suits_kernel else reference
-        self._table = self._merger.SegmentTable(sources, targets, self.route[0].shape[1], self._subtracts)
+        self._table = self._merger.SegmentTable(sources, targets, width, self._subtracts)
         self._every_step = False
 
     @property
@@ -52,20 +57,20 @@ class Merge(Gather):
         return sum(tensor.nbytes for tensor in (*copies, *(values for _, values in self._expanded)))
 
     def begin(self, choice: Choice) -> None:
-        super().begin(choice)
         for bank, values in self._expanded:
             values.copy_(bank.expand())
         self._every_step = choice.needs_router
         if not self._every_step:
-            self._merge()
+            (pinned := self._new_route()).follow(choice.row(0))
+            self._merge(pinned.route)
 
     def run_router(self, router: Router, x: Tensor) -> None:
         if self._every_step:
             super().run_router(router, x)
-            self._merge()
+            self._merge(self.routes.route)
 
-    def _merge(self, old: tuple[Tensor, Tensor] | None = None) -> None:
-        self._merger.sgmm_merge(self._table, (self.route[0][0], self.route[1][0]), old)
+    def _merge(self, route: Places, old: Places | None = None) -> None:
+        self._merger.sgmm_merge(self._table, (route[0][0], route[1][0]), old)
         self.launched |= self._merger is not reference
 
     def _adapted(self, layer: AdaFuseLinear, operand: Operand, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -82,7 +87,7 @@ class MergeInPlace(Merge):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        ids, weights = self._empty_route(1, self.route[0].shape[1])
+        ids, weights = self._new_route().route
         self._merged = (ids[0], weights[0])
         self._originals: list[tuple[Tensor, Tensor]] = []
         self._switches = 0
@@ -126,7 +131,7 @@ class MergeInPlace(Merge):
         self._merged[1].zero_()
         self._switches = 0
 
-    def _merge(self, old: tuple[Tensor, Tensor] | None = None) -> None:
-        super()._merge(self._merged)
-        for merged, new in zip(self._merged, self.route, strict=True):
+    def _merge(self, route: Places, old: Places | None = None) -> None:
+        super()._merge(route, self._merged)
+        for merged, new in zip(self._merged, route, strict=True):
             merged.copy_(new[0])

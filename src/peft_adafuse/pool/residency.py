@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -23,8 +23,14 @@ class Selection:
     choice: Choice
     entries: dict[int, Entry]
 
+    @property
+    def identity(self) -> Hashable:
+        return tuple(frozenset((self.entries[i], weight) for i, weight in mix or ()) for mix in self.choice.mixes)
+
 
 class Residency:
+    """Lends a pool's slots to calls, and evicts the least recently used LoRA when it needs one."""
+
     def __init__(self, slots: Slots, catalogue: Catalogue, count: int) -> None:
         self._slots, self._catalogue, self._count = slots, catalogue, count
         self._changed = threading.Condition()
@@ -49,17 +55,18 @@ class Residency:
         return Selection(choice, entries)
 
     @contextmanager
-    def lease(self, selection: Selection, abandoned: Callable[[], bool]) -> Iterator[Choice]:
-        """Keep the selection's LoRAs in their slots, waiting for room if need be. Yields the choice of slots."""
+    def lease(self, selection: Selection, abandoned: Callable[[], bool] | None, synchronize: bool) -> Iterator[Choice]:
+        """Keep the selection's LoRAs in their slots, waiting for room if need be. Yields the choice of slots.
+
+        Args:
+            abandoned: Ends the wait with a `CancelledError`. With `None` there is no wait: the LoRAs must be at hand.
+            synchronize: Whether the caller needs the results of work that may still be on the device at the end.
+        """
         entries = list(selection.entries.values())
-        copies: dict[Entry, Packed] = {}
-        while True:  # a broken LoRA raises here, before it has evicted another
-            if abandoned():
-                raise CancelledError
-            copies |= {e: self._catalogue.fetch(e) for e in entries if e not in self._resident and e not in copies}
-            if self._claim(entries, copies, abandoned):
-                break
-        copies.clear()
+        if abandoned is None:
+            self._claim_at_once(entries)
+        else:
+            self._wait_and_claim(entries, abandoned)
         try:
             slots = {index: self._resident[entry] for index, entry in selection.entries.items()}
             mixes = tuple(
@@ -67,12 +74,26 @@ class Residency:
             )
             yield replace(selection.choice, mixes=mixes, num_experts=self._count)
         finally:
-            self._slots.synchronize()  # a slot is in use until the device has caught up
+            if synchronize:
+                self._slots.synchronize()
             with self._changed:
                 self._users -= Counter(entries)
                 for entry in entries:
                     self._resident.move_to_end(entry)
                 self._changed.notify_all()
+
+    def _claim_at_once(self, entries: list[Entry]) -> None:
+        with self._changed:
+            if entries and (self._line or not self._claim(entries, {}, lambda: True)):
+                raise CancelledError
+
+    def _wait_and_claim(self, entries: list[Entry], abandoned: Callable[[], bool]) -> None:
+        copies: dict[Entry, Packed] = {}
+        while not abandoned():  # a broken LoRA raises here, before it has evicted another
+            copies |= {e: self._catalogue.fetch(e) for e in entries if e not in self._resident and e not in copies}
+            if self._claim(entries, copies, abandoned):
+                return
+        raise CancelledError
 
     def _claim(self, entries: list[Entry], copies: dict[Entry, Packed], abandoned: Callable[[], bool]) -> bool:
         """All slots or none, so that no two callers wait for each other; and in turn, so that none waits for ever."""

@@ -41,16 +41,12 @@ class Channel(PerThread):
     Attributes:
         current: The pass that the layers are part of.
         decoding: Whether `current` is a decoding step that the forward hooks must leave alone.
-        report: What the last `generate` used.
-        batch: The `generate_batch` call in progress.
     """
 
     def __init__(self) -> None:
         self.current: Pass | None = None
         self.scope = Scope()
         self.decoding = False
-        self.report: Any = None
-        self.batch: Any = None
 
     @contextmanager
     def scoped(self, **changes: Any) -> Iterator[None]:

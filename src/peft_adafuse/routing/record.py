@@ -87,6 +87,11 @@ class Replay:
         self.ids, self.weights = ids, weights
         self._position = 0
 
+    def take_one(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The next token's ids and weights, `[rows, width]`."""
+        ids, weights = self.take(1, device)
+        return ids[:, 0], weights[:, 0]
+
     def take(self, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
         span = slice(self._position, self._position + tokens)
         self._position += tokens

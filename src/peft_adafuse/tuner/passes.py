@@ -119,8 +119,8 @@ class PassHooks:
             warnings.warn(UNTRAINED_ROUTER, stacklevel=1)
 
     def _prepare_training(self) -> None:
-        if self._state.on_training is not None and not torch.compiler.is_compiling():
-            self._state.on_training()
+        if not torch.compiler.is_compiling():
+            self._state.kept.release()
         for block in self._bare_blocks:  # enabling checkpointing replaces the function, at any time
             wrap_checkpoint_function(
                 block, lambda f: f if isinstance(f, RoutedCheckpoint) else RoutedCheckpoint(f, self._state.channel)

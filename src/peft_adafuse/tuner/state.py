@@ -1,8 +1,8 @@
 """What AdaFuse keeps on a base model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 from torch import nn
 
@@ -13,7 +13,9 @@ from ..routing.choice import BASE, Choice
 from ..routing.router import Router
 from .balance import Balance
 from .exclusive import WeightGuard
+from .kept import Kept
 from .layer import AdaFuseLinear
+from .report import LastCall
 from .tensor_parallel import whole
 
 ATTRIBUTE = "_adafuse_state"
@@ -27,13 +29,32 @@ POOLED = (
 )
 
 
+class Selection(Protocol):
+    """A checked `experts=` of a pool, whose LoRAs need not be in slots yet."""
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the same versions of the same LoRAs, with the same weights."""
+
+
+class Lender(Protocol):
+    """A pool's slots, as the calls that use them see them."""
+
+    def select(self, experts: Any) -> Selection: ...
+
+    def lease(
+        self, selection: Any, abandoned: Callable[[], bool] | None, synchronize: bool
+    ) -> AbstractContextManager[Choice]: ...
+
+
 class State:
     """Lives on the base model, because Transformers' loaders discard the tuner. It can be pickled and copied.
 
     Attributes:
         decoder: The module that calls the blocks. Some trainers call it without going through the model.
         layers: Every wrapped layer, of all adapters.
-        on_training: Called when a training pass starts.
+        kept: Idle engines, which a training pass frees.
+        last: What each thread's last `generate` or `generate_batch` used.
         residency: If the model is an `ExpertPool`'s, what puts its LoRAs into slots.
         hooks: The model's `PassHooks`.
     """
@@ -44,15 +65,10 @@ class State:
         self.guard = WeightGuard()
         self.balance = Balance()
         self.layers: list[AdaFuseLinear] = []
-        self.on_training: Callable[[], None] | None = None
-        self.residency: Any = None
+        self.kept, self.last = Kept(), LastCall()
+        self.residency: Lender | None = None
         self.hooks: Any = None
         setattr(model, ATTRIBUTE, self)
-
-    def release(self) -> None:
-        """Free the graphs and caches that are kept between calls."""
-        if self.on_training is not None:
-            self.on_training()
 
     def active_adapter(self) -> str | None:
         """The adapter that a forward pass would use; `None` for the base model."""
@@ -108,15 +124,23 @@ class State:
         config = self.config(adapter)
         return Choice.parse(experts, config._names, config._is_serial)
 
-    def select(self, experts: Any) -> Any:
+    def select(self, experts: Any) -> Choice | Selection:
         """Like `choose`, for callers that also serve pools. `lease` turns the result into a choice."""
         if self.residency is None or isinstance(experts, Choice):
             return self.choose(experts)
         return self.residency.select(experts)
 
-    def lease(self, selection: Any, abandoned: Callable[[], bool] = lambda: False) -> AbstractContextManager[Choice]:
+    def lease(
+        self,
+        selection: Choice | Selection,
+        abandoned: Callable[[], bool] | None = lambda: False,
+        synchronize: bool = True,
+    ) -> AbstractContextManager[Choice]:
         """Hold the guard first: a call that kept slots while it waited for `generate_batch` would starve that."""
-        return nullcontext(selection) if isinstance(selection, Choice) else self.residency.lease(selection, abandoned)
+        if isinstance(selection, Choice):
+            return nullcontext(selection)
+        assert self.residency is not None
+        return self.residency.lease(selection, abandoned, synchronize)
 
     def layers_by_block(self) -> list[list[AdaFuseLinear]]:
         return [[layer for layer in all_modules(block) if isinstance(layer, AdaFuseLinear)] for block in self.blocks]

@@ -1,4 +1,8 @@
-"""Launches csrc/attend.cu."""
+"""Launches the attention kernels: csrc/attend.cu, or csrc/store.cu and csrc/chunks.cu."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -7,9 +11,9 @@ from . import driver
 from .operands import COUNTERS, address, ceil_div, is_bf16, structure
 
 _Args = structure(
-    "qkv keys values mask length positions frequency query_gain key_gain out partials counters",
+    "qkv keys values pages first_pages indices positions tiles frequency query_gain key_gain out partials counters",
     "capacity window",
-    "scale rotary_scale eps",
+    "scale cap rotary_scale eps",
 )
 
 SPLIT_KEYS = 512
@@ -18,79 +22,118 @@ MAX_SPLITS = 32
 _FIRST_COUNTER = 2  # sgmm_linear uses those before
 
 
+class Paging(Protocol):
+    """Where the tokens of a step lie in the cache. Its tensors are int32, but for `positions`."""
+
+    @property
+    def page_size(self) -> int:
+        """A multiple of 16."""
+
+    @property
+    def pages(self) -> Tensor:
+        """The pages of all sequences, each in order."""
+
+    @property
+    def first_pages(self) -> Tensor:
+        """`[tokens]`: where the pages of the token's sequence start in `pages`."""
+
+    @property
+    def indices(self) -> Tensor:
+        """`[tokens]`: how many tokens come before it in its sequence."""
+
+    @property
+    def positions(self) -> Tensor:
+        """int64 `[tokens]`, for the rotary embedding."""
+
+    @property
+    def tiles(self) -> Tensor | None:
+        """`None` if no two tokens share a sequence. Else the number of tiles, then each one's first token and length.
+
+        A tile is up to 64 consecutive tokens of one sequence, and every token is in one.
+        """
+
+
 def attend(
     qkv: Tensor,
-    cache: tuple[Tensor, Tensor],
-    mask: Tensor,
-    length: Tensor,
-    positions: Tensor,
+    cache: Tensor,
+    paging: Paging,
     counters: Tensor,
     *,
-    rotary: tuple[Tensor, float],
     scale: float,
     window: int | None = None,
+    cap: float | None = None,
+    rotary: tuple[Tensor, float] | None = None,
     head_norm: tuple[Tensor, Tensor, float] | None = None,
     chained: bool = False,
 ) -> Tensor:
-    """Rotate one new token a row, write it to slot `length` of the cache, and attend to the slots up to there.
+    """Rotate the tokens of a step, write them to the cache, and have each attend to its sequence up to itself.
 
     Args:
-        qkv: `[rows, (query_heads + 2 * key_heads) * dim]`; `dim` is a multiple of 8, at most 256.
-        cache: Keys and values, `[rows, key_heads, capacity, dim]`.
-        mask: bool `[rows, capacity]`; false on padding.
-        length: An int64 scalar below `capacity`.
-        positions: int64 `[rows]`.
-        rotary: fp32 inverse frequencies `[dim / 2]`, and the factor on their sines and cosines.
-        window: How many slots a token sees, its own included.
+        qkv: `[tokens, (query_heads + 2 * key_heads) * dim]`; `dim` is a multiple of 8, at most 256. It may be changed.
+        cache: Keys and values, `[2, key_heads, capacity, dim]`.
+        window: How many tokens one sees, itself included.
+        cap: Scores become `cap * tanh(score / cap)`.
+        rotary: fp32 inverse frequencies, one for each pair of dimensions that turns; and the factor on their sines and
+            cosines.
         head_norm: The gains of an RMS norm on each query and key head, and its epsilon.
 
     Returns:
-        `[rows, query_heads * dim]`.
+        `[tokens, query_heads * dim]`.
     """
-    rows, key_heads, capacity, dim = cache[0].shape
-    query_heads = qkv.shape[1] // dim - 2 * key_heads
-    if dim % 8 or dim > 256 or query_heads < 1 or query_heads % key_heads:
+    tokens, (_, key_heads, capacity, dim) = len(qkv), cache.shape
+    query_heads, turning = qkv.shape[1] // dim - 2 * key_heads, 0 if rotary is None else len(rotary[0])
+    if dim % 8 or not 2 * turning <= dim <= 256 or query_heads < 1 or query_heads % key_heads:
         raise ValueError(f"Can't attend with {query_heads} query heads and {key_heads} key heads of size {dim}.")
-    heads = max(n for n in range(1, 9) if query_heads // key_heads % n == 0)
-    blocks, multiprocessors = query_heads // heads, driver.limits(qkv.device).multiprocessors
-    splits = max(1, min(MAX_SPLITS, min(2 * multiprocessors, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
-    warps, stages = (4, 3) if rows * blocks <= 2 * multiprocessors else (2, 2)  # many small blocks overlap better
-    tile_bytes = 32 * (ceil_div(dim, 64) * 128 + 40)
-    other_bytes = 2 * (heads + 3) * dim + 8 * (warps + 1) * heads + 32
-    stages = max(
-        1, min(stages, (driver.limits(qkv.device).shared_bytes // 2 - 512 - other_bytes) // (warps * tile_bytes))
-    )
-
-    out = qkv.new_empty(rows, query_heads * dim)
-    partials = qkv.new_empty(rows, query_heads, splits, dim + 2, dtype=torch.float32)
-    query_gain, key_gain, eps = head_norm or (None, None, 0.0)
+    out = qkv.new_empty(tokens, query_heads * dim)
+    (frequency, rotary_scale), (query_gain, key_gain, eps) = rotary or (None, 1.0), head_norm or (None, None, 0.0)
     args = _Args(
-        address(qkv, qkv, [rows, (query_heads + 2 * key_heads) * dim]),
-        *(address(tensor, qkv, cache[0].shape) for tensor in cache),
-        address(mask, qkv, [rows, capacity], torch.bool),
-        address(length, qkv, [], torch.int64),
-        address(positions, qkv, [rows], torch.int64),
-        address(rotary[0], qkv, [dim // 2], torch.float32),
+        address(qkv, qkv, [tokens, (query_heads + 2 * key_heads) * dim]),
+        *(address(part, qkv, [key_heads, capacity, dim]) for part in cache),
+        address(paging.pages, qkv, paging.pages.shape, torch.int32),
+        *(address(part, qkv, [tokens], torch.int32) for part in (paging.first_pages, paging.indices)),
+        address(paging.positions, qkv, [tokens], torch.int64),
+        None if paging.tiles is None else address(paging.tiles, qkv, paging.tiles.shape, torch.int32),
+        address(frequency, qkv, [turning], torch.float32),
         *(address(gain, qkv, [dim]) for gain in (query_gain, key_gain)),
         out.data_ptr(),
-        partials.data_ptr(),
+        None,
         address(counters[_FIRST_COUNTER:], qkv, [COUNTERS - _FIRST_COUNTER], torch.int32),
-        *(capacity, min(window or capacity, capacity), scale, rotary[1], eps),
+        *(capacity, min(window or capacity, capacity), scale, cap or 0.0, rotary_scale, eps),
     )
-    kernel = driver.Kernel.of(
-        "attend",
-        "attend",
-        32 * warps,
-        warps * stages * tile_bytes + other_bytes,
-        IS_BF16=is_bf16(qkv),
-        DIM=dim,
-        QUERY_HEADS=query_heads,
-        KEY_HEADS=key_heads,
-        HEADS=heads,
-        HEAD_NORM=head_norm is not None,
-        SPLITS=splits,
-        SPLIT_KEYS=SPLIT_KEYS,
-        STAGES=stages,
-    )
-    driver.launch(kernel, (blocks, rows, splits), args, qkv.device, chained)
+    macros = {"IS_BF16": is_bf16(qkv), "DIM": dim, "QUERY_HEADS": query_heads, "KEY_HEADS": key_heads}
+    macros |= {"PAGE": paging.page_size, "CAPPED": bool(cap), "ROTARY": 2 * turning, "HEAD_NORM": bool(head_norm)}
+    if paging.tiles is None:
+        _attend_new_tokens(qkv, args, macros, chained)
+    else:
+        _attend_chunks(qkv, args, macros, len(paging.tiles) // 2, chained)
     return out
+
+
+def _attend_new_tokens(qkv: Tensor, args: Any, macros: dict[str, Any], chained: bool) -> None:
+    rows, query_heads, dim, limits = len(qkv), macros["QUERY_HEADS"], macros["DIM"], driver.limits(qkv.device)
+    heads = max(n for n in range(1, 9) if query_heads // macros["KEY_HEADS"] % n == 0)
+    blocks, resident = query_heads // heads, 2 * limits.multiprocessors
+    splits = max(1, min(MAX_SPLITS, min(resident, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
+    warps, stages = (4, 3) if rows * blocks <= resident else (2, 2)  # many small blocks overlap better
+    tile_bytes = 32 * (ceil_div(dim, 64) * 128 + 40)
+    other_bytes = 2 * (heads + 3) * dim + 8 * (warps + 1) * heads + 32
+    stages = max(1, min(stages, (limits.shared_bytes // 2 - 512 - other_bytes) // (warps * tile_bytes)))
+    partials = qkv.new_empty(rows, query_heads, splits, dim + 2, dtype=torch.float32)
+    args.partials = partials.data_ptr()
+    tuning = {"HEADS": heads, "SPLITS": splits, "SPLIT_KEYS": SPLIT_KEYS, "STAGES": stages}
+    shared_bytes = warps * stages * tile_bytes + other_bytes
+    kernel = driver.Kernel.of("attend", "attend", 32 * warps, shared_bytes, **macros, **tuning)
+    driver.launch(kernel, (blocks, rows, splits), args, qkv.device, chained)
+
+
+def _attend_chunks(qkv: Tensor, args: Any, macros: dict[str, Any], most_tiles: int, chained: bool) -> None:
+    query_heads, dim, warps, batch = macros["QUERY_HEADS"], macros["DIM"], 4, 4
+    store = driver.Kernel.of("store", "store_tokens", 32 * warps, 0, **macros | {"CAPPED": False}, BATCH=batch)
+    grid = (len(qkv), ceil_div(query_heads + macros["KEY_HEADS"], warps * batch), 1)
+    driver.launch(store, grid, args, qkv.device, chained)
+
+    keys = 64 if dim <= 128 else 32
+    macros = macros | {"ROTARY": 0, "HEAD_NORM": False, "KEYS": keys}
+    kernel = driver.Kernel.of("chunks", "attend_chunks", 128, 8 * keys * (ceil_div(dim, 16) * 16 + 8), **macros)
+    blocks = min(most_tiles * query_heads, 8 * driver.limits(qkv.device).multiprocessors)  # each takes several in turn
+    driver.launch(kernel, (blocks, 1, 1), args, qkv.device, chained=True)

@@ -1,30 +1,11 @@
-// attend: for one new token a row, the head norms, the rotary embedding, the cache write and attention.
+// attend: for one new token a sequence, the head norms, the rotary embedding, the cache write and attention.
 //
-// A block takes the HEADS query heads that share a key head, and a stretch of the cache's filled part. Its warps take
-// 16 keys at a time on the tensor cores. Long caches are split over blocks, and the last to finish joins the results.
-#include "common.cuh"
+// A block takes the HEADS query heads that share a key head, and a stretch of the sequence. Its warps take 16 keys at
+// a time on the tensor cores. Long sequences are split over blocks, and the last to finish joins the results.
+#include "paged.cuh"
 
-struct Args {
-  const Element* qkv;  // [rows, (QUERY_HEADS + 2 * KEY_HEADS) * DIM]
-  Element* keys;       // [rows, KEY_HEADS, capacity, DIM]
-  Element* values;
-  const bool* mask;           // [rows, capacity]
-  const i64* length;          // the filled slots, and so the new token's slot
-  const i64* positions;       // [rows]
-  const float* frequency;     // [DIM / 2]
-  const Element* query_gain;  // [DIM], if HEAD_NORM
-  const Element* key_gain;
-  Element* out;     // [rows, QUERY_HEADS * DIM]
-  float* partials;  // [rows, QUERY_HEADS, SPLITS, DIM + 2]
-  int* counters;    // [rows, gridDim.x], zero before and after
-  int capacity, window;
-  float scale, rotary_scale, eps;
-};
-
-constexpr double TWO_PI = 6.283185307179586;
-constexpr int WARPS = THREADS / 32;
 constexpr int BLOCKS_PER_KEY_HEAD = QUERY_HEADS / KEY_HEADS / HEADS;
-constexpr int KEY_CHUNKS = ceil_div(DIM, 32), VALUE_CHUNKS = ceil_div(DIM, 64), TURNS = ceil_div(DIM / 2, 32);
+constexpr int KEY_CHUNKS = ceil_div(DIM, 32), VALUE_CHUNKS = ceil_div(DIM, 64);
 
 // 16 keys and values. The pitches spread each product's reads over the 32 banks.
 struct alignas(16) Tile {
@@ -44,25 +25,35 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attend.py must allow for the whole of Shared");
 
-DEVICE void fetch_tile(Tile& tile, const Element* keys, const Element* values, int first, int end) {
-  if (first < end) {
+// The keys of a block. A warp's tile n starts at `first + n * STRIDE`, a multiple of 16, and so lies in one page.
+constexpr int STRIDE = 16 * WARPS;
+struct Stretch {
+  const int* pages;
+  int key_head, first, oldest, end;
+  int page;  // a lane holds that of one of 32 tiles
+  DEVICE bool holds(int key) const { return key >= oldest && key < end; }
+};
+
+// Keys outside the stretch read as zeros, whatever an earlier user left in their page.
+DEVICE void fetch_tile(const Args& p, Tile& tile, Stretch& stretch, u32 n) {
+  int lane = threadIdx.x % 32, first = stretch.first + n * STRIDE;
+  if (first < stretch.end) {
+    if (n % 32 == 0) stretch.page = stretch.pages[u32(least(first + lane * STRIDE, stretch.end - 1)) / PAGE];
+    i64 offset = offset_of(p, stretch.key_head, __shfl_sync(ALL_LANES, stretch.page, n % 32), first);
 #pragma unroll
     for (int pass = 0; pass < ceil_div(2 * DIM, 32); pass++) {
-      int i = pass * 32 + threadIdx.x % 32, slot = i / (DIM / 8), d = i % (DIM / 8) * 8;
-      if (DIM % 16 && slot >= 16) break;
-      copy_async(&tile.keys[slot][d], keys + i64(first) * DIM + i * 8, first + slot < end);
-      copy_async(&tile.values[slot][d], values + i64(first) * DIM + i * 8, first + slot < end);
+      int i = pass * 32 + lane, key = i / (DIM / 8), d = i % (DIM / 8) * 8;
+      if (DIM % 16 && key >= 16) break;
+      copy_async(&tile.keys[key][d], p.keys + offset + i * 8, stretch.holds(first + key));
+      copy_async(&tile.values[key][d], p.values + offset + i * 8, stretch.holds(first + key));
     }
   }
   commit_copies();
 }
 
 // A bit for each of the 16 keys from `first`.
-DEVICE u32 visible_keys(const bool* mask, int first, int end) {
-  u32 bits = 0;
-#pragma unroll
-  for (int i = 0; i < 16; i++) bits |= u32(mask[most(0, least(first + i, end - 1))] & (first + i < end)) << i;
-  return bits;
+DEVICE u32 visible_keys(const Stretch& stretch, int first) {
+  return (1u << least(16, stretch.end - first)) - (1u << most(0, stretch.oldest - first));
 }
 
 // Lane (g, t) holds head g, and in `weighted[c][j][i]` its dimension 64c + 16t + 8i + j.
@@ -70,7 +61,7 @@ struct Softmax {
   float top = LOWEST, sum = 0.f, weighted[VALUE_CHUNKS][8][2] = {};
 };
 
-DEVICE void absorb(Softmax& softmax, const Tile& tile, u32 visible, const Octet (&query)[KEY_CHUNKS], float scale) {
+DEVICE void absorb(const Args& p, Softmax& softmax, const Tile& tile, u32 visible, const Octet (&query)[KEY_CHUNKS]) {
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   float products[2][4] = {};
 #pragma unroll
@@ -86,7 +77,7 @@ DEVICE void absorb(Softmax& softmax, const Tile& tile, u32 visible, const Octet 
   float scores[4], top = softmax.top;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    scores[i] = visible >> key_of(i) & 1 ? products[i / 2][i % 2] * scale : LOWEST;
+    scores[i] = visible >> key_of(i) & 1 ? score_of(p, products[i / 2][i % 2]) : LOWEST;
     top = fmaxf(top, scores[i]);
   }
   top = max_lanes<4>(top);
@@ -125,27 +116,6 @@ DEVICE void publish(const Softmax& softmax, Shared& shared) {
       shared.weighted[warp][g][d] = softmax.weighted[i / 16][i % 8][i % 16 / 8];
 }
 
-// One warp norms a head and turns each pair of dimensions (d, d + DIM / 2) by its angle.
-DEVICE void rotate(const Element* from, const Element* gain, float eps, const float* cosine, const float* sine,
-                   Element* to) {
-  float low[TURNS] = {}, high[TURNS] = {}, squares = 0.f;
-#pragma unroll
-  for (int i = 0; i < TURNS; i++)
-    if (int d = threadIdx.x % 32 + i * 32; d < DIM / 2) {
-      low[i] = to_float(read_fresh(from + d)), high[i] = to_float(read_fresh(from + d + DIM / 2));
-      squares += low[i] * low[i] + high[i] * high[i];
-    }
-  float inverse_rms = HEAD_NORM ? rsqrtf(sum_lanes(squares) / DIM + eps) : 1.f;
-#pragma unroll
-  for (int i = 0; i < TURNS; i++)
-    if (int d = threadIdx.x % 32 + i * 32; d < DIM / 2) {
-      if constexpr (HEAD_NORM)
-        low[i] *= inverse_rms * to_float(gain[d]), high[i] *= inverse_rms * to_float(gain[d + DIM / 2]);
-      to[d] = to_element(low[i] * cosine[i] - high[i] * sine[i]);
-      to[d + DIM / 2] = to_element(high[i] * cosine[i] + low[i] * sine[i]);
-    }
-}
-
 // Adds up the blocks' results for each head, always in the same order.
 DEVICE void join_splits(const float* partials, Element* out, int splits) {
 #pragma unroll 1
@@ -171,46 +141,34 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32, row = blockIdx.y, split = blockIdx.z;
   int key_head = blockIdx.x / BLOCKS_PER_KEY_HEAD, first_head = blockIdx.x * HEADS;
 
-  // The split depends on the filled length alone, so the cache's capacity changes neither the time nor the bits.
-  int length = *p.length, oldest = most(0, length + 1 - p.window);
-  int splits = least(SPLITS, most(1, ceil_div(length - oldest, SPLIT_KEYS)));
-  if (split >= splits || length >= p.capacity) return;
-  int stretch = ceil_div(ceil_div(length - oldest, splits), 16) * 16;
-  int begin = oldest + split * stretch, end = least(begin + stretch, length);
-
-  i64 head_offset = (i64(row) * KEY_HEADS + key_head) * p.capacity * DIM;
-  Element *keys = p.keys + head_offset, *values = p.values + head_offset;
-  const bool* mask = p.mask + i64(row) * p.capacity;
-  constexpr int STRIDE = 16 * WARPS;
-  int first = begin + warp * 16;
+  // The split depends on the sequence's length alone, so its pages change neither the time nor the bits.
+  const int* pages = p.pages + p.first_pages[row];
+  int length = p.indices[row], oldest = most(0, length + 1 - p.window), aligned = oldest / 16 * 16;
+  int splits = least(SPLITS, most(1, ceil_div(length - aligned, SPLIT_KEYS)));
+  if (split >= splits) return;
+  int share = ceil_div(ceil_div(length - aligned, splits), 16) * 16, begin = aligned + split * share;
+  Stretch stretch = {pages, key_head, begin + warp * 16, oldest, least(begin + share, length)};
 #pragma unroll 1
-  for (int stage = 0; stage < STAGES; stage++)
-    fetch_tile(shared.tiles[warp][stage], keys, values, first + stage * STRIDE, end);
-  u32 visible = visible_keys(mask, first + lane * STRIDE, end);  // a lane holds that of one of the next 32 tiles
-  float cosine[TURNS], sine[TURNS];
-#pragma unroll
-  for (int i = 0; i < TURNS; i++) {
-    double angle = float(p.positions[row]) * p.frequency[least(lane + i * 32, DIM / 2 - 1)];  // rounded as PyTorch does
-    float small_angle = angle - rint(angle * (1 / TWO_PI)) * TWO_PI;
-    sine[i] = __sinf(small_angle) * p.rotary_scale, cosine[i] = __cosf(small_angle) * p.rotary_scale;
-  }
+  for (int stage = 0; stage < STAGES; stage++) fetch_tile(p, shared.tiles[warp][stage], stretch, stage);
+  i64 own_offset = offset_of(p, key_head, pages[length / PAGE], length);
+  Angles angles = angles_of(p, row);
 
   await_earlier_kernels();
-  const Element* queries = p.qkv + i64(row) * (QUERY_HEADS + 2 * KEY_HEADS) * DIM;
+  const Element* queries = p.qkv + i64(row) * QKV;
   const Element *new_key = queries + (QUERY_HEADS + key_head) * DIM, *new_value = new_key + KEY_HEADS * DIM;
   int own_dims = threadIdx.x * 8;
   Octet value = load<8, true, FRESH>(new_value + own_dims, DIM - own_dims);
   for (int head = warp; head <= HEADS; head += WARPS)
-    rotate(head < HEADS ? queries + (first_head + head) * DIM : new_key, head < HEADS ? p.query_gain : p.key_gain,
-           p.eps, cosine, sine, shared.rotated[head]);
+    store_rotated(p, load_head(head < HEADS ? queries + (first_head + head) * DIM : new_key),
+                  head < HEADS ? p.query_gain : p.key_gain, angles, shared.rotated[head]);
   __syncthreads();
 
   if (own_dims < DIM) {
 #pragma unroll
     for (int i = 0; i < 8; i++) shared.new_value[own_dims + i] = split ? 0.f : value[i];
     if (split == 0 && blockIdx.x % BLOCKS_PER_KEY_HEAD == 0) {
-      store<true>(keys + i64(length) * DIM + own_dims, load<8, true>(&shared.rotated[HEADS][own_dims], 8), 8);
-      store<true>(values + i64(length) * DIM + own_dims, value, 8);
+      store<true>(p.keys + own_offset + own_dims, load<8, true>(&shared.rotated[HEADS][own_dims], 8), 8);
+      store<true>(p.values + own_offset + own_dims, value, 8);
     }
   }
   for (int head = warp; head < HEADS; head += WARPS) {
@@ -218,7 +176,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
     for (int d = lane; d < DIM; d += 32)
       product += to_float(shared.rotated[head][d]) * to_float(shared.rotated[HEADS][d]);
     product = sum_lanes(product);
-    if (lane == 0) shared.top[WARPS][head] = split ? LOWEST : product * p.scale, shared.sum[WARPS][head] = split == 0;
+    if (lane == 0)
+      shared.top[WARPS][head] = split ? LOWEST : score_of(p, product), shared.sum[WARPS][head] = split == 0;
   }
 
   Octet query[KEY_CHUNKS];
@@ -229,14 +188,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
   }
   Softmax softmax;
 #pragma unroll 1
-  for (u32 turn = 0; first < end; turn++, first += STRIDE) {
-    if (turn && turn % 32 == 0) visible = visible_keys(mask, first + lane * STRIDE, end);
-    Tile& tile = shared.tiles[warp][turn % STAGES];
+  for (int turn = 0, first = stretch.first; first < stretch.end; turn++, first += STRIDE) {
+    Tile& tile = shared.tiles[warp][u32(turn) % STAGES];
     await_copies<STAGES - 1>();
     __syncwarp();
-    absorb(softmax, tile, __shfl_sync(ALL_LANES, visible, turn % 32), query, p.scale);
+    absorb(p, softmax, tile, visible_keys(stretch, first), query);
     __syncwarp();
-    fetch_tile(tile, keys, values, first + STAGES * STRIDE, end);
+    fetch_tile(p, tile, stretch, turn + STAGES);
   }
   __syncthreads();  // the results take the tiles' place
   publish(softmax, shared);

@@ -64,6 +64,25 @@ DEVICE void mma_tf32(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 
 // The tensor cores ignore the low 13 bits, so adding half of their range rounds.
 DEVICE u32 round_to_tf32(float value) { return __float_as_uint(value) + 0x1000; }
 
+// Four matrices of 8 x 8 from shared memory. Lane l gives the address of row l % 8 of matrix l / 8, and gets
+// (g, 2t..2t+1) of each; or if TRANSPOSED, (2t..2t+1, g).
+template <bool TRANSPOSED>
+DEVICE void load_matrices(u32 (&parts)[4], const void* row) {
+#define LOAD_MATRICES(MODE)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(parts[0]), "=r"(parts[1]), "=r"(parts[2]), "=r"(parts[3])        \
+               : "r"(shared_address(row))                                              \
+               : "memory")
+  if constexpr (TRANSPOSED) LOAD_MATRICES(".trans");
+  else LOAD_MATRICES("");
+}
+
+DEVICE float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 // Starts a 16-byte copy into shared memory. Unless `valid`, it reads nothing and writes zeros.
 DEVICE void copy_async(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),

@@ -4,21 +4,19 @@ Alone, the experts-only kernel is a chain of waits for memory. So one launch ser
 and in a graph it runs beside their products.
 """
 
-import contextlib
 from collections.abc import Callable, Collection
 
-import torch
 from torch import Tensor, nn
 
 from .._compat.torch import add_each
 from ..tuner.layer import AdaFuseLinear
-from . import graph
+from .graphs import Branch
 
 SHARING_AN_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 Group = tuple[AdaFuseLinear, ...]
 
 
-class GroupedExperts:
+class SharedInputs:
     """The first layer of a group to be called computes them all. The others use that if their input is the same."""
 
     def __init__(self, blocks: nn.Module, layers: Collection[AdaFuseLinear]) -> None:
@@ -35,13 +33,10 @@ class GroupedExperts:
         if (ready := self._ready.pop(layer, None)) is not None and ready[0] is x:
             return ready[1]
         group = self._groups.get(layer, (layer,))
-        if (branch := graph.branch(x.device)) is not None:
-            branch.wait_stream(torch.cuda.current_stream())
-        with contextlib.nullcontext() if branch is None else torch.cuda.stream(branch):
+        with Branch(x.device) as branch:
             shares = experts(group).split([member.out_features for member in group], dim=-1)
         outputs = [member.base_layer(x) for member in group]
-        if branch is not None:
-            torch.cuda.current_stream().wait_stream(branch)
+        branch.join()
         outputs = add_each(outputs, [share.view(y.shape).to(y.dtype) for share, y in zip(shares, outputs, strict=True)])
         self._ready |= {member: (x, y) for member, y in zip(group, outputs, strict=True)}
         return self._ready.pop(layer)[1]

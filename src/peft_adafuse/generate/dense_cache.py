@@ -9,14 +9,14 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
 
-def capacity_for(slots: int) -> int:
-    """Round up to a multiple of 256, or of between an eighth and a quarter of `slots` if that is more."""
-    step = max(256, (1 << slots.bit_length()) // 8)
-    return -(-slots // step) * step
+def capacity_for(columns: int) -> int:
+    """Round up to a multiple of 256, or of between an eighth and a quarter of `columns` if that is more."""
+    step = max(256, (1 << columns.bit_length()) // 8)
+    return -(-columns // step) * step
 
 
-class SlotLayer(CacheLayerMixin):
-    """Token `i` lies in slot `i`, in sliding layers too: their window is left to the mask."""
+class DenseLayer(CacheLayerMixin):
+    """Token `i` lies in column `i`, in sliding layers too: their window is left to the mask."""
 
     is_compileable = True
 
@@ -47,10 +47,11 @@ class SlotLayer(CacheLayerMixin):
         """The tensors exist from the start."""
 
 
-class SlotCache(Cache):
-    """
+class DenseCache(Cache):
+    """Every row has the same columns, whose number only grows.
+
     Attributes:
-        length: The filled slots, on the device.
+        length: The filled columns, on the device.
         mask: bool `[rows, capacity]`: false on the prompt's padding, and true beyond the prompt.
     """
 
@@ -58,7 +59,7 @@ class SlotCache(Cache):
         keys = like.layers[0].keys
         self.length = keys.new_zeros((), dtype=torch.long)
         self.mask = keys.new_ones(len(keys), 0, dtype=torch.bool)
-        super().__init__(layers=[SlotLayer(layer, self.length) for layer in like.layers])
+        super().__init__(layers=[DenseLayer(layer, self.length) for layer in like.layers])
 
     @property
     def capacity(self) -> int:
@@ -75,14 +76,14 @@ class SlotCache(Cache):
             layer.values = torch.nn.functional.pad(layer.values, (0, 0, 0, capacity - layer.values.shape[2]))
         self.mask = torch.nn.functional.pad(self.mask, (0, capacity - self.capacity), value=True)
 
-    def load(self, source: DynamicCache, mask: Tensor | None, wipe: bool) -> None:
-        """Copy `source` in. With `wipe`, clear the other slots first: a mask doesn't hide an earlier call's NaN."""
+    def load(self, source: DynamicCache, mask: Tensor | None) -> None:
+        """Copy `source` in, and clear the other columns: a mask doesn't hide an earlier call's NaN."""
         length = source.get_seq_length()
         for mine, theirs in zip(self.layers, source.layers, strict=True):
-            for slots, filled in ((mine.keys, theirs.keys), (mine.values, theirs.values)):
-                if wipe:
-                    slots.zero_()
-                slots[:, :, length - filled.shape[2] : length] = filled
+            for columns, filled in ((mine.keys, theirs.keys), (mine.values, theirs.values)):
+                columns.zero_()
+                columns[:, :, length - filled.shape[2] : length] = filled
+        self.length.fill_(length)
         self.mask.fill_(True)
         if mask is not None:
             self.mask[:, :length] = mask[:, :length]
@@ -97,7 +98,7 @@ class SlotCache(Cache):
 
 
 def empty_out(cache: DynamicCache) -> None:
-    """Free the tensors of `cache`; `SlotCache.append_to` can fill it again."""
+    """Free the tensors of `cache`; `append_to` can fill it again."""
     cache.layers[:] = [
         DynamicSlidingWindowLayer(sliding_window=layer.sliding_window) if layer.is_sliding else DynamicLayer()
         for layer in cache.layers

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import generation
-from ..tuner.layer import AdaFuseLinear, is_plain_linear
+from ..._compat import generation
+from ...tuner.layer import AdaFuseLinear
+from ..linears import is_kernel_linear
+from .description import Attention, Block, Decoder, GatedMlp, Norm
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 """Model types that share one block, and the prefix of their class names."""
@@ -66,14 +68,20 @@ def _why_block_differs(block: Any, adapter: str | None, dtype: torch.dtype) -> s
     return None
 
 
-def is_kernel_linear(module: nn.Module, dtype: torch.dtype) -> bool:
-    if not (isinstance(module, nn.Linear) and is_plain_linear(module)):
-        return False
-    return module.weight.is_contiguous() and all(tensor.dtype == dtype for tensor in module.parameters())
+def describe(model: Any) -> Decoder:
+    """For a model that `why_not_fused` accepts."""
+    decoder = model.model
+    rotary = (decoder.rotary_emb.inv_freq, decoder.rotary_emb.attention_scaling)
+    blocks = []
+    for block in decoder.layers:
+        own, mlp = block.self_attn, block.mlp
+        norms = (_norm(own.q_norm), _norm(own.k_norm)) if hasattr(own, "q_norm") else None
+        qkv = (own.q_proj, own.k_proj, own.v_proj)
+        attention = Attention(_norm(block.input_layernorm), qkv, own.o_proj, own.scaling, rotary, norms)
+        gated = GatedMlp(_norm(block.post_attention_layernorm), (mlp.gate_proj, mlp.up_proj), mlp.down_proj)
+        blocks.append(Block(attention, gated))
+    return Decoder(decoder.embed_tokens, blocks, _norm(decoder.norm), model.lm_head)
 
 
-def sliding_window(attention: Any) -> int | None:
-    """Qwen sets it layer by layer, Mistral for the whole model, and Llama ignores the setting."""
-    if attention.config.model_type == "mistral":
-        return attention.config.sliding_window
-    return getattr(attention, "sliding_window", None)
+def _norm(module: Any) -> Norm:
+    return Norm(module.weight, module.variance_epsilon)

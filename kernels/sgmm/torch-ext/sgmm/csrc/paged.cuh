@@ -1,0 +1,89 @@
+// What the attention kernels share: the paged cache, and the norm and rotation of a head. attend.py defines the macros.
+#pragma once
+#include "common.cuh"
+
+struct Args {
+  Element* qkv;   // [tokens, (QUERY_HEADS + 2 * KEY_HEADS) * DIM]
+  Element* keys;  // [KEY_HEADS, capacity, DIM], in pages of PAGE tokens
+  Element* values;
+  const int* pages;           // the pages of all sequences, each in order
+  const int* first_pages;     // [tokens]: where those of the token's sequence start in `pages`
+  const int* indices;         // [tokens]: how many tokens come before it in its sequence
+  const i64* positions;       // [tokens]
+  const int* tiles;           // their number, then each tile's first token and its length
+  const float* frequency;     // [ROTARY / 2]
+  const Element* query_gain;  // [DIM], if HEAD_NORM
+  const Element* key_gain;
+  Element* out;     // [tokens, QUERY_HEADS * DIM]
+  float* partials;  // [tokens, QUERY_HEADS, SPLITS, DIM + 2]
+  int* counters;    // [tokens, gridDim.x], zero before and after
+  int capacity, window;
+  float scale, cap, rotary_scale, eps;
+};
+
+constexpr int WARPS = THREADS / 32, QKV = (QUERY_HEADS + 2 * KEY_HEADS) * DIM;
+static_assert(PAGE % 16 == 0, "an aligned group of 16 keys must lie in one page");
+
+// Where a sequence's token lies in the keys and in the values, given its page.
+DEVICE i64 offset_of(const Args& p, int key_head, int page, int index) {
+  return (i64(key_head) * p.capacity + page * PAGE + u32(index) % PAGE) * DIM;
+}
+
+DEVICE float score_of(const Args& p, float product) {
+  return CAPPED ? p.cap * tanhf(product * (p.scale / p.cap)) : product * p.scale;
+}
+
+// A warp holds a head as DIM / 2 pairs. The first ROTARY dimensions turn; the others are paired to stay as they are.
+constexpr int TURNS = ceil_div(DIM / 2, 32);
+DEVICE int pair_of(int turn) { return threadIdx.x % 32 + turn * 32; }
+DEVICE int low_of(int pair) { return pair < ROTARY / 2 ? pair : pair + ROTARY / 2; }
+DEVICE int high_of(int pair) { return pair + (pair < ROTARY / 2 ? ROTARY : DIM) / 2; }
+
+struct Angles {
+  float cosine[TURNS], sine[TURNS];
+};
+
+DEVICE Angles angles_of(const Args& p, int token) {
+  constexpr double TWO_PI = 6.283185307179586;
+  Angles angles;
+#pragma unroll
+  for (int i = 0; i < TURNS; i++) {
+    angles.cosine[i] = 1.f, angles.sine[i] = 0.f;
+    if (pair_of(i) < ROTARY / 2) {
+      double angle = float(p.positions[token]) * p.frequency[pair_of(i)];  // rounded as PyTorch does
+      float small_angle = angle - rint(angle * (1 / TWO_PI)) * TWO_PI;
+      angles.sine[i] = __sinf(small_angle) * p.rotary_scale, angles.cosine[i] = __cosf(small_angle) * p.rotary_scale;
+    }
+  }
+  return angles;
+}
+
+struct Head {
+  float low[TURNS], high[TURNS];
+};
+
+DEVICE Head load_head(const Element* from) {
+  Head head = {};
+#pragma unroll
+  for (int i = 0; i < TURNS; i++)
+    if (int pair = pair_of(i); pair < DIM / 2)
+      head.low[i] = to_float(read_fresh(from + low_of(pair))),
+      head.high[i] = to_float(read_fresh(from + high_of(pair)));
+  return head;
+}
+
+DEVICE void store_rotated(const Args& p, const Head& head, const Element* gain, const Angles& angles, Element* to) {
+  float squares = 0.f;
+#pragma unroll
+  for (int i = 0; i < TURNS; i++) squares += head.low[i] * head.low[i] + head.high[i] * head.high[i];
+  float inverse_rms = HEAD_NORM ? rsqrtf(sum_lanes(squares) / DIM + p.eps) : 1.f;
+#pragma unroll
+  for (int i = 0; i < TURNS; i++)
+    if (int pair = pair_of(i); pair < DIM / 2) {
+      float low = head.low[i], high = head.high[i];
+      if constexpr (HEAD_NORM)
+        low *= inverse_rms * to_float(gain[low_of(pair)]), high *= inverse_rms * to_float(gain[high_of(pair)]);
+      to[low_of(pair)] = to_element(low * angles.cosine[i] - high * angles.sine[i]);
+      to[high_of(pair)] = to_element(high * angles.cosine[i] + low * angles.sine[i]);
+    }
+}

@@ -1,0 +1,190 @@
+"""Picks a token from each row of logits, on the device, by the settings and the random stream of that row's request."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .request import Logprobs, Request
+
+SMALL_TOP_K = 256
+"""Up to here a row's cut-off comes from `topk`. A nucleus over more tokens needs the whole row sorted."""
+_BLOCK = 128
+
+
+class Draws:
+    """A request's side of sampling: its random numbers, and what its settings do to each token's logit so far."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.settings = request, request.sampling
+        seed = self.settings.seed
+        self.random = random.Random(None if seed is None else str(seed))  # as a number, a seed would lose its sign
+        self._entries: dict[int, int] = {}
+        self._table = numpy.empty((3, 16))  # for each entry: the token, its repetition penalty, and what is added
+        self._written: set[int] = set()
+        for token, bias in self.settings.logit_bias.items():
+            self._change(token, added=bias)
+        for token in request.prompt if self.settings.repetition_penalty != 1 else ():
+            self._change(token, penalised=True)
+
+    @property
+    def changes(self) -> numpy.ndarray:
+        return self._table[:, : len(self._entries)]
+
+    def accept(self, token: int) -> None:
+        settings = self.settings
+        if settings.repetition_penalty != 1 or settings.frequency_penalty or settings.presence_penalty:
+            penalty = settings.frequency_penalty + (0 if token in self._written else settings.presence_penalty)
+            self._change(token, penalised=True, added=-penalty)
+            self._written.add(token)
+
+    def _change(self, token: int, penalised: bool = False, added: float = 0.0) -> None:
+        if (entry := self._entries.get(token)) is None:
+            entry = self._entries[token] = len(self._entries)
+            if entry == self._table.shape[1]:
+                self._table = numpy.concatenate([self._table, self._table], 1)
+            self._table[:, entry] = token, 1.0, 0.0
+        if penalised:
+            self._table[1, entry] = self.settings.repetition_penalty
+        self._table[2, entry] += added
+
+
+class Row(NamedTuple):
+    """What is wanted of one row of logits.
+
+    Attributes:
+        draws: `None` if nobody needs a token from it.
+        allowed: From the request's `TokenMask`.
+        logprobs: How many of the likeliest tokens to report; `None` for no log-probabilities at all.
+        given: The token to report on in place of the picked one, for a row inside a prompt.
+    """
+
+    draws: Draws | None = None
+    allowed: numpy.ndarray | None = None
+    logprobs: int | None = None
+    given: int | None = None
+
+
+class Picks:
+    """The outcome for every row. `tokens` is on the device at once, and `read` waits for the rest."""
+
+    def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        """`logits` is fp32 `[rows, vocabulary]`, and is overwritten."""
+        self._rows, self._scored = rows, [index for index, row in enumerate(rows) if row.logprobs is not None]
+        scored = _send(self._scored, logits, torch.long) if self._scored else None
+        own = None if scored is None else logits[scored].log_softmax(-1)
+        _apply_changes(logits, rows)
+        _apply_masks(logits, rows)
+        best, self.tokens = logits.max(-1)
+        drawing = [index for index, row in enumerate(rows) if row.draws is not None and row.draws.settings.temperature]
+        if drawing:
+            self._draw(logits, best, drawing)
+        results = [self.tokens, best, *(() if own is None or scored is None else self._score(own, logits, scored))]
+        self._results = [result.to("cpu", non_blocking=result.is_cuda) for result in results]
+
+    def read(self) -> list[tuple[int | None, Logprobs | None]]:
+        """Each row's token, or `None` if it had no finite logit to pick. The device must have caught up."""
+        tokens, best, *scores = self._results
+        picked = [
+            token if finite else None for token, finite in zip(tokens.tolist(), best.isfinite().tolist(), strict=True)
+        ]
+        reports: list[Logprobs | None] = [None] * len(picked)
+        for index, own, sampled, values, ids in (
+            zip(self._scored, *(part.tolist() for part in scores), strict=True) if scores else ()
+        ):
+            top = list(zip(ids, values, strict=True))[: self._rows[index].logprobs]
+            reports[index] = Logprobs(own, top, sampled)
+        return list(zip(picked, reports, strict=True))
+
+    def _draw(self, logits: Tensor, best: Tensor, drawing: list[int]) -> None:
+        """Afterwards a drawing row of `logits` holds its tokens' weights, with 0 for those that were cut off."""
+        vocabulary, table = logits.shape[1], []
+        for draws in (self._rows[index].draws for index in drawing):
+            assert draws is not None
+            own, uniform = draws.settings, draws.random.random
+            top_k = min(own.top_k or vocabulary, vocabulary)
+            table.append((max(own.temperature, 1e-30), own.min_p, top_k, own.top_p, uniform(), uniform()))
+        temperature, least, top_k, top_p, *uniforms = _send(numpy.array(table).T[:, :, None], logits, torch.float64)
+        some = None if len(drawing) == len(logits) else _send(drawing, logits, torch.long)
+        weights, best = (logits, best) if some is None else (logits[some], best[some])
+        weights.sub_(best[:, None]).div_(temperature.float()).exp_()
+
+        cut = [(index, int(row[2])) for index, row in enumerate(table) if row[2] < vocabulary or row[3] < 1]
+        for group in ([one for one in cut if one[1] <= SMALL_TOP_K], [one for one in cut if one[1] > SMALL_TOP_K]):
+            if group:
+                own_rows = slice(None) if len(group) == len(table) else _send([i for i, _ in group], logits, torch.long)
+                cutoff = _cutoff(weights[own_rows], max(k for _, k in group), top_k[own_rows], top_p[own_rows])
+                least[own_rows] = least[own_rows].maximum(cutoff)
+        if cut or any(row[1] for row in table):
+            weights.masked_fill_(weights < least.float(), 0)
+        if some is None:
+            self.tokens = _draw_by_weight(weights, *uniforms)
+        else:
+            self.tokens[some], logits[some] = _draw_by_weight(weights, *uniforms), weights
+
+    def _score(self, own: Tensor, final: Tensor, scored: Tensor) -> list[Tensor]:
+        rows = [self._rows[index] for index in self._scored]
+        draws = [row.draws is not None and row.draws.settings.temperature > 0 for row in rows]
+        given, drew = _send([[-1 if row.given is None else row.given for row in rows], draws], own, torch.long)
+        tokens = torch.where(given < 0, self.tokens[scored], given)[:, None]
+        final = final[scored]
+        final = torch.where(drew[:, None] > 0, final.log(), final).log_softmax(-1)
+        top = own.topk(min(own.shape[1], max(row.logprobs or 0 for row in rows)))
+        return [own.gather(1, tokens)[:, 0], final.gather(1, tokens)[:, 0], top.values, top.indices]
+
+
+def _apply_changes(logits: Tensor, rows: Sequence[Row]) -> None:
+    """The penalties and the bias, on just the tokens that they concern."""
+    tables = [(index, row.draws.changes) for index, row in enumerate(rows) if row.draws is not None]
+    if not (tables := [(index, table) for index, table in tables if table.size]):
+        return
+    joined = numpy.concatenate([table for _, table in tables], 1)
+    offsets = numpy.repeat([index * logits.shape[1] for index, _ in tables], [table.shape[1] for _, table in tables])
+    where = _send(joined[0] + offsets, logits, torch.long)
+    penalty, added = _send(joined[1:], logits, torch.float32)
+    values = logits.take(where)
+    logits.view(-1).index_copy_(0, where, torch.where(values < 0, values * penalty, values / penalty).add_(added))
+
+
+def _apply_masks(logits: Tensor, rows: Sequence[Row]) -> None:
+    if not (masks := {index: row.allowed for index, row in enumerate(rows) if row.allowed is not None}):
+        return
+    words = numpy.full((len(rows), -(-logits.shape[1] // 32)), -1, numpy.int32)
+    for index, allowed in masks.items():
+        words[index, : len(allowed)], words[index, len(allowed) :] = allowed[: words.shape[1]], 0
+    bits = _send(words.view(numpy.uint8), logits, torch.uint8)[..., None] & _send(
+        1 << numpy.arange(8), logits, torch.uint8
+    )
+    logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+def _cutoff(weights: Tensor, most: int, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The least weight among each row's `top_k` likeliest tokens, or in their nucleus. Ties with it are kept."""
+    values = weights.topk(most).values if most < weights.shape[1] else weights.sort(descending=True).values
+    sums, last = values.cumsum(-1, dtype=torch.float64), top_k.long() - 1
+    return values.gather(1, torch.searchsorted(sums, sums.gather(1, last) * top_p).minimum(last))
+
+
+def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """Draws a block of tokens, and then a token of that block. Running sums over a whole row would take far longer."""
+
+    def draw(weights: Tensor, uniform: Tensor) -> Tensor:
+        sums = weights.cumsum(-1, dtype=torch.float64)
+        return torch.searchsorted(sums, sums[:, -1:] * uniform, right=True).clamp_(max=sums.shape[1] - 1)
+
+    vocabulary = weights.shape[1]
+    padded = functional.pad(weights, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else weights
+    blocks = padded.unflatten(1, (-1, _BLOCK))
+    block = draw(blocks.sum(-1), first)
+    inside = draw(blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK))[:, 0], second)
+    return inside.add_(block, alpha=_BLOCK).clamp_(max=vocabulary - 1)[:, 0]  # a row of NaN still gives a valid token
+
+
+def _send(values: object, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Copy to the device without waiting for the work that is queued there."""
+    host = torch.from_numpy(numpy.ascontiguousarray(values)).to(dtype)
+    return (host.pin_memory() if like.is_cuda else host).to(like.device, non_blocking=like.is_cuda)

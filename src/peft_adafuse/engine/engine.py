@@ -1,0 +1,142 @@
+"""Runs steps on one executor and one cache, from a CUDA graph where there can be one."""
+
+import functools
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..tuner.kept import Kept
+from ..tuner.report import DecodeReport, joined
+from .cache import PagedCache
+from .graphs import CaptureError, Graphs, lasting_tensors, uncached_autocast
+from .linears import SMALL_STEP, Linears
+from .routes import Routes, weight_dtype, width_for
+from .step import Shape, Step, StepBuffer, StepTensors
+
+LEAST_CHUNKED = 32
+"""A smaller step with a prompt would take no less time, so it gets no graph of its own."""
+
+
+class Executor(Protocol):
+    """Computes a step's logits, and writes its keys and values to the cache."""
+
+    fused: bool
+    attends_on_kernels: bool
+
+    def run(self, step: StepTensors) -> Tensor: ...
+
+
+class Result(NamedTuple):
+    """What a step gave. The next step overwrites it.
+
+    Attributes:
+        logits: fp32 `[outputs, vocabulary]`, in the order of the tokens.
+        routes: Of all tokens, and of the padding after them.
+    """
+
+    logits: Tensor
+    routes: Routes
+
+
+def bucket(tokens: int) -> int:
+    """The size that a step is padded to: a power of two up to 64, and from there four sizes for each doubling."""
+    if tokens <= SMALL_STEP:
+        return 1 << (tokens - 1).bit_length()
+    multiple = max(32, 1 << (tokens - 1).bit_length() - 3)
+    return -(-tokens // multiple) * multiple
+
+
+class Engine:
+    """One caller uses it at a time.
+
+    Attributes:
+        graphs: `None` if steps run eagerly.
+        least_outputs: Steps with prompts compute at least this many logits, so that they share their graphs.
+    """
+
+    def __init__(
+        self, executor: Executor, linears: Linears, cache: PagedCache, graphs: Graphs | None, kept: Kept
+    ) -> None:
+        self.executor, self.linears, self.cache, self.graphs, self._kept = executor, linears, cache, graphs, kept
+        self.least_outputs = 1
+        self._buffer = StepBuffer(linears.device, cache.page_size, weight_dtype(linears.state.model.dtype))
+        self._views: dict[Shape, StepTensors] = {}
+        self._logits: dict[int, Tensor] = {}
+        self._uncapturable: dict[bool, str] = {}  # why, for steps with and without prompts
+
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes + self.linears.held_bytes + sum(logits.nbytes for logits in self._logits.values())
+
+    def report(self, reasons: list[str]) -> DecodeReport:
+        """`reasons` say why this engine was built, rather than a faster one."""
+        graph = self.graphs is not None and False not in self._uncapturable
+        reason = joined([*reasons, *self._uncapturable.values()])
+        return DecodeReport(self.linears.strategy, self.linears.launched, graph, self.executor.fused, reason)
+
+    def reserve(self, pages: int) -> None:
+        """Have at least this many pages. Growing moves the cache, so every step is captured again."""
+        if pages > self.cache.pages:
+            self._forget_graphs()
+            with lasting_tensors():
+                self.cache.grow(pages)
+
+    def run(self, step: Step, least_tokens: int = 0) -> Result:
+        """Launch the step, without waiting for the device. It is padded to `least_tokens` if it has fewer."""
+        tokens, outputs = sum(len(run.tokens) for run in step.runs), sum(run.outputs for run in step.runs)
+        chunked = not tokens == outputs == len(step.runs)
+        graphs = None if chunked in self._uncapturable else self.graphs
+        graphs = graphs if self.executor.attends_on_kernels or not chunked else None
+        shape = self._shape(step, max(tokens, least_tokens), outputs, chunked, padded=graphs is not None)
+        with lasting_tensors():
+            if self._buffer.write(step, shape):
+                self._forget_graphs()
+            self.linears.before_step()
+            if graphs is None:
+                tensors = self._buffer.tensors(shape)
+                return Result(self._execute(tensors)[:outputs].float(), tensors.routes)
+            if shape not in self._views:
+                self._views[shape] = self._buffer.tensors(shape)
+            try:
+                graphs.run(shape, functools.partial(self._execute_in_place, self._views[shape]))
+            except CaptureError as error:
+                self._uncapturable[chunked] = reason = failure("captured", error.__cause__)
+                self._kept.warn_once(reason)
+        return Result(self._logits[shape.outputs][:outputs], self._views[shape].routes)
+
+    def _shape(self, step: Step, tokens: int, outputs: int, chunked: bool, padded: bool) -> Shape:
+        choices = {id(run.choice): run.choice for run in step.runs}.values()
+        forced = (run.route[0].shape[1] for run in step.runs if run.route is not None)
+        width = width_for(max([*(choice.width for choice in choices), *forced]), self.linears.top_k)
+        longest = 0 if self.executor.attends_on_kernels else max(run.start + len(run.tokens) for run in step.runs)
+        if padded:
+            tokens = bucket(max(tokens, LEAST_CHUNKED if chunked else 1))
+            outputs = bucket(max(outputs, self.least_outputs))
+            longest = longest and max(256, 1 << (longest - 1).bit_length())
+        outputs = min(tokens, max(outputs, 1)) if chunked else tokens
+        return Shape(tokens, outputs, width, max(len(choice.stacked) for choice in choices), chunked, longest)
+
+    def _execute(self, step: StepTensors) -> Tensor:
+        with self.linears.applying(step.routes, chunked=step.outputs is not None):
+            return self.executor.run(step)
+
+    def _execute_in_place(self, step: StepTensors) -> None:
+        """The logits go to a buffer that graphs share, so that no graph keeps any of its memory pool for itself."""
+        with uncached_autocast(self.linears.device):
+            logits = self._execute(step)
+        if len(logits) not in self._logits:
+            self._logits[len(logits)] = torch.empty_like(logits, dtype=torch.float32)
+        self._logits[len(logits)].copy_(logits)
+
+    def _forget_graphs(self) -> None:
+        self._views.clear()
+        if self.graphs is not None:
+            self.graphs.clear()
+
+
+def failure(kind: str, error: BaseException | None) -> str:
+    """A reason for `last_decode`."""
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the device has no memory left for the engine's cache and graphs"
+    return f"the {kind} step failed ({type(error).__name__}: {error})"

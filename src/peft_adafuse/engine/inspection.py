@@ -1,0 +1,147 @@
+"""What a model is made of right now: whether our loops can serve it, and what a captured step would bake in.
+
+Walking a 7B model's modules takes longer than its first token may. So the answer is kept, with a quick way to tell that
+nothing has changed. The values of weights aren't part of it: a graph reads those as it runs.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._compat import generation
+from .._compat.torch import all_modules, forward_hooks, has_global_hooks, own_tensors, registries
+from ..tuner.layer import AdaFuseLinear
+from ..tuner.state import State
+
+_SCALARS = (int, float, str, bool)
+_DESCRIBE = operator.attrgetter("dtype", "shape")
+
+
+class Inspection(NamedTuple):
+    """The outcome of a walk through a model.
+
+    Attributes:
+        objection: Why only Transformers' own loops can serve the model, if that is so.
+        memory: Which modules and tensors there are, and where. When it changes, every graph is dead.
+        settings: Switches that callers go back and forth between, each state with graphs of its own.
+    """
+
+    modules: list[nn.Module]
+    objection: str | None
+    memory: int
+    settings: Hashable
+
+
+def inspect_model(state: State) -> Inspection:
+    """It also drops what `state` keeps from before the model's tensors moved."""
+    if not isinstance(watch := state.kept.watch, _Watch) or not watch.is_current():
+        modules = all_modules(state.model)
+        if objection := _why_stock_loop(state.model, modules):
+            state.kept.watch = None
+            return Inspection(modules, objection, 0, None)
+        state.kept.watch = watch = _Watch(state.model, modules)
+        state.kept.follow(watch.found.memory)
+    kind = watch.device_type
+    return watch.found._replace(
+        objection="a global forward hook is registered" if has_global_hooks() else None,
+        settings=(watch.found.settings, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)),
+    )
+
+
+class _Watch:
+    """Remembers each module's attributes, and where each tensor lies. Its loops are all the interpreter's own."""
+
+    def __init__(self, model: Any, modules: list[nn.Module]) -> None:
+        self.device_type = model.device.type
+        self._tensors = [tensor for module in modules for tensor in own_tensors(module)]
+        self._tables = [vars(model.config), vars(model.config.get_text_config())]
+        for module in modules:
+            self._tables += registries(module, children_only=type(module) is nn.ModuleDict)
+            if isinstance(module, AdaFuseLinear):
+                self._tables += (module.scaling, module.ranks, module.dropped)
+        self._tables += [vars(tensor) for tensor in self._tensors if type(tensor) not in (Tensor, nn.Parameter)]
+        self.found = Inspection(modules, None, *fingerprint(model, modules))
+        self._values, self._summary = list(self._all_values()), self._summarise()
+
+    def is_current(self) -> bool:
+        return self._summarise() == self._summary and all(map(operator.is_, self._all_values(), self._values))
+
+    def _all_values(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(map(dict.values, filter(None, self._tables)))
+
+    def _summarise(self) -> list[list[Any]]:
+        parts = (len, self._tables), (type, self.found.modules), (Tensor.data_ptr, self._tensors)
+        return [list(map(function, items)) for function, items in (*parts, (_DESCRIBE, self._tensors))]  # type: ignore
+
+
+def fingerprint(model: Any, modules: list[nn.Module]) -> tuple[int, int]:
+    """An inspection's `memory` and `settings`."""
+    memory: list[Any] = []
+    settings: list[Any] = []
+    for module in modules:
+        memory += (id(module), type(module), generation.replaced_forward(module) is None)
+        for tensor in own_tensors(module):
+            memory += _addresses(tensor)
+        settings += (*generation.peft_switches(module), *_scalars(module))
+        if isinstance(module, AdaFuseLinear):
+            fixed_ranks = [item for item in module.ranks.items() if item[0] not in module.live_ranks]
+            settings += (*module.scaling.items(), *fixed_ranks, tuple(module.dropped))
+    config = model.config.get_text_config()
+    settings += (generation.attention_implementation(config), *_scalars(config))
+    return hash(tuple(memory)), hash(tuple(settings))
+
+
+def _scalars(owner: Any) -> list[Any]:
+    """Steps always run in evaluation mode."""
+    public = (item for item in vars(owner).items() if item[0][0] != "_" and item[0] != "training")
+    return [item for item in public if type(item[1]) in _SCALARS]
+
+
+def _addresses(value: Any, depth: int = 3) -> Iterator[Any]:
+    """A quantized weight keeps its data and scales in attributes, some of them nested."""
+    if isinstance(value, Tensor):
+        yield (value.data_ptr(), value.dtype, value.shape, value.stride())
+        if type(value) in (Tensor, nn.Parameter):
+            return
+    if depth and not isinstance(value, nn.Module | type):
+        for attribute in getattr(value, "__dict__", {}).values():
+            yield from _addresses(attribute, depth - 1)
+
+
+def _why_stock_loop(model: nn.Module, modules: list[nn.Module]) -> str | None:
+    devices: set[torch.device] = set()
+    for module in modules:
+        if type(module) is nn.ModuleDict:  # never called, and nearly half of all modules
+            continue
+        tensors = own_tensors(module)
+        if objection := _why_module_needs_stock_loop(module, tensors):
+            name = next(name for name, other in model.named_modules() if other is module)
+            return f"`{name or type(model).__name__}` {objection}"
+        devices.update(tensor.device for tensor in tensors if isinstance(tensor, nn.Parameter))
+    return "the model is spread over several devices" if len(devices) > 1 else None
+
+
+def _why_module_needs_stock_loop(module: nn.Module, tensors: list[Tensor]) -> str | None:
+    if _is_sharding_wrapper(type(module)):  # type: ignore[arg-type]
+        return "has sharded weights"
+    for tensor in tensors:
+        if hasattr(tensor, "device_mesh") or hasattr(tensor, "ds_id"):
+            return "has sharded weights"
+    if generation.is_offloaded(module):
+        return "has offloaded weights"
+    for hook in forward_hooks(module):
+        if not generation.is_library_code(hook):
+            return "has a forward hook, which a CUDA graph would skip"
+    if (forward := generation.replaced_forward(module)) is not None and not generation.is_library_code(forward):
+        return "has had its `forward` replaced"
+    return None
+
+
+@functools.cache
+def _is_sharding_wrapper(kind: type) -> bool:
+    return hasattr(kind, "reshard") or kind.__name__ == "FullyShardedDataParallel"

@@ -1,0 +1,222 @@
+"""How a step applies its route: each linear layer reads its base weight and the routed experts, and writes neither."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..ops import compiled, reference
+from ..ops.paged import Paging
+from ..ops.reference import Operand
+from ..routing.choice import Choice
+from ..routing.route import choose_by_row
+from ..routing.router import NORM_EPS, Router
+from ..tuner.layer import AdaFuseLinear, is_plain_linear
+from ..tuner.state import State
+from . import graphs
+from .families.description import Layers, Norm
+from .routes import Places, Routes, fill
+from .shared_input import Group, SharedInputs
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+SMALL_STEP = 64
+"""`sgmm_linear` reads the weights once for every 64 tokens. Larger steps hand the base products to cuBLAS."""
+
+
+class Linears:
+    """The `"gather"` strategy, for one adapter. One step uses it at a time.
+
+    Attributes:
+        ops: The kernel package, or its PyTorch reference.
+        routes: Those of the step in progress.
+        launched: Whether a CUDA kernel has been launched.
+    """
+
+    strategy = "gather"
+    routes: Routes
+
+    def __init__(self, state: State, adapter: str | None, ops: ModuleType) -> None:
+        self.state, self.adapter, self.ops, self.device = state, adapter, ops, state.model.device
+        self.operands = {layer: _operand(layer, adapter) for layer in state.layers if layer.acts(adapter)}
+        self.routers = {layer: router for layer in state.layers if (router := layer.router(adapter)) is not None}
+        self.early = {layer for layer in self.operands if adapter is not None and layer.early[adapter]}
+        self.top_k = 1 if adapter is None else state.config(adapter).top_k
+        self.has_kernels, self.launched = ops is not reference, False
+        own_product = {layer for layer, operand in self.operands.items() if operand.weight is None}
+        self._shared_inputs = SharedInputs(state.blocks, own_product - self.early)
+        self._counters = ops.new_counters(self.device)
+        self._arranged: dict[int, Any] = {}
+        self._mlp_input: Tensor | None = None
+        self._chained = self._chunked = self._large = False
+
+    @property
+    def held_bytes(self) -> int:
+        return 0
+
+    def begin(self, choice: Choice) -> None:
+        """Start a call."""
+
+    def before_step(self) -> None:
+        """The host's work for a step, which a graph doesn't replay."""
+
+    def finish(self) -> None:
+        """End a call, however it went."""
+
+    @contextmanager
+    def applying(self, routes: Routes, chunked: bool = False) -> Iterator[None]:
+        """Run a step: the model's adapted layers call `linear` meanwhile.
+
+        Steps with prompts count as large whatever their size, so that a new prompt length compiles no new kernel.
+        """
+        self.routes, self._chained, self._chunked = routes, False, chunked
+        self._large = chunked or len(routes.routed) > SMALL_STEP
+        try:
+            with self.state.channel.driving(self):
+                yield
+        finally:
+            self._arranged.clear()
+
+    def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if layer in self.routers:
+            self.run_router(self.routers[layer], x.reshape(-1, x.shape[-1]))
+        if self.adapter in layer.opens_mlp:
+            self._mlp_input = x
+        if (operand := self.operands.get(layer)) is None:
+            return layer.base_layer(x, *args, **kwargs)
+        if self.adapter in layer.bottlenecks:
+            return self._bottleneck(operand, layer.base_layer(x, *args, **kwargs))
+        return self._adapted(layer, operand, x, *args, **kwargs)
+
+    def fused(self, x: Tensor, layers: Layers, norm: Norm | None = None, **options: Any) -> Tensor:
+        """The outputs of plain linear layers that share the input `x`, side by side. Options are `sgmm_linear`'s."""
+        if layers[0] in self.routers:
+            self.run_router(self.routers[layers[0]], normalised(x, norm))  # type: ignore[index]
+        operands = [self.operands.get(layer) or Operand(layer.weight, layer.bias) for layer in layers]  # type: ignore
+        route = self.routes.pinned if self.early.intersection(layers) else self.routes.route
+        return self._launch(x, operands, route, norm=norm, **options)
+
+    def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, **options: Any) -> Tensor:
+        """The attention kernels, which share the linears' counters."""
+        self.launched = True
+        return self.ops.attend(qkv, cache, paging, self._counters, **options)
+
+    def run_router(self, router: Router, x: Tensor) -> None:
+        route, routed = self.routes.route, self.routes.routed
+        if self._takes(x) and not torch.compiler.is_compiling():
+            weight, bias = router.weight.float(), router.bias.float()
+            self.ops.route(x.contiguous(), weight, bias, router.top_k, NORM_EPS, routed, route)
+        else:
+            fill(route, choose_by_row(routed[:, None], router.pick(router(x)), route))
+        self._chained = False  # a chained kernel reads the route before the kernel ahead of it has ended
+
+    def _launch(self, x: Tensor, operands: Sequence[Operand], route: Places, **options: Any) -> Tensor:
+        self.launched = True
+        if self._large:
+            return self._launch_large(x, operands, route, **options)
+        chained, self._chained = self._chained, True
+        return self.ops.sgmm_linear(x, operands, route, self._counters, chained=chained, **options)
+
+    def _launch_large(
+        self,
+        x: Tensor,
+        operands: Sequence[Operand],
+        route: Places,
+        norm: Norm | None = None,
+        gelu: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        """cuBLAS does the base products while `sgmm_shrink` runs beside it. `sgmm_expand` then joins the two."""
+        x, shrunk = normalised(x, norm), None
+        banks = [operand.a for operand in operands if operand.a is not None]
+        if banks and id(route) not in self._arranged:
+            self._arranged[id(route)] = self.ops.group_tokens(route, banks[0].shape[0])
+        with graphs.Branch(x.device, wanted=bool(banks)) as branch:
+            if banks:
+                groups = self._arranged[id(route)]
+                shrunk = self.ops.sgmm_shrink(x, operands, groups, gelu=gelu), groups
+        if operands[0].weight is None:
+            bases = [options.pop("residual")]
+        else:
+            bases = [functional.linear(x, operand.weight, operand.bias) for operand in operands]  # type: ignore
+        branch.join()
+        if len(bases) == 1 and shrunk is None and options.get("residual") is None:
+            return bases[0]
+        return self.ops.sgmm_expand(bases, operands, shrunk, **options)
+
+    def _in_pytorch(self, x: Tensor, operand: Operand, route: Places, **options: Any) -> Tensor:
+        if (repeats := len(x) // len(route[0])) > 1:  # as in Doge, the layer reads its row's cached tokens again
+            route = route[0].repeat_interleave(repeats, 0), route[1].repeat_interleave(repeats, 0)
+        elif self._chunked and operand.a is not None and operand.b is not None:
+            if id(route) not in self._arranged:  # the host waits for this, but no such step is captured
+                self._arranged[id(route)] = route[0].clamp(min=0).unique(return_inverse=True)
+            used, ids = self._arranged[id(route)]
+            if len(used) < operand.a.shape[0]:
+                operand, route = operand._replace(a=operand.a[used], b=operand.b[used]), (ids, route[1])
+        return reference.sgmm_linear(x, [operand], route, **options)
+
+    def _adapted(self, layer: AdaFuseLinear, operand: Operand, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        flat, base, compiling = x.reshape(-1, x.shape[-1]), None, torch.compiler.is_compiling()
+        if torch.is_autocast_enabled(x.device.type):
+            flat = flat.to(torch.get_autocast_dtype(x.device.type))
+        route = self.routes.pinned if layer in self.early else self.routes.route
+        if operand.weight is None or operand.weight.dtype != flat.dtype:
+            if self._takes(flat) and not (args or kwargs or compiling or self._large):
+                experts = functools.partial(self._experts_only, flat.contiguous(), route)
+                return self._shared_inputs.output(layer, x, experts)
+            base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)
+            flat, operand = flat.to(base.dtype), Operand(None, None, *operand[2:])
+        if not self._takes(flat) or (compiling and not isinstance(operand.a, Tensor)):
+            y = self._in_pytorch(flat, operand, route, residual=base)
+        elif compiling:
+            y = compiled.sgmm_linear(flat, *operand, *route, self._counters, base)
+            self.launched = True
+        else:
+            y = self._launch(flat.contiguous(), [operand], route, residual=None if base is None else base.contiguous())
+        return y.view(*x.shape[:-1], -1)
+
+    def _bottleneck(self, operand: Operand, output: Tensor) -> Tensor:
+        """Down, GELU and up add to the base layer's `output`."""
+        y, beside, self._mlp_input = output.reshape(-1, output.shape[-1]).contiguous(), self._mlp_input, None
+        for route in (self.routes.route, *self.routes.stacked):
+            x = y if beside is None else beside.reshape(y.shape).to(y.dtype).contiguous()
+            if self._takes(x) and not torch.compiler.is_compiling():
+                y = self._launch(x, [operand], route, gelu=True, residual=y)
+            else:
+                y = self._in_pytorch(x, operand, route, gelu=True, residual=y)
+        return y.view(output.shape)
+
+    def _experts_only(self, x: Tensor, route: Places, group: Group) -> Tensor:
+        self._chained = False
+        shares = self._launch(x, [Operand(None, None, *self.operands[layer][2:]) for layer in group], route)
+        self._chained = False
+        return shares
+
+    def _takes(self, x: Tensor) -> bool:
+        return self.has_kernels and x.dtype in HALF_TYPES and len(x) == len(self.routes.routed)
+
+
+def normalised(x: Tensor, norm: Norm | None) -> Tensor:
+    return x if norm is None else functional.rms_norm(x, x.shape[-1:], norm.gain, norm.eps).to(x.dtype)
+
+
+def is_kernel_linear(module: nn.Module, dtype: torch.dtype) -> bool:
+    if not (isinstance(module, nn.Linear) and is_plain_linear(module)):
+        return False
+    return module.weight.is_contiguous() and all(tensor.dtype == dtype for tensor in module.parameters())
+
+
+def _operand(layer: AdaFuseLinear, adapter: Any) -> Operand:
+    """Without a weight if the base layer has to do its own product, as a quantized or transposed one does."""
+    base: Any = layer.base_layer
+    a, b = (bank.stack for bank in layer.banks(adapter))
+    if (ranks := layer.live_ranks.get(adapter)) is None and adapter in layer.ranks:
+        ranks = torch.tensor(layer.ranks[adapter], dtype=torch.int32, device=a.device)
+    plain = is_plain_linear(base) and isinstance(base, nn.Linear) and base.weight.is_contiguous()
+    if plain and adapter not in layer.bottlenecks:
+        return Operand(base.weight, base.bias, a, b, ranks, layer.scaling[adapter])
+    return Operand(None, None, a, b, ranks, layer.scaling[adapter])

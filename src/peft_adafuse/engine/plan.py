@@ -1,0 +1,138 @@
+"""Finds the fastest engine that gives a model's own answers."""
+
+import functools
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ops import loader, reference
+from ..tuner.state import State
+from . import graphs
+from .cache import PAGE_MULTIPLE, PagedCache
+from .check import check_engine
+from .engine import Engine, Executor, bucket, failure
+from .families.recognise import describe, why_not_fused
+from .fused import FusedExecutor
+from .generic import GenericExecutor
+from .host import HostLinears
+from .inspection import Inspection
+from .layout import Layout, find_layout
+from .linears import HALF_TYPES, SMALL_STEP, Linears
+
+
+class Path(NamedTuple):
+    """An executor, and the kernels or their PyTorch reference for it to call."""
+
+    ops: ModuleType
+    fused: bool = False
+
+
+class Plan:
+    """The ways to run one model as it is now. What they cost to find out is kept on the model.
+
+    Args:
+        strategy: With any but `"auto"`, kernels that should run and can't raise an error.
+
+    Attributes:
+        key: Tells this state of the model from others, among its findings and idle engines.
+        reasons: Why faster ways are missing.
+    """
+
+    def __init__(self, state: State, inspection: Inspection, strategy: str = "auto") -> None:
+        self.state, self.adapter, self._strategy = state, state.active_adapter(), strategy
+        self.device, self.key = state.model.device, (inspection.memory, inspection.settings)
+        kind = self.device.type
+        self.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else state.model.dtype
+        self.reasons: list[str] = []
+        self.ops = self._choose_ops()
+        self.has_graphs = graphs.available(self.device)
+        self.allows(None if self.has_graphs else f"CUDA graphs and kernels don't run on {kind}")
+
+    def allows(self, objection: str | None) -> bool:
+        if objection:
+            self.reasons.append(objection)
+        return not objection
+
+    def finding(self, subject: Hashable, find: Callable[[], Any]) -> Any:
+        findings = self.state.kept.findings
+        if (key := (self.key, subject)) not in findings:
+            findings[key] = find()
+        return findings[key]
+
+    @functools.cached_property
+    def layout(self) -> Layout | None:
+        """`None` if the model can't be paged."""
+        found = self.finding("layout", lambda: find_layout(self.state))
+        return found if self.allows(found if isinstance(found, str) else None) else None
+
+    @property
+    def all_ops(self) -> list[ModuleType]:
+        """To try in order."""
+        return [self.ops] if self.ops is reference or self._strategy != "auto" else [self.ops, reference]
+
+    def path(self, rows: int, fusing: bool = True) -> Path | None:
+        """The fastest that agrees with the stock model when `rows` sequences decode; `None` if none does."""
+        if (layout := self.layout) is None:
+            return None
+        paths = [Path(ops) for ops in self.all_ops]
+        unfused = functools.partial(why_not_fused, self.state.model, self.adapter, self.dtype, layout.layers[0].dtype)
+        if fusing and self.ops is not reference and self.allows(self.finding("unfused", unfused)):
+            paths.insert(0, Path(self.ops, fused=True))
+        for path in paths:
+            size = 1 if path.ops is reference else bucket(min(rows, SMALL_STEP + 1))  # each has kernels of its own
+            check = functools.partial(self._check, path, layout, size)
+            if self.passes((path, size), "fused" if path.fused else "generic", check):
+                return path
+        return None
+
+    def passes(self, subject: Hashable, kind: str, check: Callable[[], None]) -> bool:
+        """Run `check` unless its outcome is known. A failure gives a reason and a warning."""
+
+        def outcome() -> str | None:
+            try:
+                return check()
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                if self._strategy != "auto" and isinstance(error, getattr(self.ops, "KernelError", ())):
+                    raise
+                self.state.kept.warn_once(reason := failure(kind, error))
+                return reason
+
+        return self.allows(self.finding(subject, outcome))
+
+    def new_linears(self, ops: ModuleType) -> Linears:
+        on_host = self.device.type == "cpu" and not self.has_graphs and not torch.is_autocast_enabled("cpu")
+        return (HostLinears if on_host else Linears)(self.state, self.adapter, ops)
+
+    def new_engine(self, path: Path, linears: Linears, page_size: int = PAGE_MULTIPLE, captured: bool = True) -> Engine:
+        """Its cache starts without pages."""
+        model, kept, layout, captured = self.state.model, self.state.kept, self.layout, captured and self.has_graphs
+        assert layout is not None
+        cache = PagedCache(layout.layers, page_size, self.device)
+        executor: Executor
+        if path.fused:
+            executor = FusedExecutor(describe(model), layout, linears, cache)
+        else:
+            executor = GenericExecutor(model, layout, linears, cache, captured)
+        own_graphs = graphs.Graphs(self.device, kept.take_retired()) if captured else None
+        return Engine(executor, linears, cache, own_graphs, kept)
+
+    def _check(self, path: Path, layout: Layout, rows: int) -> None:
+        check_engine(self.state, self.new_engine(path, self.new_linears(path.ops), captured=False), layout, rows)
+
+    def _choose_ops(self) -> ModuleType:
+        if not loader.may_have_kernels(self.device):
+            return reference
+        if self.dtype not in HALF_TYPES:
+            self.allows(f"the kernels take bf16 and fp16, and the model computes in {self.dtype}")
+            return reference
+        if not isinstance(found := loader.kernels_for(self.device), str):
+            return found
+        if self._strategy != "auto":
+            raise RuntimeError(f'`adafuse_strategy="{self._strategy}"` can\'t run: {found}. Use "auto".')
+        self.state.kept.warn_once(found)
+        self.allows(found)
+        return reference

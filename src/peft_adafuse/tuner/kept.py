@@ -1,0 +1,90 @@
+"""What a model keeps between calls: a few idle engines with their graphs, and what earlier checks showed."""
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from .._compat.torch import Graph
+
+MAX_IDLE = 4
+MAX_MEMORY_SHARE = 1 / 8
+"""Of the GPU's memory, for all of a model's idle engines together."""
+HOST_BUDGET = 1 << 28
+"""The same in bytes, for other devices."""
+
+
+class _Idle(NamedTuple):
+    key: Hashable
+    engine: Any
+    nbytes: int
+    graph: Graph | None
+
+
+class Kept:
+    """A store that never looks inside what it holds. A copy or a pickle of the model starts with an empty one.
+
+    Attributes:
+        findings: Layouts, passed checks and failed captures, so that no call has to repeat them.
+        watch: The last inspection of the model.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._idle: list[_Idle] = []
+        self._retired: deque[Graph | None] = deque(maxlen=MAX_IDLE)
+        self._memory: int | None = None
+        self._warned: set[str] = set()
+        self.findings: dict[Hashable, Any] = {}
+        self.watch: object = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Kept, ()
+
+    def follow(self, memory: int) -> None:
+        """Drop every engine and finding if the model's tensors have moved."""
+        with self._lock:
+            if memory != self._memory:
+                self._memory, self._idle, self.findings = memory, [], {}
+
+    def take(self, key: Hashable) -> Any:
+        """An idle engine, which is the caller's until it is kept again; or `None`."""
+        with self._lock:
+            index = next((index for index, idle in enumerate(self._idle) if idle.key == key), None)
+            return None if index is None else self._idle.pop(index).engine
+
+    def keep(self, key: Hashable, engine: Any, nbytes: int, graph: Graph | None, device: torch.device) -> None:
+        """Keep the most recently used engines that fit the limits. `graph` holds this one's memory pool."""
+        if device.type == "cuda":  # the next user may be on another stream
+            torch.cuda.current_stream(device).synchronize()
+        budget = memory_budget(device)
+        with self._lock:
+            self._idle.insert(0 if nbytes > budget else len(self._idle), _Idle(key, engine, nbytes, graph))
+            while len(self._idle) > MAX_IDLE or sum(idle.nbytes for idle in self._idle) > budget:
+                self._retired.append(self._idle.pop(0).graph)
+
+    def take_retired(self) -> Graph | None:
+        """A graph that won't run again, whose memory pool a new engine can take over."""
+        with self._lock:
+            return self._retired.pop() if self._retired else None
+
+    def release(self) -> bool:
+        """Whether there was an engine to free."""
+        with self._lock:
+            idle, self._idle, self.watch = self._idle, [], None
+            self._retired.clear()
+            return bool(idle)
+
+    def warn_once(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"AdaFuse decodes on a slower path, because {reason}", stacklevel=1)
+
+
+def memory_budget(device: torch.device) -> float:
+    if device.type != "cuda":
+        return HOST_BUDGET
+    return torch.cuda.get_device_properties(device).total_memory * MAX_MEMORY_SHARE

@@ -1,0 +1,130 @@
+"""Attention over the paged cache, on the kernels and in PyTorch, against a float64 loop over the sequences."""
+
+import dataclasses
+
+import pytest
+import torch
+from sgmm_cases import BF16, FP16, FP32, TOLERANCE, randn, rms_norm
+from tiny import distance
+
+from peft_adafuse.ops.paged import PagedAttention, Paging
+
+
+@dataclasses.dataclass
+class Case:
+    runs: tuple  # for each sequence: its cached tokens, and its new ones
+    query_heads: int
+    key_heads: int
+    dim: int
+    window: int | None = None
+    rotary: int | None = None
+    normed: bool = False
+    cap: float | None = None
+    page: int = 16
+    dtype: torch.dtype = BF16
+
+    def __str__(self):
+        return f"{self.runs[:3]}-{self.query_heads}x{self.key_heads}x{self.dim}-{self.window}".replace(" ", "")
+
+    def prepare(self, device):
+        """Pages are dealt out at random. What no token may see is NaN."""
+        counts = [-(-(cached + new) // self.page) for cached, new in self.runs]
+        pages = torch.randperm(sum(counts) + 3)[: sum(counts)]
+        cache = torch.full((2, self.key_heads, (len(pages) + 3) * self.page, self.dim), torch.nan, dtype=self.dtype)
+        firsts, indices, tiles, self.locations = [], [], [], []
+        for number, (cached, new) in enumerate(self.runs):
+            own = pages[sum(counts[:number]) :][: counts[number]]
+            self.locations.append((own[:, None] * self.page + torch.arange(self.page)).flatten()[: cached + new])
+            seen = self.locations[-1][max(0, cached + 1 - (self.window or cached + 1)) : cached]
+            cache[:, :, seen] = torch.randn(2, self.key_heads, len(seen), self.dim).to(self.dtype)
+            tiles += [part for at in range(0, new, 64) for part in (len(indices) + at, min(64, new - at))]
+            firsts += [sum(counts[:number])] * new
+            indices += range(cached, cached + new)
+        pages, firsts, indices, tiles = (
+            torch.as_tensor(part, dtype=torch.int32).to(device)
+            for part in (pages, firsts, indices, [len(tiles) // 2, *tiles, 7, 7])
+        )
+        chunked, longest = len(indices) > len(self.runs), max(map(sum, self.runs))
+        paging = Paging(self.page, pages, firsts, indices, indices.long() + 1000, tiles if chunked else None, longest)
+        qkv = randn(len(indices), (self.query_heads + 2 * self.key_heads) * self.dim, dtype=self.dtype, device=device)
+        options = {"scale": self.dim**-0.5, "window": self.window, "cap": self.cap}
+        if turning := (self.dim if self.rotary is None else self.rotary) // 2:
+            options["rotary"] = (1e4 ** -torch.linspace(0, 1, turning, device=device), 1.1)
+        if self.normed:
+            gains = [1 + randn(self.dim, dtype=self.dtype, device=device, std=0.2) for _ in range(2)]
+            options["head_norm"] = (*gains, 0.1)
+        return qkv, cache.to(device), paging, options
+
+    def split(self, qkv):
+        return qkv.view(len(qkv), -1, self.dim).split([self.query_heads, self.key_heads, self.key_heads], 1)
+
+    def expect(self, qkv, cache, paging, options):
+        """The output, and the cache afterwards."""
+        (q, k, v), cache, outputs, done = self.split(qkv.double()), cache.double(), [], 0
+        if self.normed:
+            q, k = (rms_norm(part, gain, 0.1) for part, gain in zip((q, k), options["head_norm"], strict=False))
+        if "rotary" in options:
+            turn = 1.1 * torch.exp(1j * (paging.positions[:, None, None].float() * options["rotary"][0]).double())
+            for part in (q, k):
+                turned = torch.complex(*part[..., : 2 * turn.shape[-1]].chunk(2, -1)) * turn
+                part[..., : 2 * turn.shape[-1]] = torch.cat([turned.real, turned.imag], -1)
+        for (cached, new), locations in zip(self.runs, self.locations, strict=True):
+            own, done = slice(done, done + new), done + new
+            cache[:, :, locations[cached:]] = torch.stack([k[own], v[own]]).transpose(1, 2)
+            keys, values = cache[:, :, locations].nan_to_num().repeat_interleave(self.query_heads // self.key_heads, 1)
+            scores = torch.einsum("thd,hsd->hts", q[own], keys) * self.dim**-0.5
+            scores = self.cap * (scores / self.cap).tanh() if self.cap else scores
+            age = paging.indices[own, None] - torch.arange(cached + new, device=qkv.device)
+            scores = scores.masked_fill((age < 0) | (age >= (self.window or 1 << 30)), -torch.inf)
+            outputs.append(torch.einsum("hts,hsd->thd", scores.softmax(-1), values).flatten(1))
+        return torch.cat(outputs), cache
+
+    def check(self, sgmm, device):
+        qkv, cache, paging, options = self.prepare(device)
+        expected, counters = self.expect(qkv, cache, paging, options), sgmm.new_counters(device)
+        out, again = (sgmm.attend(qkv.clone(), cache, paging, counters, **options) for _ in range(2))
+        assert_matches(out, cache, *expected, TOLERANCE[self.dtype])
+        assert torch.equal(out, again) and not counters.any()
+
+
+def assert_matches(out, cache, expected, expected_cache, tolerance):
+    assert distance(out, expected) < tolerance
+    assert torch.equal(cache.isnan(), expected_cache.isnan())
+    assert distance(cache.nan_to_num(), expected_cache.nan_to_num()) < tolerance
+
+
+SMALL = [
+    Case(((1300, 1),), 1, 1, 128),
+    Case(((2200, 1), (15, 1), (16, 1)), 1, 1, 24, page=48),
+    Case(((0, 1), (3, 1)), 4, 2, 16, rotary=0, cap=1.5, dtype=FP16),
+    Case(((150, 1), (39, 1), (40, 1)), 14, 2, 80, window=40, rotary=48, normed=True),
+    Case(((600, 1),), 12, 1, 256, normed=True, page=32, dtype=FP16),
+    Case(((0, 70), (130, 1), (5, 3)), 2, 2, 128),
+    Case(((100, 67), (9, 1), (0, 2)), 6, 2, 24, window=37, rotary=16, normed=True, page=48),
+    Case(((33, 40), (0, 1)), 2, 1, 256, rotary=0, cap=1.5, dtype=FP16),
+]
+LARGE = [
+    Case(((8192, 1),), 32, 32, 128),
+    Case(((5000, 1),), 32, 8, 128, window=4096),
+    Case(tuple((200 + 3 * row, 1) for row in range(64)), 32, 8, 64),
+    Case(((1000, 1500), *((40 * row, 1) for row in range(40))), 32, 8, 128, window=2000, normed=True),
+]
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_matches_float64(sgmm, device, case):
+    case.check(sgmm, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LARGE, ids=str)
+def test_matches_float64_on_real_shapes(sgmm, case):
+    case.check(sgmm, torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_the_reference_matches_float64(case):
+    case = dataclasses.replace(case, rotary=0, normed=False, dtype=FP32)
+    qkv, cache, paging, options = case.prepare("cpu")
+    expected = case.expect(qkv, cache, paging, options)
+    assert_matches(PagedAttention(paging)(*case.split(qkv), cache, **options).flatten(1), cache, *expected, 1e-5)

@@ -1,0 +1,31 @@
+"""The router's kernel."""
+
+import pytest
+import torch
+from sgmm_cases import BF16, FP32, randn, rms_norm
+from tiny import distance
+
+
+@pytest.mark.parametrize(("inputs", "experts", "top_k"), [(1280, 8, 2), (67, 70, 5), (64, 3, 1)])
+def test_route_matches_float64_and_leaves_pinned_rows(sgmm, device, inputs, experts, top_k):
+    x = randn(4, inputs, dtype=BF16, device=device, std=0.002)
+    weight = randn(experts, inputs, dtype=FP32, device=device, std=inputs**-0.5)
+    bias = randn(experts, dtype=FP32, device=device)
+    routed = torch.tensor([True, False, True, True], device=device)
+    ids, weights = torch.full((4, 6), -1, dtype=torch.int32, device=device), torch.zeros(4, 6, device=device)
+    sgmm.route(x, weight, bias, top_k, 1e-6, routed, (ids, weights))
+
+    logits = (rms_norm(x, torch.ones(1, device=device), 1e-6) @ weight.double().T + bias)[routed]
+    best, expected_ids = logits.topk(top_k)
+    expected = best.softmax(-1) if top_k > 1 else logits.softmax(-1).amax(-1, keepdim=True)
+    assert torch.equal(ids[routed, :top_k].long(), expected_ids)
+    assert distance(weights[routed, :top_k], expected) < 1e-5
+    assert (ids[1] == -1).all() and (ids[:, top_k:] == -1).all()
+
+
+def test_route_gives_valid_ids_for_nan_input(sgmm, device):
+    x = torch.full((1, 1280), torch.nan, dtype=BF16, device=device)
+    route = torch.full((1, 2), -1, dtype=torch.int32, device=device), torch.zeros(1, 2, device=device)
+    routed = torch.ones(1, dtype=torch.bool, device=device)
+    sgmm.route(x, torch.ones(8, 1280, device=device), torch.ones(8, device=device), 2, 1e-6, routed, route)
+    assert route[0].tolist() == [[0, 1]]
