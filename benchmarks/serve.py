@@ -1,121 +1,223 @@
-"""`peft-adafuse serve` against `generate` in process and `transformers serve`, on the Llama2-7B shape.
+"""`peft-adafuse serve` under sustained load on the Llama2-7B shape, beside `transformers serve` on the bare base.
 
-It needs the `serve` extra, and 14 GB in the temporary folder for the base model.
+Clients stream completions back to back. A row counts the tokens that arrive within a few seconds, after a lead-in.
+It needs the `serve` extra, and 14 GB in the temporary folder. The section `peer` needs `transformers[serving]`.
 """
 
 import asyncio
 import contextlib
+import functools
+import itertools
+import json
+import os
 import random
+import re
 import socket
 import statistics
+import string
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import baselines
 import harness
 import numpy
-import openai
-from harness import DEVICE, LONG, PROMPT, SHORT, TINY
-from tokenizers import Tokenizer, models, pre_tokenizers
+from harness import DEVICE, TINY
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-CLIENTS = 4 if TINY else 32
-CACHE = ("--cb-num-blocks", str(4 * CLIENTS), "--cb-max-batch-tokens", str(CLIENTS * PROMPT // 2))
-OURS = ("-m", "peft_adafuse", "serve")
-STOCK = ("-m", "transformers.cli.transformers", "serve", "--continuous-batching")
+LEAD_IN_SECONDS, SECONDS = 1.0, 3.0
+POOLED = [str(index) for index in range(4 if TINY else 32)]
+_ITEM = {"name": {"type": "string", "maxLength": 24}, "count": {"type": "integer", "minimum": 0, "maximum": 999}}
+_ITEM |= {"kind": {"enum": ["tool", "food", "book"]}}
+_OBJECT = {"type": "object", "properties": _ITEM, "required": [*_ITEM], "additionalProperties": False}
+SCHEMA = {"type": "array", "items": _OBJECT, "minItems": 16}
+"""Too long for any answer to complete, so that every token is masked and every answer has the length asked for."""
+_TEXT = re.compile(rb'"text": ?"[^"]')
+_FIRST_WORD = 100
 
 
-@contextlib.contextmanager
-def server(*command: str) -> Iterator[str]:
-    """Its address, once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = ("--host", "127.0.0.1", "--port", str(port), "--device", str(DEVICE), *CACHE)
-    with subprocess.Popen([sys.executable, *command, *options]) as process:
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.5)
-            else:
-                raise RuntimeError(f"{command} didn't start.")
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.terminate()
+@dataclass(frozen=True)
+class Load:
+    """A row. Each prompt has `shared` tokens that all have, and then `own` random ones."""
+
+    clients: int
+    shared: int = 0
+    own: int = 128
+    new: tuple[int, int] = (96, 160)
+    fields: Callable[[], dict[str, Any]] = dict
 
 
-async def load(url: str, names: list[str], new: int = LONG) -> tuple[float, list[float]]:
-    """One request for each model name, all at once: the seconds that they took, and each first token's."""
-    waits = []
-
-    async def client(name: str) -> None:
-        prompt, start = " ".join(f"w{random.randrange(5, 500)}" for _ in range(PROMPT)), time.perf_counter()
-        options = {"max_tokens": new, "temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        stream = await api.completions.create(model=name, prompt=prompt, **options)
-        chunks = [(time.perf_counter(), chunk) async for chunk in stream]
-        waits.append(chunks[0][0] - start)
-        if chunks[-1][1].usage.completion_tokens != new:
-            raise RuntimeError("An answer ended early.")
-
-    async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as api:
-        start = time.perf_counter()
-        await asyncio.gather(*map(client, names))
-        return time.perf_counter() - start, waits
+ROWS = {str(clients): Load(clients) for clients in (1, 2, 8, 32, 128)}
+ROWS["shared"] = Load(8, shared=2000, own=32, new=(24, 40))
+OUR_ROWS = ROWS | {
+    "seeded": Load(8, new=(64, 64), fields=lambda: {"temperature": 1, "seed": random.randrange(2**31)}),
+    "schema": Load(32, fields=lambda: {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}),
+}
 
 
-def first_token(waits: list[float]) -> dict[str, float]:
-    return {f"first token ms, p{share}": 1e3 * float(numpy.percentile(waits, share)) for share in (50, 99)}
+@dataclass
+class Answer:
+    """When a request was sent, and when how many of its tokens arrived. `missing` ones never did."""
+
+    sent: float
+    missing: int = 0
+    arrivals: list[tuple[float, int]] = field(default_factory=list)
 
 
-def one_client(url: str) -> dict[str, float]:
-    """As `harness.ms_per_token` measures it."""
-    runs = [[asyncio.run(load(url, ["auto"], new)) for new in (LONG, SHORT)] for _ in range(6)][1:]
-    long, short = (statistics.median(seconds for seconds, _ in calls) for calls in zip(*runs, strict=True))
-    waits = [wait for calls in runs for _, (wait,) in calls]
-    return {"ms/token": 1e3 * (long - short) / (LONG - SHORT), **first_token(waits)}
+def words(count: int, draw: Any = random) -> list[str]:
+    """One token each."""
+    return [f"w{index}" for index in draw.choices(range(_FIRST_WORD, 500), k=count)]
 
 
-def many_clients(url: str, names: list[str]) -> dict[str, float]:
-    asyncio.run(load(url, names))  # reads the LoRAs, and captures the graphs
-    seconds, waits = asyncio.run(load(url, names))
-    return {"tokens/s": len(waits) * LONG / seconds, **first_token(waits)}
+async def stream(connection: tuple[Any, Any], body: dict[str, Any], answers: list[Answer]) -> None:
+    """Plain sockets: a client library would cost more for each token than the server does. A chunk is one token."""
+    (reader, writer), data = connection, json.dumps({"stream": True, "temperature": 0, **body}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    answers.append(answer := Answer(time.perf_counter()))
+    writer.write(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(data), data))
+    if b" 200 " not in (status := await reader.readuntil(b"\r\n\r\n")):
+        raise RuntimeError(f"The server answered {status + await reader.read(1000)!r}.")
+    while size := int(await reader.readline(), 16):
+        if tokens := len(_TEXT.findall(await reader.readexactly(size + 2))):
+            answer.arrivals.append((time.perf_counter(), tokens))
+    await reader.readline()
+    answer.missing = body["max_tokens"] - sum(tokens for _, tokens in answer.arrivals)
 
 
-def save_models(folder: str) -> float:
-    """Write a base that never ends an answer, an adapter and a LoRA. Returns the adapter's ms per token in process."""
+async def sustain(port: int, load: Load, names: list[str], slowness: float) -> dict[str, float]:
+    shared, answers = words(load.shared), []
+
+    async def ask(name: str, lengths: Any) -> None:
+        connection = await asyncio.open_connection("127.0.0.1", port)
+        with contextlib.closing(connection[1]):
+            for new in lengths:
+                prompt = " ".join(shared + words(load.own))
+                await stream(connection, {"model": name, "prompt": prompt, "max_tokens": new, **load.fields()}, answers)
+
+    def lengths(client: int) -> Any:
+        """The first answers end at evenly spread times, as they would after a long while."""
+        yield max(sum(load.new) // 2 * (client + 1) // load.clients, 1)
+        while True:
+            yield random.randint(*load.new)
+
+    await asyncio.gather(*(ask(name, [2]) for name in names))  # reads the LoRAs, the shared prefix and the schema
+    start = time.perf_counter() + LEAD_IN_SECONDS * slowness
+    end = start + SECONDS * slowness
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(end - time.perf_counter()), asyncio.TaskGroup() as clients:
+            for client, name in zip(range(load.clients), itertools.cycle(names)):
+                clients.create_task(ask(name, lengths(client)))
+    return summarize(answers, start, end)
+
+
+def summarize(answers: list[Answer], start: float, end: float) -> dict[str, float]:
+    arrivals = [[(at, tokens) for at, tokens in answer.arrivals if start <= at < end] for answer in answers]
+    figures = {"tokens/s": sum(tokens for part in arrivals for _, tokens in part) / (end - start)}
+    figures["tokens missing"] = sum(answer.missing for answer in answers)
+    paces = [(part[-1][0] - part[0][0]) / sum(tokens for _, tokens in part[1:]) for part in arrivals if len(part) > 1]
+    waits = [answer.arrivals[0][0] - answer.sent for answer in answers if answer.sent >= start and answer.arrivals]
+    if paces and waits:
+        figures |= {"ms/token": 1e3 * statistics.median(paces), "first tokens": len(waits)}
+        figures |= {f"first token ms, p{share}": 1e3 * float(numpy.percentile(waits, share)) for share in (50, 99)}
+    return figures
+
+
+def save_models(folder: str) -> None:
+    """A base that never ends an answer, an adapter and a LoRA. The tokenizer has words, and letters to write JSON."""
     base = harness.base_model(eos_token_id=None)
+    base.get_output_embeddings().weight.data[-1] = 0  # the end token, which has no text, is never the likeliest
     base.save_pretrained(f"{folder}/base")
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(base.config.vocab_size)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(f"{folder}/base")
+    letters = [*string.digits, *string.ascii_letters, *string.punctuation]
+    tokens = [*letters, *(f"w{index}" for index in range(len(letters), base.config.vocab_size - 1)), "</s>"]
+    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "?"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(f"{folder}/base")
     with harness.adapted(base, baselines.lora_config(16), fp32=False) as model:
         model.save_pretrained(f"{folder}/lora")
     with harness.adapted(base) as model:
         model.save_pretrained(f"{folder}/adapter")
-        return harness.our_ms_per_token(model)
 
 
-def serving() -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        figures: dict[str, Any] = {"generate in process, ms/token": save_models(folder)}
-        harness.free_memory()
-        base, names = f"{folder}/base", [str(index) for index in range(CLIENTS)]
-        with server(*OURS, f"{folder}/adapter", "--base", base) as url:
-            figures["one client"] = one_client(url)
-            figures["routed"] = many_clients(url, ["auto"] * CLIENTS)
-        loras = [f"{name}={folder}/lora" for name in names]
-        with server(*OURS, "--base", base, "--lora", *loras, "--max-resident", str(CLIENTS)) as url:
-            figures["pooled"] = many_clients(url, names)
-        for label, options in (("stock", ()), ("stock, with CUDA graphs", ("--cb-use-cuda-graph",))):
-            with server(*STOCK, base, *options) as url:
-                figures[label] = many_clients(url, [base] * CLIENTS)
-    return figures
+class Servers:
+    """Starts servers when a row first needs one, on one saved base.
+
+    Ours start side by side, which halves the wait. So each gets a fixed cache, with room for its largest row.
+    """
+
+    def __init__(self, folder: str, side_by_side: list[str]) -> None:
+        self._folder, self._side_by_side, self.base = folder, side_by_side, f"{folder}/base"
+        self._running: dict[str, tuple[subprocess.Popen[bytes], int]] = {}
+        ours, loras = ["-m", "peft_adafuse", "serve", "--base", self.base], [f"{n}={folder}/lora" for n in POOLED]
+        stock = ["-m", "transformers.cli.transformers", "serve", self.base, "--continuous-batching"]
+        self._commands = {
+            "routed": [*ours, f"{folder}/adapter", "--cb-num-blocks", "160"],
+            "pooled": [*ours, "--lora", *loras, "--max-resident", str(len(loras)), "--cb-num-blocks", "48"],
+            "peer": [
+                *stock,
+                *(["--cb-num-blocks", "256", "--cb-max-batch-tokens", "256"] if TINY else ["--cb-use-cuda-graph"]),
+            ],
+        }
+
+    def measure(self, server: str, load: Load, names: list[str], slowness: float = 1) -> dict[str, float]:
+        if server not in self._running:
+            self._start(self._side_by_side if server in self._side_by_side else [server])
+        return asyncio.run(sustain(self._running[server][1], load, names, slowness))
+
+    def close(self) -> None:
+        for process, _ in self._running.values():
+            process.terminate()
+        while self._running:
+            self._running.popitem()[1][0].wait()
+
+    def _start(self, servers: list[str]) -> None:
+        self.close()
+        began = time.perf_counter()
+        if not os.path.isdir(self.base):
+            save_models(self._folder)
+            harness.free_memory()
+            print(f"The models were saved after {time.perf_counter() - began:.0f} s.", flush=True)
+        for server in servers:
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            options = ["--host", "127.0.0.1", "--port", str(port), "--device", str(DEVICE)]
+            with open(f"{self._folder}/{server}.log", "wb") as log:
+                command = [sys.executable, *self._commands[server], *options]
+                self._running[server] = subprocess.Popen(command, stdout=log, stderr=log), port
+        for server, (process, port) in self._running.items():
+            while process.poll() is None and not _is_healthy(port):
+                time.sleep(0.1)
+            log = Path(self._folder, f"{server}.log").read_text()
+            print(f"{server}, after {time.perf_counter() - began:.0f} s: {log[-1500:]}", flush=True)
+            if process.poll() is not None:
+                raise RuntimeError(f"The server {server!r} didn't start.")
+
+
+def _is_healthy(port: int) -> bool:
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+        return True
+    return False
+
+
+def main() -> None:
+    asked = {*sys.argv} & {*OUR_ROWS, "pooled", "peer"} or {*OUR_ROWS, "pooled"}
+    ours = ["routed"] * bool(asked & {*OUR_ROWS}) + ["pooled"] * ("pooled" in asked)
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Servers(folder, ours)) as servers:
+        sections: dict[str, Callable[[], dict[str, Any]]] = {
+            name: functools.partial(servers.measure, "routed", load, ["auto"]) for name, load in OUR_ROWS.items()
+        }
+        sections["pooled"] = lambda: servers.measure("pooled", Load(32), POOLED)
+        sections["peer"] = lambda: {
+            name: servers.measure("peer", load, [servers.base], slowness=2) for name, load in ROWS.items()
+        }
+        harness.run_sections(__doc__, sections, "serve.json")
 
 
 if __name__ == "__main__":
-    harness.run_sections(__doc__, {"serving": serving}, "serve.json")
+    main()

@@ -16,6 +16,8 @@ names = [model.id for model in client.models.list()]
 for name in names:
     answer = client.completions.create(model=name, prompt=options.prompt, max_tokens=8, temperature=0)
     print(f"{name}: {answer.choices[0].text!r}")
+    if name == "auto":
+        print("  written by:", {expert: round(share, 2) for expert, share in answer.experts.items()})
 
 mix = {name: 0.5 for name in names[-2:] if name not in ("auto", "base")}
 messages = [{"role": "user", "content": options.prompt}]

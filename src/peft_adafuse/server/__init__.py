@@ -1,1 +1,1 @@
-"""`peft-adafuse serve`, on the parts of `transformers serve`. One process speaks HTTP, and another runs the model."""
+"""`peft-adafuse serve`: HTTP and OpenAI's protocol. One process speaks HTTP, and another runs the `Batcher`."""

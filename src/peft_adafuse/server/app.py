@@ -1,28 +1,34 @@
-"""The routes, and the server's life."""
+"""The server's life: it starts the model's process, listens, and stops."""
 
+import asyncio
+import contextlib
+import gc
 import ipaddress
+import multiprocessing
 import os
 import signal
 import socket
 import sys
-from typing import Any
+from collections.abc import Iterator
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
-from .._compat.server import CancelOnDisconnect, Engine
-from .errors import Refusal
-from .exchange import Exchange
+from . import link
+from .client import CRASHED, ModelClient
+from .connection import Connection
 from .gate import Gate
-from .process import running_model
-from .requests import AUTO, BASE, ChatRequest, TextRequest, model_names, unknown_model
-from .settings import Offer, Settings
+from .log import start_logging
+from .metrics import Metrics
+from .models import Models
+from .routes import make_app
+from .settings import AUTO, BASE, Settings
+from .vocabulary import Vocabulary
+from .worker.loading import Sources
+from .worker.main import run_worker
 
 KEY_VARIABLE = "ADAFUSE_API_KEY"
+STOP_SECONDS = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(settings: Settings) -> None:
@@ -32,23 +38,69 @@ def serve(settings: Settings) -> None:
         raise ValueError(
             f"{KEY_VARIABLE} is empty, or starts or ends with white space. Unset it to serve without a key."
         )
-    for stop in (signal.SIGINT, signal.SIGTERM):  # while loading; uvicorn then handles them, and raises them again
+    for stop in _STOP_SIGNALS:  # while loading; uvicorn then handles them, and raises them again
         signal.signal(stop, lambda *_: sys.exit(0))
-    with _bind(settings.host, settings.port) as listener, running_model(settings) as (engine, offer):
-        app = Gate(CancelOnDisconnect(_routes(engine, offer)), key, settings.max_body_bytes, settings.max_requests)
+    with _bind(settings.host, settings.port) as listener:
+        sources = Sources.find(settings)
+        with _model_process(settings, sources) as to_model:
+            vocabulary = Vocabulary(sources.load_tokenizer())
+            models = Models(settings, _wait_until_loaded(to_model), vocabulary)
+            notes = [*models.served.notes, *models.check_local_loras(), *_notes(listener, models.served.experts, key)]
+            start_logging()
+            with asyncio.Runner(loop_factory=uvicorn.Config("").get_loop_factory()) as runner:
+                runner.run(_listen(settings, key, models, listener, to_model, notes))
 
-        async def watch() -> None:
-            server.should_exit |= engine.is_dead
 
-        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "log_level": "warning"}
-        server = uvicorn.Server(uvicorn.Config(app, callback_notify=watch, timeout_notify=1, **options))
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, server.handle_exit)
-        listener.listen()
-        print(*offer.notes, *_notes(listener, offer, key), sep="\n", flush=True)
-        server.run([listener])
-        if engine.is_dead:
-            raise OSError(engine.fatal_error)
+async def _listen(
+    settings: Settings,
+    key: str | None,
+    models: Models,
+    listener: socket.socket,
+    to_model: socket.socket,
+    notes: list[str],
+) -> None:
+    client, metrics = await ModelClient.open(to_model), Metrics()
+    app = make_app(client, models, metrics, settings.lora_root is not None)
+    gate = Gate(app, metrics, key, settings.max_body_bytes, settings.max_requests)
+    config = uvicorn.Config(gate, http=Connection, lifespan="off", ws="none", log_level="warning", access_log=False)
+    server = uvicorn.Server(config)
+    client.ended.add_done_callback(lambda _: setattr(server, "should_exit", True))
+    for stop in _STOP_SIGNALS:
+        signal.signal(stop, server.handle_exit)
+    gc.collect()
+    gc.freeze()  # a full collection of PyTorch's and Transformers' objects would pause every stream
+    listener.listen()
+    print(*notes, sep="\n", flush=True)
+    await server.serve([listener])
+    if client.ended.done():
+        raise OSError(CRASHED) from client.ended.exception()
+
+
+@contextlib.contextmanager
+def _model_process(settings: Settings, sources: Sources) -> Iterator[socket.socket]:
+    """Yields our end of the link. The process stops when that is closed."""
+    ours, theirs = socket.socketpair()
+    spawn = multiprocessing.get_context("spawn")
+    with ours:
+        with theirs:
+            (process := spawn.Process(target=run_worker, args=(settings, sources, theirs), name="model")).start()
+        try:
+            yield ours
+            process.join(STOP_SECONDS)
+        finally:
+            process.kill()
+            process.join()
+
+
+def _wait_until_loaded(to_model: socket.socket) -> link.Served:
+    try:
+        with to_model.makefile("rb") as stream:
+            served = link.read(stream)
+    except EOFError:
+        raise OSError("The model's process ended while it was loading. It may have run out of memory.") from None
+    if isinstance(served, str):
+        raise ValueError(served)
+    return served
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -63,46 +115,9 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _notes(listener: socket.socket, offer: Offer, key: str | None) -> list[str]:
+def _notes(listener: socket.socket, experts: list[str], key: str | None) -> list[str]:
     host, port, *_ = listener.getsockname()
-    notes = [
-        f"The expert {name!r} can be had only through `experts`." for name in (AUTO, BASE) if name in offer.experts
-    ]
+    notes = [f"The expert {name!r} can be had only through `experts`." for name in (AUTO, BASE) if name in experts]
     if key is None and not ipaddress.ip_address(host).is_loopback:
         notes.append(f"Warning: anyone who can reach {host} can use this server. Set {KEY_VARIABLE} to require a key.")
     return [*notes, f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}"]
-
-
-def _routes(engine: Engine, offer: Offer) -> Starlette:
-    models = {name: {"id": name, "object": "model", "created": 0, "owned_by": "local"} for name in model_names(offer)}
-
-    async def health(request: Request) -> Response:
-        if engine.is_dead:
-            raise Refusal(503, "The model has stopped.")
-        return JSONResponse({"status": "ok"})
-
-    async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [*models.values()]})
-
-    async def one_model(request: Request) -> Response:
-        if (name := request.path_params["name"]) not in models:
-            raise unknown_model(name)
-        return JSONResponse(models[name])
-
-    async def chat(request: Request) -> Response:
-        return await Exchange(engine, offer, ChatRequest.read(await request.body())).respond()
-
-    async def complete(request: Request) -> Response:
-        return await Exchange(engine, offer, TextRequest.read(await request.body())).respond()
-
-    async def refuse(request: Request, error: Any) -> Response:
-        return (error if isinstance(error, Refusal) else Refusal(error.status_code, error.detail)).response()
-
-    routes = [
-        Route("/health", health),
-        Route("/v1/models", list_models),
-        Route("/v1/models/{name:path}", one_model),
-        Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/completions", complete, methods=["POST"]),
-    ]
-    return Starlette(routes=routes, exception_handlers={Refusal: refuse, HTTPException: refuse})

@@ -1,44 +1,59 @@
-"""What a request must pass before anything is parsed: the key, a place in the queue, and the body's limit."""
+"""What surrounds every request: the key, the body's limits, a place in the queue, hanging up, and the log's line."""
 
 import asyncio
+import logging
 import secrets
+import time
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import Refusal
+from .metrics import Metrics
 
 BODY_SECONDS = 30
+HUNG_UP = 499
+"""The status, in the log and the metrics, of a request whose client left. The number is nginx's."""
+_POLLED = ("/health", "/metrics")
+
+logger = logging.getLogger(__name__)
 
 
 class Gate:
-    """ASGI middleware. Only requests that post something count against `max_requests`."""
+    """ASGI middleware. A request counts against `max_requests` if it posts something, once its body has arrived.
 
-    def __init__(self, app: ASGIApp, key: str | None, max_body_bytes: int, max_requests: int) -> None:
-        self._app, self._key, self._max_bytes, self._max_requests = app, key, max_body_bytes, max_requests
+    A route finds the time of that arrival in `scope["state"]["arrived"]`. It may leave a `"summary"` there for the log,
+    and a `"status"` if it fails after its headers have gone.
+    """
+
+    def __init__(self, app: ASGIApp, metrics: Metrics, key: str | None, max_body_bytes: int, max_requests: int) -> None:
+        self._app, self._metrics, self._key = app, metrics, key
+        self._max_bytes, self._max_requests = max_body_bytes, max_requests
         self._requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        posts = request.method == "POST"
-        self._requests += posts
+        request, state, began = Request(scope, receive), scope.setdefault("state", {}), time.monotonic()
+
+        async def send_and_note(message: Message) -> None:
+            if "status" in message:
+                state["status"] = message["status"]
+            await send(message)
+
         try:
-            if scope["path"] != "/health" or posts:
+            if scope["path"] != "/health" or request.method == "POST":
                 self._check_key(request)
-            if posts and self._requests > self._max_requests:
-                raise Refusal(429, f"The server has {self._max_requests} requests already.", "rate_limit_exceeded")
-            pending: list[Message] = [{"type": "http.request", "body": await self._body(request)}]
-
-            async def replay() -> Message:
-                return pending.pop() if pending else await receive()
-
-            await self._app(scope, replay, send)
+            body = await self._body(request)
+            state["arrived"] = time.monotonic()
+            await self._admit(scope, body, receive, send_and_note)
         except Refusal as refusal:
-            await refusal.response()(scope, receive, send)
+            await refusal.response()(scope, receive, send_and_note)
         except ClientDisconnect:
-            pass
+            state["status"] = HUNG_UP
         finally:
-            self._requests -= posts
+            if (status := state.get("status", 500)) != 200 or scope["path"] not in _POLLED:
+                self._metrics.requests.labels(status).inc()
+                seconds, summary = time.monotonic() - began, state.get("summary", "")
+                logger.info("%s %.100r %d in %.3f s%s", request.method, scope["path"], status, seconds, summary)
 
     def _check_key(self, request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
@@ -61,3 +76,31 @@ class Gate:
         except TimeoutError:
             raise Refusal(408, f"The body didn't arrive within {BODY_SECONDS} seconds.") from None
         return bytes(body)
+
+    async def _admit(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """Run the route, and cancel it if the client hangs up."""
+        posts, task = scope["method"] == "POST", asyncio.current_task()
+        if posts and self._requests >= self._max_requests:
+            raise Refusal(429, f"The server has {self._max_requests} requests already.", "rate_limit_exceeded")
+        assert task is not None
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            task.cancel()
+
+        self._requests += posts
+        watcher = asyncio.create_task(watch())
+        try:
+            await self._app(scope, replay, send)
+        except asyncio.CancelledError:
+            if not watcher.done():
+                raise
+            task.uncancel()
+            raise ClientDisconnect from None
+        finally:
+            watcher.cancel()
+            self._requests -= posts

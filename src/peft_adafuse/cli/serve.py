@@ -1,0 +1,122 @@
+"""`peft-adafuse serve`: its options."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ..batching.request import Limits
+from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK
+from ..server.settings import AUTO, BASE, Loading, Settings
+
+SUMMARY = "serve an adapter, or a pool of LoRAs, behind an OpenAI-compatible endpoint"
+DEFAULT_SLOTS = 8
+BLOCK = 256
+"""Tokens in one of `--cb-num-blocks`, as in `transformers serve`."""
+
+
+def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    settings = read_settings(options, parser)
+    try:
+        from ..server.app import serve
+    except ImportError as error:
+        sys.exit(f'peft-adafuse serve needs its extra: pip install "peft-adafuse[serve]" ({error})')
+    try:
+        serve(settings)
+    except (ValueError, OSError) as error:
+        sys.exit(f"peft-adafuse serve: {error}")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    switch, count = argparse.BooleanOptionalAction, _between(1, sys.maxsize)
+    add = parser.add_argument_group("what to serve").add_argument
+    add(
+        "adapter", nargs="?", metavar="ADAPTER", help="an AdaFuse adapter: a folder, or org/repo[/subfolder][@revision]"
+    )
+    add("--base", help="the base model, a folder or org/repo[@revision]; by default the one that the adapter names")
+    add("--lora", nargs="+", action="extend", default=[], metavar="NAME=SOURCE", help="LoRAs for a pool; repeatable")
+    add("--lora-root", type=Path, metavar="DIR", help="let requests load LoRAs from under this folder, and remove any")
+    add(
+        "--max-resident",
+        type=_between(1, MAX_EXPERTS),
+        help=f"the pool's slots ({DEFAULT_SLOTS}, or fewer if fewer LoRAs can come)",
+    )
+    add("--max-rank", type=_between(1, MAX_RANK), help=f"the largest rank that a slot holds ({DEFAULT_SLOT_RANK})")
+
+    add = parser.add_argument_group("HTTP", "Set ADAFUSE_API_KEY to require a bearer token.").add_argument
+    add("--host", default="127.0.0.1", help="(%(default)s)")
+    add("--port", type=_between(0, 65535), default=8000, help="0 takes a free one (%(default)s)")
+    add("--max-body-bytes", type=count, default=1 << 20, help="(%(default)s)")
+    add("--max-requests", type=count, default=256, help="running and waiting together (%(default)s)")
+    add("--max-model-len", type=count, help="tokens of a request, prompt and answer (the model's context)")
+
+    add = parser.add_argument_group("the model").add_argument
+    add("--device", default="auto", help="such as cpu or cuda:0 (%(default)s)")
+    add("--dtype", default="auto", help="such as bfloat16 or float32 (that of the weights)")
+    add("--attn-implementation", help="such as sdpa, for a model that can't use the paged cache")
+    add("--quantization", choices=("bnb-4bit", "bnb-8bit"), help="of the base model")
+    add("--trust-remote-code", action="store_true", help="run the code in the base model's repository")
+
+    add = parser.add_argument_group("batching").add_argument
+    add("--continuous-batching", action=switch, help="off, requests wait their turn and answers are repeatable (on)")
+    add("--cb-block-size", type=count, help="tokens in a page of the cache (16)")
+    add("--cb-num-blocks", type=count, help=f"the cache's size, in blocks of --cb-block-size or else {BLOCK} tokens")
+    add("--cb-max-batch-tokens", type=count, help=f"tokens in a step ({Limits.step_tokens})")
+    add("--cb-max-memory-percent", type=_between(0, 1, float), help="the cache's share of free memory, from 0 to 1")
+    add("--cb-use-cuda-graph", action=switch, help="replay steps from CUDA graphs (on)")
+
+
+def _between(least: float, most: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= (value := kind(text)) <= most:
+            raise argparse.ArgumentTypeError(f"must be {f'at least {least}' if value < least else f'at most {most}'}")
+        return value
+
+    return number
+
+
+def read_settings(options: argparse.Namespace, parser: argparse.ArgumentParser) -> Settings:
+    loras: dict[str, str] = {}
+    for entry in options.lora:
+        name, _, source = entry.partition("=")
+        if not name or not source:
+            parser.error(f"--lora takes NAME=SOURCE; got {entry!r}")
+        if name in (AUTO, BASE, *loras):
+            parser.error(f"--lora: the name {name!r} is taken")
+        loras[name] = source
+    root, given = options.lora_root, vars(options)
+    pooled = bool(loras) or root is not None
+    if (options.adapter is None) != pooled or (pooled and options.base is None):
+        parser.error("give either ADAPTER, or --base with --lora or --lora-root")
+    if not pooled and (options.max_resident or options.max_rank):
+        parser.error("--max-resident and --max-rank go with --lora")
+    if root is not None and not root.is_dir():
+        parser.error(f"--lora-root: {root} isn't a folder")
+    return Settings(
+        loras=loras,
+        lora_root=root and root.resolve(),
+        max_resident=options.max_resident or (DEFAULT_SLOTS if root else min(len(loras), DEFAULT_SLOTS)),
+        max_rank=options.max_rank or DEFAULT_SLOT_RANK,
+        loading=Loading(**{field.name: given[field.name] for field in fields(Loading)}),
+        limits=_limits(options),
+        **{name: given[name] for name in ("adapter", "base", "host", "port", "max_body_bytes", "max_requests")},
+    )
+
+
+def _limits(options: argparse.Namespace) -> Limits:
+    pages = options.cb_num_blocks
+    if pages is not None and options.cb_block_size is None:
+        pages *= BLOCK // Limits.page_size
+    given = {
+        "page_size": options.cb_block_size,
+        "pages": pages,
+        "memory_share": options.cb_max_memory_percent,
+        "context": options.max_model_len,
+        "step_tokens": options.cb_max_batch_tokens,
+        "graphs": options.cb_use_cuda_graph,
+    }
+    if options.continuous_batching is False:
+        given |= {"running": 1, "reuses_prefixes": False}
+    return Limits(**{name: value for name, value in given.items() if value is not None})

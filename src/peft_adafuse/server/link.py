@@ -1,0 +1,75 @@
+"""What the server's two processes tell each other: pickles on a socket pair, each after its length.
+
+To the model go `("submit", jobs)`, `("cancel", number)` and `("call", number, method, arguments)`. Back come `Served`
+or a start's error, and then `("step", rows)` and `("return", number, result)`.
+"""
+
+import pickle
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+from ..batching.request import Logprobs, Request, Sampling
+from .errors import Refusal
+
+LENGTH_BYTES = 4
+
+Route = list[tuple[int, float]]
+Row = tuple[int, int | None, str | Refusal | None, Route | None, Logprobs | None, list[Logprobs] | None, int]
+"""A job's number and its `Output`: `token`, `finish`, `experts`, `logprobs`, `prompt_logprobs`, `cached_tokens`."""
+
+
+class Thinking(NamedTuple):
+    """The tokens around a model's reasoning, and whether the prompt has begun it."""
+
+    opening: int
+    closing: int
+    begun: bool
+
+
+class Constraint(NamedTuple):
+    """A grammar in llguidance's Lark syntax. It holds once the model's reasoning is over."""
+
+    grammar: str
+    thinking: Thinking | None
+
+
+@dataclass(eq=False)
+class Job(Request):
+    """A `Request` on its way to the batcher. The model's process turns `constraint` into its mask."""
+
+    number: int = 0
+    constraint: Constraint | None = None
+
+
+class Served(NamedTuple):
+    """What the model's process has loaded.
+
+    Attributes:
+        experts: An adapter's names; none for a pool.
+        routed: Whether there is a router that can be used.
+        context: The most tokens of a request, prompt and answer.
+        sampling: The model's own settings. `samples` says whether it samples unless a request says otherwise.
+        new_tokens: The model's own limit on an answer.
+        notes: For the operator.
+    """
+
+    model_type: str
+    experts: list[str]
+    routed: bool
+    context: int
+    vocabulary_size: int
+    end_tokens: frozenset[int]
+    sampling: Sampling
+    samples: bool
+    new_tokens: int | None
+    notes: list[str]
+
+
+def pack(message: Any) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def read(stream: IO[bytes]) -> Any:
+    """Wait for the next message. Raises `EOFError` once the other process has gone."""
+    return pickle.loads(stream.read(int.from_bytes(stream.read(LENGTH_BYTES))))

@@ -1,0 +1,294 @@
+"""A request's fields, checked. Whatever would change the answer is honoured or refused by name."""
+
+import inspect
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from transformers import PreTrainedTokenizerBase
+
+from ..errors import Refusal, bad_field
+
+MAX_WEIGHT = 16
+"""Far past any useful mix."""
+MAX_CHOICES = 1024
+"""Of one request: its prompts times `n`."""
+
+_NOT_TEMPLATE_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
+_Whole = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
+_Token = Annotated[int, Field(strict=True, ge=0), _Whole]
+_TopCount = Annotated[int, Field(strict=True, ge=0, le=20), _Whole]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class _Body(BaseModel):
+    """The JSON body of a request. A field that isn't declared must be null, or be listed below.
+
+    Attributes:
+        IGNORED: Fields that can't change an answer.
+        NEUTRAL: Fields that are supported only with this value.
+    """
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    IGNORED: ClassVar[tuple[str, ...]] = ()
+    NEUTRAL: ClassVar[dict[str, Any]] = {}
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        try:
+            body = cls.model_validate_json(data)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))[:200]
+            raise Refusal(400, f"`{place or 'The body'}`: {first['msg']}.", param=place or None) from None
+        for name, value in (body.model_extra or {}).items():
+            if value is not None and name not in cls.IGNORED and not body._is_neutral(name, value):
+                raise Refusal(400, f"This server doesn't support `{name:.80}={value!r:.80}`.", param=name[:80])
+        body._check()
+        return body
+
+    def _is_neutral(self, name: str, value: Any) -> bool:
+        return value == self.NEUTRAL.get(name)
+
+    def _check(self) -> None:
+        """Refuse fields that don't go together."""
+
+
+class LoadBody(_Body):
+    """The body of vLLM's `/v1/load_lora_adapter`."""
+
+    lora_name: _Name
+    lora_path: Annotated[str, Field(min_length=1)]
+    load_inplace: StrictBool | None = None
+
+
+class UnloadBody(_Body):
+    """The body of vLLM's `/v1/unload_lora_adapter`. The name is enough, but clients also send what they loaded with."""
+
+    IGNORED = ("lora_int_id", "lora_path")
+
+    lora_name: _Name
+
+
+class JsonSchema(BaseModel):
+    """`response_format.json_schema`. The schema is enforced whether or not it is `strict`."""
+
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    """`response_format`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def definition(self) -> dict[str, Any] | None:
+        """The schema that the answer must follow."""
+        if self.type != "json_schema":
+            return None if self.type == "text" else {"type": "object"}
+        if self.json_schema is None:
+            raise bad_field("response_format.json_schema", "Field required.")
+        return self.json_schema.definition
+
+
+class CompletionBody(_Body):
+    """The fields that both kinds of completion have."""
+
+    IGNORED = (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    )
+    NEUTRAL: ClassVar[dict[str, Any]] = {
+        **{"best_of": 1, "echo": False, "suffix": "", "top_logprobs": 0, "modalities": ["text"], "verbosity": "medium"},
+        **{"tool_choice": "auto", "parallel_tool_calls": True, "functions": [], "function_call": "none"},
+    }
+
+    model: str | None = None
+    experts: dict[str, Annotated[float, Field(ge=-MAX_WEIGHT, le=MAX_WEIGHT, strict=True)]] | None = None
+    stream: StrictBool | None = None
+    stream_options: dict[str, bool | None] | None = None
+    n: Annotated[int, Field(strict=True, ge=1, le=128), _Whole] | None = None
+    max_tokens: Annotated[int, Field(strict=True, ge=0), _Whole] | None = None
+    max_completion_tokens: Annotated[int, Field(strict=True, ge=1), _Whole] | None = None
+    stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_k: Annotated[int, Field(strict=True, ge=-1), _Whole] | None = None
+    top_p: _Share | None = None
+    min_p: _Share | None = None
+    seed: int | None = None
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    response_format: ResponseFormat | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [text for text in stop if text != ""] if isinstance(stop := _listed(stop), list) else stop
+
+    @field_validator("experts", mode="before")
+    @classmethod
+    def _name_or_mix(cls, experts: Any) -> Any:
+        return {experts: 1.0} if isinstance(experts, str) else experts
+
+    def _is_neutral(self, name: str, value: Any) -> bool:
+        return value == (self.n or 1) if name == "best_of" else super()._is_neutral(name, value)
+
+    def _check(self) -> None:
+        if self.max_tokens == 0 and not getattr(self, "echo", False):
+            raise bad_field("max_tokens", "It may be 0 only with `echo`.")
+
+
+class TextBody(CompletionBody):
+    """The body of `/v1/completions`. `prompt` becomes a list of prompts."""
+
+    prompt: Annotated[list[list[_Token] | str], Field(min_length=1)]
+    echo: StrictBool | None = None
+    logprobs: _TopCount | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _one_or_many_prompts(cls, prompt: Any) -> Any:
+        is_tokens = isinstance(prompt, list) and prompt and not isinstance(prompt[0], list | str)
+        return [prompt] if is_tokens else _listed(prompt)
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    def _check(self) -> None:
+        super()._check()
+        if len(self.prompt) * (self.n or 1) > MAX_CHOICES:
+            raise bad_field("prompt", f"The number of prompts times `n` may be {MAX_CHOICES} at most.")
+
+
+class Function(BaseModel):
+    """A function that the model may call."""
+
+    name: Annotated[str, Field(min_length=1)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    """An entry of `tools`, or a mention of one in `tool_choice`.
+
+    Attributes:
+        given: The entry for the chat template, with all of its fields in the client's order.
+    """
+
+    type: Literal["function"] = "function"
+    function: Function
+    given: dict[str, Any]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, tool: Any) -> Any:
+        """Some clients send a function's fields beside its `type`, as in OpenAI's Responses API."""
+        if isinstance(tool, dict) and "function" not in tool:
+            tool = {"type": tool.get("type", "function"), "function": {k: v for k, v in tool.items() if k != "type"}}
+        return {**tool, "given": tool} if isinstance(tool, dict) else tool
+
+
+class AllowedTools(BaseModel):
+    """What any `tool_choice` means: whether the model must call a tool, and which it may call. `None` is all."""
+
+    mode: Literal["none", "auto", "required", "one"]
+    tools: list[Tool] | None = None
+
+
+class Message(BaseModel):
+    """An entry of `messages`. The chat template gets its other fields too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Annotated[str, Field(min_length=1, max_length=64)]
+    content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        return " ".join(map(_text_of, content)) if isinstance(content, list) else content
+
+
+class ChatBody(CompletionBody):
+    """The body of `/v1/chat/completions`."""
+
+    messages: Annotated[list[Message], Field(min_length=1)]
+    logprobs: StrictBool | None = None
+    top_logprobs: _TopCount | None = None
+    tools: list[Tool] | None = None
+    tool_choice: AllowedTools | None = None
+    parallel_tool_calls: StrictBool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _as_allowed_tools(cls, choice: Any) -> Any:
+        if choice is None or choice in ("none", "auto", "required"):
+            return choice and {"mode": choice}
+        if not isinstance(choice, dict) or choice.get("type", "function") not in ("function", "allowed_tools"):
+            raise ValueError('it must be "none", "auto", "required", a function or `allowed_tools`')
+        return choice.get("allowed_tools") or {"mode": "one", "tools": [choice]}
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, variables: dict[str, Any] | None) -> dict[str, Any] | None:
+        if reserved := sorted((variables or {}).keys() & _NOT_TEMPLATE_VARIABLES):
+            raise ValueError(f"a request can set the template's variables, and `{reserved[0]}` isn't one")
+        return variables
+
+    @property
+    def tool_mode(self) -> str:
+        return "auto" if self.tool_choice is None else self.tool_choice.mode
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_mode in ("required", "one")
+
+    def callable_tools(self) -> list[Tool]:
+        """Those that `tool_choice` leaves."""
+        if self.tool_choice is None or self.tool_choice.tools is None:
+            return [] if self.tool_mode == "none" else self.tools or []
+        by_name = {tool.function.name: tool for tool in self.tools or ()}
+        names = dict.fromkeys(tool.function.name for tool in self.tool_choice.tools)
+        if unknown := names.keys() - by_name.keys():
+            raise bad_field("tool_choice", f"`tools` has no function {min(unknown)!r:.80}.")
+        return [by_name[name] for name in names]
+
+    def _check(self) -> None:
+        super()._check()
+        if self.top_logprobs and not self.logprobs:
+            raise bad_field("top_logprobs", "It needs `logprobs: true`.")
+        if not self.callable_tools() and self.must_call:
+            raise bad_field("tool_choice", "It requires a call, but there are no `tools` to call.")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in ("text", "refusal"):
+        raise ValueError(f"this server takes only parts of the type 'text', and got {kind!r:.40}")
+    if not isinstance(text := part.get(kind), str):
+        raise ValueError(f"a part of the type {kind!r} needs a string in `{kind}`")
+    return text

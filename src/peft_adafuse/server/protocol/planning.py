@@ -1,0 +1,166 @@
+"""From a request's body to the jobs that answer it."""
+
+import hashlib
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...batching.request import Sampling
+from ..errors import Refusal, bad_field
+from ..link import Constraint, Job, Served
+from ..vocabulary import Vocabulary
+from .bodies import ChatBody, TextBody
+from .chat import ChatPrompt, ChatTemplate
+from .choices import ChatChoice, Choice, TextChoice, TextPrompt
+from .formats import CALL_OPEN
+from .grammar import write_grammar
+from .readers import GrammarReader, MarkupReader, Reader
+from .text import Decoder
+
+DEFAULT_NEW_TOKENS = 1024
+MIN_TEMPERATURE = 0.01
+"""Below it the search is greedy, as dividing by less may overflow."""
+_AS_GIVEN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
+
+
+class Plan(NamedTuple):
+    """A checked request: a job for each choice, with the `n` choices of a prompt next to each other."""
+
+    body: TextBody | ChatBody
+    jobs: list[Job]
+    choices: list[Choice]
+
+
+class Planner:
+    """Plans one request. It touches no shared state, so it may run on a thread."""
+
+    def __init__(
+        self,
+        body: TextBody | ChatBody,
+        mix: dict[str, float] | None,
+        template: ChatTemplate,
+        served: Served,
+        vocabulary: Vocabulary,
+    ) -> None:
+        self._body, self._mix, self._template, self._served, self._vocabulary = body, mix, template, served, vocabulary
+        self._stops = body.stop or []
+        self._schema = None if body.response_format is None else body.response_format.definition()
+        self._plan = Plan(body, [], [])
+
+    def plan(self) -> Plan:
+        if isinstance(self._body, ChatBody):
+            self._plan_chat(self._body)
+        else:
+            self._plan_text(self._body)
+        return self._plan
+
+    def _plan_text(self, body: TextBody) -> None:
+        vocabulary, echo, scored = self._vocabulary, bool(body.echo), body.logprobs is not None
+        constraint = None
+        if self._schema is not None:
+            constraint = Constraint(write_grammar(self._schema, [], False, vocabulary), None)
+        for given in body.prompt:
+            tokens = vocabulary.tokenizer(given, verbose=False)["input_ids"] if isinstance(given, str) else given
+            job = self._job(tokens, constraint)
+            job.logprobs, job.prompt_logprobs = body.logprobs, echo and scored
+            text = given if isinstance(given, str) else vocabulary.decode(tokens) if echo or scored else ""
+            prompt, silent = TextPrompt(tokens, text, echo), self._silent_ends(job)
+            for _ in range(body.n or 1):
+                index, decoder = len(self._plan.jobs), Decoder(vocabulary, tokens, dropped=silent)
+                self._add(job, TextChoice(index, vocabulary, decoder, Reader(self._stops), scored, prompt))
+
+    def _plan_chat(self, body: ChatBody) -> None:
+        """A message is a text of its own, so it is decoded without the prompt."""
+        vocabulary, markup, prompt = self._vocabulary, self._template.markup, self._template.render(body)
+        job = self._job(prompt.tokens, constraint := self._chat_constraint(body, prompt))
+        job.logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        if body.tool_mode == "none" and markup is not None:
+            bias = {**job.sampling.logit_bias, **dict.fromkeys(markup.call_openers, -math.inf)}
+            job.sampling = replace(job.sampling, logit_bias=bias)
+        kept = {*(markup.markers if markup else ()), vocabulary.added.get(CALL_OPEN) if constraint else None}
+        for index in range(body.n or 1):
+            decoder = Decoder(vocabulary, kept=kept, dropped=self._silent_ends(job))
+            reader = self._chat_reader(body, prompt, constraint)
+            self._add(job, ChatChoice(index, vocabulary, decoder, reader, bool(body.logprobs)))
+
+    def _chat_constraint(self, body: ChatBody, prompt: ChatPrompt) -> Constraint | None:
+        if not body.must_call and self._schema is None:
+            return None
+        schema, markup = None if body.must_call else self._schema, self._template.markup
+        many_calls = body.parallel_tool_calls is not False and body.tool_mode != "one"
+        grammar = write_grammar(schema, body.callable_tools(), many_calls, self._vocabulary)
+        return Constraint(grammar, None if markup is None else markup.thinking(prompt.opening))
+
+    def _chat_reader(self, body: ChatBody, prompt: ChatPrompt, constraint: Constraint | None) -> Reader:
+        markup = self._template.markup
+        if constraint is not None:
+            is_call = True if body.must_call else None if prompt.tools else False
+            parser = markup.parser(prompt.opening, None, False) if markup and constraint.thinking else None
+            return GrammarReader(self._stops, is_call, constraint.thinking, parser)
+        if markup is None:
+            return Reader(self._stops)
+        parser = markup.parser(prompt.opening, prompt.tools, reads_calls=body.tool_mode != "none")
+        return MarkupReader(parser, markup, self._stops, one_call=body.parallel_tool_calls is False)
+
+    def _silent_ends(self, job: Job) -> frozenset[int]:
+        """An ordinary word that ends an answer is part of its text, as in Transformers, unless it follows JSON."""
+        return job.end_tokens if job.constraint else job.end_tokens.intersection(self._vocabulary.added.values())
+
+    def _add(self, job: Job, choice: Choice) -> None:
+        """Each choice draws from a stream of its own, which the request's seed and the choice's index decide."""
+        sampling = job.sampling
+        if self._body.seed is not None:
+            digest = hashlib.blake2b(f"{self._body.seed} {choice.index}".encode(), digest_size=7).digest()
+            sampling = replace(sampling, seed=int.from_bytes(digest))
+        self._plan.jobs.append(replace(job, sampling=sampling))
+        self._plan.choices.append(choice)
+
+    def _job(self, prompt: list[int], constraint: Constraint | None) -> Job:
+        return Job(
+            prompt,
+            self._new_tokens(prompt),
+            experts=self._mix,
+            sampling=self._sampling(),
+            end_tokens=self._end_tokens(constraint is not None),
+            counts_experts=self._mix is None,
+            cache_salt=self._body.cache_salt,
+            constraint=constraint,
+        )
+
+    def _new_tokens(self, prompt: list[int]) -> int:
+        body, served = self._body, self._served
+        field = "messages" if isinstance(body, ChatBody) else "prompt"
+        asked, room = body.max_completion_tokens or body.max_tokens, served.context - len(prompt)
+        if not prompt:
+            raise Refusal(400, "The prompt has no tokens.", param=field)
+        if (least := 1 if asked is None else asked) > room:
+            message = f"The prompt has {len(prompt)} tokens and the answer may have {least}"
+            raise Refusal(
+                400, f"{message}, but together they may have {served.context}.", "context_length_exceeded", field
+            )
+        if max(prompt) >= served.vocabulary_size:
+            raise bad_field(field, f"It holds the token {max(prompt)}, which the model has no embedding for.")
+        return min(room, served.new_tokens or DEFAULT_NEW_TOKENS) if asked is None else asked
+
+    def _sampling(self) -> Sampling:
+        body, served = self._body, self._served
+        if not all(0 <= token < served.vocabulary_size for token in body.logit_bias or ()):
+            raise bad_field("logit_bias", f"It takes tokens from 0 to {served.vocabulary_size - 1}.")
+        given = {name: value for name in _AS_GIVEN if (value := getattr(body, name)) is not None}
+        sampling = replace(
+            served.sampling, logit_bias={**served.sampling.logit_bias, **(body.logit_bias or {})}, **given
+        )
+        samples = served.samples or given.keys() & {"temperature", "top_k", "top_p", "min_p"}
+        if not samples or sampling.temperature < MIN_TEMPERATURE or sampling.top_p == 0 or sampling.top_k == 1:
+            return replace(sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
+        return sampling if 0 <= sampling.top_k < served.vocabulary_size else replace(sampling, top_k=0)
+
+    def _end_tokens(self, constrained: bool) -> frozenset[int]:
+        """Special tokens aren't in the text, so a stop string that names one makes it an end token."""
+        vocabulary, ends = self._vocabulary, set(self._template.end_tokens)
+        ends |= {token for stop in self._stops if (token := vocabulary.added.get(stop, -1)) in vocabulary.special}
+        if constrained and not ends:
+            if vocabulary.tokenizer.eos_token_id is None:
+                raise Refusal(400, "Structured output needs a token to end on, and this model has none.")
+            ends.add(vocabulary.tokenizer.eos_token_id)
+        return frozenset(token for token in ends if token < self._served.vocabulary_size)

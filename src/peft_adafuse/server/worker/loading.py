@@ -1,0 +1,120 @@
+"""Finds and loads the model that the operator named."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from peft import PeftConfig, PeftModel
+from peft.utils import CONFIG_NAME
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from ...config import AdaFuseConfig
+from ...experts.sources import HubPath
+from ...pool.expert_pool import ExpertPool
+from ..loras import end_tokens
+from ..settings import Loading, Settings
+
+_ADAPTER_FILES = ("adapter_*", "tokenizer*", "*.jinja", "*tokens*.json", "vocab.*", "merges.txt")
+_QUANTIZATIONS: dict[str, dict[str, Any]] = {
+    "bnb-4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "bnb-8bit": {"load_in_8bit": True},
+}
+
+
+class Sources(NamedTuple):
+    """Where the base and the adapter are. `adapter` is a folder, or `None` for a pool."""
+
+    base: str
+    adapter: Path | None
+    loading: Loading
+
+    @classmethod
+    def find(cls, settings: Settings) -> "Sources":
+        _dtype(settings.loading.dtype)
+        folder = None if settings.adapter is None else _folder(settings.adapter)
+        base = settings.base
+        if folder is not None:
+            if not isinstance(config := PeftConfig.from_pretrained(str(folder)), AdaFuseConfig):
+                raise ValueError(
+                    f"{settings.adapter} isn't an AdaFuse adapter. Serve a LoRA with `--base BASE --lora NAME=SOURCE`."
+                )
+            if base is None and config.base_model_name_or_path:
+                base = config.base_model_name_or_path + (f"@{config.revision}" if config.revision else "")
+        if base is None:
+            raise ValueError(f"{settings.adapter} doesn't name its base model. Pass `--base`.")
+        return cls(base, folder, settings.loading)
+
+    def load_tokenizer(self) -> Any:
+        """The adapter's, if it has one. Never a processor, which would fetch the images that a request names."""
+        repo, options = self._where(str(self.adapter) if self._has_own_tokenizer else self.base)
+        return AutoTokenizer.from_pretrained(repo, **options)
+
+    def load_model(self, settings: Settings, tokenizer: Any) -> tuple[Any, ExpertPool | None]:
+        """The Transformers model with its adapter or its pool in it, and that pool."""
+        model = self._load_base()
+        if self.adapter is None:
+            return model, ExpertPool(
+                model, settings.loras, max_resident=settings.max_resident, max_rank=settings.max_rank
+            )
+        if self._has_own_tokenizer:
+            _fit_to_tokenizer(model, tokenizer)
+        PeftModel.from_pretrained(model, str(self.adapter))
+        return model.eval(), None
+
+    @property
+    def _has_own_tokenizer(self) -> bool:
+        return self.adapter is not None and (self.adapter / "tokenizer_config.json").is_file()
+
+    def _where(self, source: str) -> tuple[str, dict[str, Any]]:
+        """The arguments of `from_pretrained` for a folder or `org/repo[@revision]`, with an optional `:file.gguf`."""
+        options: dict[str, Any] = {"trust_remote_code": self.loading.trust_remote_code}
+        if source.endswith(".gguf") and ":" in source:
+            source, _, options["gguf_file"] = source.rpartition(":")
+        if "@" in source and not os.path.exists(source):
+            source, _, options["revision"] = source.partition("@")
+        return source, options
+
+    def _load_base(self) -> Any:
+        """As the class that it was saved from, whose names an adapter's weights follow."""
+        loading, (repo, options) = self.loading, self._where(self.base)
+        saved_as = AutoConfig.from_pretrained(repo, **options).architectures or [""]
+        if loading.quantization is not None:
+            options["quantization_config"] = BitsAndBytesConfig(**_QUANTIZATIONS[loading.quantization])
+        return getattr(transformers, saved_as[0], AutoModelForCausalLM).from_pretrained(
+            repo,
+            dtype=_dtype(loading.dtype),
+            device_map=int(loading.device) if loading.device.isdigit() else loading.device,
+            attn_implementation=loading.attn_implementation,
+            **options,
+        )
+
+
+def _dtype(name: str) -> torch.dtype | str:
+    if name != "auto" and not isinstance(getattr(torch, name, None), torch.dtype):
+        raise ValueError(f"`--dtype` takes auto, or one of PyTorch's such as bfloat16; got {name!r}.")
+    return getattr(torch, name, name)
+
+
+def _folder(source: str) -> Path:
+    if os.path.isdir(source):
+        folder = Path(source)
+    elif not HubPath.may_be(source):
+        raise ValueError(f"{source} isn't a folder.")
+    else:
+        repo, subfolder, revision = HubPath.parse(source)
+        patterns = [Path(subfolder, pattern).as_posix() for pattern in _ADAPTER_FILES]
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=patterns), subfolder)
+    if not (folder / CONFIG_NAME).is_file():
+        raise ValueError(f"{source} has no {CONFIG_NAME}.")
+    return folder
+
+
+def _fit_to_tokenizer(model: Any, tokenizer: Any) -> None:
+    """A chat template that was added in training may have brought tokens, and another one to end on."""
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer))
+    if (ends := end_tokens(model.generation_config.eos_token_id)) and tokenizer.eos_token_id is not None:
+        model.generation_config.eos_token_id = sorted({*ends, tokenizer.eos_token_id})

@@ -1,0 +1,88 @@
+"""Holds an answer to a grammar, with llguidance."""
+
+import functools
+
+import numpy
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ..errors import Refusal
+from ..link import Constraint, Thinking
+from ..vocabulary import Vocabulary
+
+KEPT_GRAMMARS = 32
+_CAUSE_LENGTH = 300
+
+
+class _Tokens:
+    """The vocabulary as llguidance takes it. Its own reader knows only some kinds of decoder.
+
+    It has one more token, which ends every grammar. A mask puts the request's own end tokens in its place.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self.tokens = [*map(vocabulary.spell, range(size)), b"<end>"]
+        self.special_token_ids = [*(token for token in vocabulary.special if token < size), size]
+        self.eos_token_id, self.bos_token_id = size, None
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance tokenizes only text that it forces, and our grammars leave the choice of tokens to the model."""
+        return []
+
+
+class Grammars:
+    """Compiles grammars, and keeps the latest. Safe under threads."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self._size, self._tokenizer = size, LLTokenizer(TokenizerWrapper(_Tokens(vocabulary, size)))
+        self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
+
+    def mask(self, constraint: Constraint, end_tokens: frozenset[int]) -> "GrammarMask":
+        return GrammarMask(self._compiled(constraint.grammar).deep_copy(), self._size, end_tokens, constraint.thinking)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        lark = f'%llguidance {{"no_forcing": true}}\n{grammar}'
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        _check(matcher, "The schema can't be used")
+        return matcher
+
+
+class GrammarMask:
+    """The `TokenMask` of one answer. The model may reason freely first."""
+
+    def __init__(self, matcher: LLMatcher, size: int, end_tokens: frozenset[int], thinking: Thinking | None) -> None:
+        self._matcher, self._size, self._ends, self._thinking = matcher, size, end_tokens, thinking
+
+    def allowed(self) -> numpy.ndarray:
+        if self._thinking is not None and self._thinking.begun:
+            words, may_end = numpy.full(self._size // 32 + 1, 0xFFFFFFFF, numpy.uint32), False
+        else:
+            words = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint32).copy()
+            _check(self._matcher, "The answer can't follow the schema")
+            may_end = bool(words[self._size // 32] >> self._size % 32 & 1)
+            if self._thinking is not None:
+                _set(words, self._thinking.opening, True)
+        words[self._size // 32] &= (1 << self._size % 32) - 1
+        for token in self._ends:
+            _set(words, token, may_end)
+        return words[: -(-self._size // 32)].view(numpy.int32)
+
+    def accept(self, token: int) -> None:
+        thinking = self._thinking
+        if thinking is not None and thinking.begun:
+            self._thinking = None if token == thinking.closing else thinking
+        elif thinking is not None and token == thinking.opening:
+            self._thinking = thinking._replace(begun=True)
+        elif token not in self._ends:
+            self._thinking = None
+            self._matcher.consume_token(token)
+
+
+def _set(words: numpy.ndarray, token: int, allowed: bool) -> None:
+    word, bit = int(words[token // 32]), 1 << token % 32
+    words[token // 32] = word | bit if allowed else word & ~bit
+
+
+def _check(matcher: LLMatcher, problem: str) -> None:
+    if matcher.is_error():
+        cause = matcher.get_error().partition("\n")[0][:_CAUSE_LENGTH]
+        raise Refusal(400, f"{problem}: {cause}", "invalid_schema")

@@ -1,0 +1,116 @@
+"""From a model's tokens to the response. `answer` also checks each stream against its unstreamed response."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+pytest.importorskip("openai")
+from scripted import END, HI, TEMPLATE, TOOLS, answer, chat_tokenizer, reply
+
+from peft_adafuse.server.loras import Conventions
+
+KINDS = ["byte level", "byte fallback"]
+OSLO = ("weather", {"city": "Oslo"})
+CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+TEXT = st.text("ab \né🦊\ufffd", min_size=1, max_size=12)
+quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+def text_of(body, written, **options):
+    return answer(body, written, **options)["choices"][0]["text"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@quick
+@given(prompt=TEXT, rest=TEXT, stops=st.lists(st.text("ab \n🦊", min_size=1, max_size=3), max_size=2))
+def test_a_completion_is_the_text_after_its_prompt_up_to_a_stop_string(kind, prompt, rest, stops):
+    prompt, rest, tokenizer = prompt.rstrip(" ") or "b", rest.replace("\ufffd", "c"), chat_tokenizer(kind)
+    tokens = tokenizer.encode(prompt + rest)[len(tokenizer.encode(prompt)) :]
+    expected, count, finish = rest, len(tokens), "length"
+    for used in range(len(tokens), 0, -1):  # the shortest answer that holds a stop string
+        text = tokenizer.decode(tokenizer.encode(prompt) + tokens[:used])[len(prompt) :]
+        if rest.startswith(text) and (found := [text.index(stop) for stop in stops if stop in text]):
+            expected, count, finish = text[: min(found)], used, "stop"
+    whole = answer({"prompt": prompt, "stop": stops}, tokens, kind=kind)
+    assert (whole["choices"][0]["text"], whole["choices"][0]["finish_reason"]) == (expected, finish)
+    assert whole["usage"]["completion_tokens"] == count
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_broken_characters_spoil_only_themselves(kind):
+    tokens = chat_tokenizer(kind).encode("b\n🦊c")[-7:]
+    assert text_of({"prompt": "a"}, tokens[:4], kind=kind) == "b\n\ufffd"
+    assert text_of({"prompt": "a"}, [*tokens[:4], *tokens[-1:] * 2], kind=kind) == "b\n\ufffdcc"
+    assert text_of({"prompt": [tokens[0], *tokens[2:4]]}, tokens[4:], kind=kind) == "🦊c"
+
+
+def test_special_tokens_are_no_text_but_can_be_stops():
+    assert text_of({"prompt": "a", "stop": "bc"}, "ab<|pad|>cd") == "a"
+    assert text_of({"prompt": "a", "stop": "<|pad|>"}, "ab<|pad|>cd") == "ab"
+    assert reply(f"<think>a<|pad|>{END}") == ("", "a", [], "stop")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_log_probabilities_spell_the_text(kind):
+    tokens = chat_tokenizer(kind).encode("b aé")[-4 + (kind != KINDS[0]) :]
+    (choice,) = answer({"prompt": "a c", "echo": True, "logprobs": 2}, tokens, kind=kind)["choices"]
+    *words, first, second = choice["logprobs"]["tokens"]
+    assert choice["text"] == "a c aé" == "".join(words) + "é" and (first, second) == ("bytes:\\xc3", "bytes:\\xa9")
+    assert choice["logprobs"]["text_offset"] == [*(len("".join(words[:at])) for at in range(len(words))), 5, 5]
+    assert list(choice["logprobs"]["top_logprobs"][-1].values()) == [-1, -9999]
+    (choice,) = answer({"messages": HI, "logprobs": True, "top_logprobs": 1}, f"a é{END}", kind=kind)["choices"]
+    assert bytes(byte for entry in choice["logprobs"]["content"] for byte in entry["bytes"]).decode() == "a é"
+
+
+@pytest.mark.parametrize(
+    ("written", "body", "expected"),
+    [
+        (f"<think>\nHm.\n</think>\n\nHi there\n{END}", {}, ("Hi there", "Hm.", [], "stop")),
+        (f"Hm.</think>Hi{END}", {"chat_template_kwargs": {"cue": "<think>\n"}}, ("Hi", "Hm.", [], "stop")),
+        (f"Hi{END}", {"chat_template_kwargs": {"cue": "<think>a</think>Well: "}}, ("Hi", None, [], "stop")),
+        (f"Hi{END}", {"messages": [{"role": "user", "content": "<think>"}]}, ("Hi", None, [], "stop")),
+        ("<think>a\nb</think>\n\nHi \nthere", {"stop": "\n"}, ("Hi ", "a\nb", [], "stop")),
+        ("<think>Hm", {}, ("", "Hm", [], "length")),
+        ("a <thi", {}, ("a <thi", None, [], "length")),
+        ("ab", {"stop": "b", "max_tokens": 2}, ("a", None, [], "stop")),
+        (f"a{END}", {"max_tokens": 2}, ("a", None, [], "stop")),
+        (f"{CALL}\n{CALL}{END}", {"stop": "Oslo"}, (None, None, [OSLO] * 2, "tool_calls")),
+        (f"Well\n{CALL}\n{CALL}{END}", {"parallel_tool_calls": False}, ("Well", None, [OSLO], "tool_calls")),
+        (f"Well{CALL}{END}", {"stop": "ll"}, ("We", None, [], "stop")),
+        (f"{CALL}{CALL[:30]}", {}, (None, None, [OSLO], "length")),
+        (f"Well{CALL[:-12]}", {}, ("Well", None, [], "length")),
+        (f"a<tool_call>{{oh</tool_call> b{END}", {}, ("a<tool_call>{oh</tool_call> b", None, [], "stop")),
+        (f"<tool_call>[1]</tool_call>{END}", {}, ("<tool_call>[1]</tool_call>", None, [], "stop")),
+        (f"<tool_call>{{{END}", {}, ("<tool_call>{", None, [], "stop")),
+        (f"{CALL}{END}", {"tool_choice": "none"}, (CALL, None, [], "stop")),
+    ],
+)
+def test_reasoning_content_and_calls(written, body, expected):
+    assert reply(written, {"tools": TOOLS, **body}) == expected
+
+
+@pytest.mark.parametrize(
+    ("model_type", "written"),
+    [
+        ("qwen3", f"<think>Hm</think>Well{CALL}"),
+        (
+            "qwen3_5",
+            "<think>Hm</think>Well<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("gemma4", '<|channel>thought\nHm<channel|>Well<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'),
+    ],
+)
+def test_each_familys_call_whole_and_cut_off(model_type, written):
+    tokens = chat_tokenizer().encode(written)
+    assert reply(written + END, {"tools": TOOLS}, model_type=model_type) == ("Well", "Hm", [OSLO], "tool_calls")
+    for missing in (1, 5, 16):
+        assert reply(tokens[:-missing], {"tools": TOOLS}, model_type=model_type) == ("Well", "Hm", [], "length")
+
+
+def test_a_tokenizers_own_response_template_and_none():
+    fields = {"thinking": {"open": "[", "close": "]"}, "content": {"close": END, "optional": False}}
+    own = Conventions(response_template={"start_anchor": "assistant\n", "fields": fields})
+    assert reply(f"[Hm] Hi{END}", own=own) == ("Hi", "Hm", [], "stop")
+    assert reply("[Hm", own=own) == ("", "Hm", [], "length")
+    plain = Conventions({"default": TEMPLATE.replace("tool_call>", "call>")})
+    assert reply(f" <think>a\n{END}", own=plain, model_type="llama") == (" <think>a\n", None, [], "stop")
