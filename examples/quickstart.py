@@ -70,9 +70,11 @@ def first_bad_line(path: Path) -> str | None:
 
 def read_table(path: Path) -> dict[str, Row]:
     """Every cell stays text, such as `007` and `None`. With the header read as a row, a longer row is an error."""
-    separator = chr(max(b",;\t", key=path.read_bytes().lstrip().partition(b"\n")[0].count))
+    first_line = path.read_bytes().lstrip().partition(b"\n")[0]
+    separator = chr(max(b",;\t", key=first_line.count))
+    spaced = f"{separator} ".encode() in first_line  # otherwise a space that starts a cell is part of its text
     as_text = {"converters": dict.fromkeys(range(MOST_COLUMNS), str), "na_filter": False}
-    options = {"header": None, "skip_blank_lines": False, **as_text}
+    options = {"header": None, "skip_blank_lines": False, "skipinitialspace": spaced, **as_text}
     table = load_dataset("csv", data_files=glob.escape(str(path)), sep=separator, **options)["train"]
     lines = {
         f"row {number}": row.values() for number, row in enumerate(table, start=1) if "".join(row.values()).strip()

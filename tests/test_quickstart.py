@@ -65,6 +65,8 @@ def test_the_printed_losses_are_those_of_the_base_and_the_saved_adapter(run, tmp
             "excel.CSV",
             "\ufeffid,Prompt,Completion\r\n\r\n" + "".join(f'1,{r["prompt"]}," w4 w5"\r\n,,\r\n' for r in ROWS),
         ),
+        ("spaced.csv", "prompt, completion\n" + "".join(f'{r["prompt"]}, " w4 w5"\n' for r in ROWS)),
+        ("spaced-too.csv", "completion, prompt\n" + "".join(f'" w4 w5", {r["prompt"]}\n' for r in ROWS)),
         ("german.csv", "prompt;completion\n  \n" + "".join(f"{r['prompt']}; w4 w5\n" for r in ROWS)),
         ("tabs.tsv", "prompt\tcompletion\n" + "".join(f"{r['prompt']}\t w4 w5\n" for r in ROWS)),
         ("array.json", json.dumps(ROWS, indent=2)),

@@ -85,6 +85,7 @@ USES = {
     "TRANSFORMERS_ADDING": lambda folder: base().add_adapter(config()),
     "PEFT_SAVING": lambda folder: adapted().save_pretrained(folder),
     "TRANSFORMERS_SAVING": save_with_transformers,
+    "UNMAPPED_WEIGHTS": lambda folder: peft.PeftModel.from_pretrained(base(), SAVED / "plain"),
     "MODEL_CARD": lambda folder: adapted().create_or_update_model_card(folder),
     "UPLOADING": lambda folder: adapted().push_to_hub("org/name"),
     "FAST_DECODING": lambda folder: adapted().generate(IDS, max_new_tokens=2, adafuse_strategy="gather"),
@@ -178,7 +179,7 @@ def test_every_patch_is_listed_applied_and_documented():
     page = (CHECKOUT / "docs" / "compatibility.md").read_text()
     for need in PATCHES:
         assert hasattr(pkgutil.resolve_name(need.target), "_adafuse_original"), need.target
-        assert f"{need.target.rpartition('.')[2]}`" in page
+        assert f"{re.split('[:.]', need.target)[-1]}`" in page
     wrapping = [file.name for file in (CHECKOUT / "src").rglob("*.py") if "wrap_method(" in file.read_text()]
     assert sorted(wrapping) == ["patches.py", "wrapping.py"]
 

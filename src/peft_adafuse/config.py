@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import math
+import weakref
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
 
 from peft import LoraConfig, PeftConfig
@@ -35,6 +37,21 @@ _CONTAINERS: dict[str, Any] = {
     "expert_inputs": dict,
     "dropped_layers": list,
 }
+_ENTRIES: dict[str, Any] = {
+    **dict.fromkeys(("target_modules", "exclude_modules", "modules_to_save", "early_modules"), str),
+    **dict.fromkeys(("rank_pattern", "alpha_pattern"), str),
+    "layers_to_transform": Integral,
+}
+_FLAGS = ("use_rslora", "ensure_weight_tying", "experts_frozen", "inference_mode", "router_ready", "experts_imported")
+DECIDE_OUTPUTS = (
+    *("num_experts", "top_k", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "expert_type"),
+    *("router_module", "expert_ranks", "early_modules", "expert_inputs", "expert_bits", "dropped_layers"),
+)
+"""With the weights, these fields give an adapter's outputs. The layers copy them when they are built."""
+_BUILT_IN = {*DECIDE_OUTPUTS, "lora_dropout", "router_input", "experts_frozen", "experts_imported"}
+_CHANGED_BY = {"experts_frozen": "freeze_experts", "dropped_layers": "adapter_drop", "expert_bits": "quantize_experts"}
+_locked: "weakref.WeakValueDictionary[int, AdaFuseConfig]" = weakref.WeakValueDictionary()
+"""By `id`, so that a copy of a locked configuration is free."""
 
 
 class ConfigError(ValueError):
@@ -92,6 +109,7 @@ class AdaFuseConfig(PeftConfig):
         experts_frozen: Train the router alone.
 
     The package fills in the remaining fields, in the copy at `model.peft_config[name]`; docs/format.md explains them.
+    That copy refuses edits that would have no effect on the model.
     """
 
     num_experts: int = 8
@@ -141,6 +159,22 @@ class AdaFuseConfig(PeftConfig):
         self._check()
         super().__post_init__()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _BUILT_IN and _locked.get(id(self)) is self and value != getattr(self, name):
+            advice = "Edit a `copy.deepcopy` of it, and load with `PeftModel.from_pretrained(base, path, config=copy)`."
+            if name in _CHANGED_BY:
+                advice = f"Call `{_CHANGED_BY[name]}`."
+            raise ConfigError(f"A model was built from this configuration, so `{name}` can't be edited. {advice}")
+        super().__setattr__(name, value)
+
+    def _lock(self) -> None:
+        """For a model's own copy. One that the caller passed stays theirs to edit, and is checked when it is saved."""
+        _locked[id(self)] = self
+
+    def _record(self, **fields: Any) -> None:
+        """Set fields, locked or not, to match a change that was made to the model."""
+        self.__dict__.update(fields)
+
     @property
     def _names(self) -> list[str]:
         return self.expert_names or [str(index) for index in range(self.num_experts)]
@@ -165,7 +199,12 @@ class AdaFuseConfig(PeftConfig):
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def _check(self) -> None:
-        if not isinstance(self.format_version, int) or not 1 <= self.format_version <= FORMAT_VERSION:
+        if type(self.format_version) is not int or self.format_version < 1:
+            raise ConfigError(
+                f"`format_version` must be a whole number such as 1, without quotes or a decimal point; got "
+                f"{self.format_version!r}."
+            )
+        if self.format_version > FORMAT_VERSION:
             raise ConfigError(
                 f"This adapter has `format_version` {self.format_version!r}, and this release of peft-adafuse reads "
                 f"up to {FORMAT_VERSION}. Upgrade peft-adafuse."
@@ -177,6 +216,14 @@ class AdaFuseConfig(PeftConfig):
         for name, kind in _CONTAINERS.items():
             if not isinstance(value := getattr(self, name), kind | None):
                 raise ConfigError(f"`{name}` can't be the {type(value).__name__} {value!r}.")
+        for name in _FLAGS:
+            _check_option(name, getattr(self, name) or False, (True, False))
+        for name, kind in _ENTRIES.items():
+            entries = getattr(self, name)
+            for entry in () if entries is None else [entries] if isinstance(entries, str | int) else entries:
+                if not isinstance(entry, kind) or isinstance(entry, bool):
+                    expected = "names" if kind is str else "indices of blocks"
+                    raise ConfigError(f"`{name}` takes {expected}; got {entry!r}.")
         check_count("num_experts", self.num_experts, MAX_EXPERTS)
         check_count("top_k", self.top_k, self.num_experts, "`num_experts`, ")
         check_count("r", self.r, MAX_RANK)
@@ -241,7 +288,8 @@ def check_count(name: str, value: Any, most: int, limit_name: str = "") -> None:
 
 
 def _check_number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
-    if not isinstance(value, int | float) or not math.isfinite(value) or not least <= value <= most:
+    is_number = isinstance(value, int | float) and value is not True  # `False` can only mean 0
+    if not is_number or not math.isfinite(value) or not least <= value <= most:
         raise ConfigError(f"`{name}` must be a finite number in [{least}, {most}]; got {value!r}.")
 
 

@@ -62,6 +62,10 @@ def raw(change):
     return lambda folder: (folder / WEIGHTS).write_bytes(change((folder / WEIGHTS).read_bytes()))
 
 
+def text(change):
+    return lambda folder: (folder / CONFIG).write_bytes(change((folder / CONFIG).read_text()))
+
+
 def saved_on(**sizes):
     return lambda folder: adapt(base_model(**sizes), modules_to_save=["lm_head"]).save_pretrained(folder)
 
@@ -84,6 +88,14 @@ DAMAGE = {
     "wider-base": (saved_on(intermediate_size=128), WEIGHTS, r"128.*96.*another base"),
     "deeper-base": (saved_on(num_hidden_layers=3), CONFIG, r"another base.*layers\.2"),
     "newer": (config(format_version=2, new_field=1), CONFIG, "format_version.*Upgrade"),
+    "version-as-text": (config(format_version="1"), CONFIG, "format_version.*without quotes"),
+    "version-as-float": (config(format_version=1.0), CONFIG, "format_version.*whole number"),
+    "cut-config": (text(lambda saved: saved[:40].encode()), CONFIG, "isn't valid JSON.*line"),
+    "empty-config": (text(lambda saved: b""), CONFIG, "empty"),
+    "byte-order-mark": (text(lambda saved: saved.encode("utf-8-sig")), CONFIG, "BOM"),
+    "utf-16": (text(lambda saved: saved.encode("utf-16")), CONFIG, "isn't UTF-8"),
+    "no-object": (text(lambda saved: b"[]"), CONFIG, "JSON object"),
+    "no-type": (text(lambda saved: saved.replace("peft_type", "type").encode()), CONFIG, "peft_type"),
     "many-experts": (config(num_experts=10**9), CONFIG, "num_experts.*1024"),
     "high-rank": (config(r=10**9), CONFIG, "`r`.*1024"),
     "no-router-module": (config(router_module=None), CONFIG, "router_module"),

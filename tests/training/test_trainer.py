@@ -100,6 +100,10 @@ def test_logged_metrics_and_eval_loss(tmp_path):
     loads = {f"expert_load/{name}": picks.count(index) / len(picks) for index, name in enumerate("abcd")}
     expected = {
         **loads,
+        **{
+            f"expert_weight/{name}": sum(float(reference.routes[r][t].get(index, 0)) for r, t in real) / len(real)
+            for index, name in enumerate("abcd")
+        },
         "expert_load_min": min(loads.values()),
         "expert_load_max": max(loads.values()),
         "router_entropy": sum(-(p * p.log()).sum().item() for p in map(reference.probabilities.get, real)) / len(real),

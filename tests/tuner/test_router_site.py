@@ -69,7 +69,7 @@ def test_an_imported_lora_acts_there_when_it_is_pinned(tmp_path):
 def test_a_model_that_cannot_run_is_named():
     before = fingerprint(base := base_model())
     base.model.norm.forward = lambda x: 1 / 0
-    with pytest.raises(ValueError, match="LlamaForCausalLM.*ZeroDivisionError"):
+    with pytest.raises(ValueError, match=r"LlamaForCausalLM.*ZeroDivisionError"):
         adapt(base)
     assert fingerprint(base) == before
 

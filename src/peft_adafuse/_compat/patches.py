@@ -9,6 +9,7 @@ When a release lacks one, the features that list it are disabled, and all others
 """
 
 import functools
+import re
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -70,6 +71,7 @@ TRANSFORMERS_LOADING = Feature("Loading an adapter through Transformers")
 TRANSFORMERS_ADDING = Feature("Transformers' `add_adapter`")
 PEFT_SAVING = Feature("Saving a `PeftModel`")
 TRANSFORMERS_SAVING = Feature("Saving an adapter through Transformers")
+UNMAPPED_WEIGHTS = Feature("Reading weights without mapping their file", has_fallback=True)
 MODEL_CARD = Feature("Updating a model card")
 UPLOADING = Feature("`push_to_hub`")
 FAST_DECODING = Feature("AdaFuse's decoding loop", has_fallback=True)
@@ -99,7 +101,18 @@ PATCHES = [
         LOADING,
         arguments="model model_id adapter_name config",
     ),
-    Need("peft:PeftModel.load_adapter", "does the same", LOADING, arguments="model_id adapter_name"),
+    Need(
+        "peft:PeftModel.load_adapter",
+        "does the same, and rebuilds an adapter that is loaded over one with another configuration",
+        LOADING,
+        arguments="model_id adapter_name is_trainable",
+    ),
+    Need(
+        "peft.utils.save_and_load:safe_load_file",
+        "reads our weights into memory, as a mapped file that is overwritten kills the process",
+        UNMAPPED_WEIGHTS,
+        arguments="filename device",
+    ),
     Need(
         "transformers:PreTrainedModel.load_adapter",
         "undoes a failed load, and sends the weights through our checks",
@@ -228,7 +241,7 @@ def patch(target: str, wrapper: Wrapper) -> None:
     raises, unless the feature has a fallback, and any other goes straight through.
     """
     feature = _listed(target, PATCHES).features[0]
-    path, _, name = target.rpartition(".")
+    path, name = re.split(r"[:.](?=\w+$)", target)
 
     def guarded(call: PendingCall) -> Any:
         if feature.problem is None:

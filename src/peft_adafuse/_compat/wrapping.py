@@ -10,7 +10,7 @@ _ORIGINAL = "_adafuse_original"
 Wrapper = Callable[["PendingCall"], Any]
 
 
-def wrap_method(owner: type, name: str, wrapper: Wrapper) -> None:
+def wrap_method(owner: Any, name: str, wrapper: Wrapper) -> None:
     """Make a call of `owner.name` run `wrapper(call)`. Only `patches.patch` calls this."""
     found = inspect.getattr_static(owner, name)
     function = found.__func__ if isinstance(found, classmethod) else found

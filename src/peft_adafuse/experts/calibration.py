@@ -60,6 +60,9 @@ def mean_loss(state: State, batches: list[Batch]) -> float:
 
 def _inputs(state: State, batch: Batch) -> dict[str, Any]:
     prompts_of(batch)
+    for key in ("attention_mask", "position_ids", "labels", "shift_labels"):
+        if not isinstance(value := batch.get(key), Tensor | None):
+            raise TypeError(f"A batch's `{key}` must be a tensor, like its `input_ids`; got a {type(value).__name__}.")
     inputs = {key: value.to(state.model.device) for key, value in batch.items() if isinstance(value, Tensor)}
     inputs.pop("experts", None)
     if "attention_mask" in inputs and "position_ids" in inspect.signature(state.model.forward).parameters:

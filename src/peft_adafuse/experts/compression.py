@@ -39,7 +39,7 @@ def quantize_experts(model: nn.Module, bits: int) -> None:
 
     with state.guard.hold(exclusive=True):
         _rebuild(state, adapter, quantize)
-        config.expert_bits, config.experts_frozen = bits, True
+        config._record(expert_bits=bits, experts_frozen=True)
 
 
 def prune_experts(
@@ -58,7 +58,8 @@ def prune_experts(
     config = state.config(adapter := state.require_adapter())
     if rank_fraction is None and unused_on is None:
         raise ValueError("`prune_experts` needs `rank_fraction`, `unused_on`, or both.")
-    if rank_fraction is not None and not (isinstance(rank_fraction, Real) and 0 < rank_fraction <= 1):
+    is_number = isinstance(rank_fraction, Real) and not isinstance(rank_fraction, bool)
+    if rank_fraction is not None and not (is_number and 0 < rank_fraction <= 1):
         raise ValueError(f"`rank_fraction` must be above 0 and at most 1; got {rank_fraction!r}.")
     kept = list(range(config.num_experts)) if unused_on is None else _picked(state, adapter, unused_on)
     if config.top_k == 1 and len(kept) < config.num_experts:
@@ -152,11 +153,11 @@ def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebu
 def _keep_in_router(state: State, adapter: str, kept: list[int]) -> None:
     config, router = state.config(adapter), state.router(adapter)
     assert router is not None
-    config.expert_names, config.num_experts = [config._names[expert] for expert in kept], len(kept)
+    config._record(expert_names=[config._names[expert] for expert in kept], num_experts=len(kept))
     router.weight = nn.Parameter(router.weight[kept], router.weight.requires_grad)
     router.bias = nn.Parameter(router.bias[kept], router.bias.requires_grad)
     if len(kept) == 1:  # one expert needs no router
-        config.router_module, config.early_modules = None, []
+        config._record(router_module=None, early_modules=[])
         for layer in state.layers:
             layer.early[adapter] = False
             if adapter in layer.adafuse_router:

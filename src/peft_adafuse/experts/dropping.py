@@ -1,7 +1,7 @@
 """AdapterDrop (Rücklé et al., 2021): skips the experts of whole blocks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 
 from torch import nn
@@ -36,12 +36,14 @@ def adapter_drop(
     config = state.config(adapter := state.require_adapter())
     if (layers is None) == (batches is None) or (batches is None) != (max_loss_increase is None):
         raise ValueError("`adapter_drop` takes either `layers`, or both `batches` and `max_loss_increase`.")
+    if isinstance(layers, str | bytes | Mapping) or not isinstance(layers, Iterable | None):
+        raise TypeError(f"`layers` takes a list of the indices of blocks; got {layers!r}.")
     with state.guard.hold(exclusive=True):
         try:
             if batches is not None:
                 layers = _calibrate(state, adapter, list(each_batch(batches)), max_loss_increase)
             state.drop(adapter, blocks := list(() if layers is None else layers))
-            config.dropped_layers = sorted(set(blocks))
+            config._record(dropped_layers=sorted(set(blocks)))
         finally:
             state.drop(adapter, config.dropped_layers)
     return list(config.dropped_layers)
@@ -49,7 +51,7 @@ def adapter_drop(
 
 def _calibrate(state: State, adapter: str, batches: list[Batch], budget: float | None) -> list[int]:
     """Try the blocks from the least to the most harmful alone, and go round again until none fits the budget."""
-    if not isinstance(budget, Real) or not budget >= 0:
+    if not isinstance(budget, Real) or budget is True or not budget >= 0:
         raise ValueError(f"`max_loss_increase` must be a number, 0 or more; got {budget!r}.")
     if any(state.choose(batch.get("experts")).needs_router for batch in batches if hasattr(batch, "get")):
         state.require_ready_router(adapter)

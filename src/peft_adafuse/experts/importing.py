@@ -1,7 +1,7 @@
 """Makes an adapter whose experts are existing LoRAs."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..tuner.checks import some
 from ..tuner.state import find_state
 from ..tuner.targets import Survey
 from .lora_reader import LoraReader, naming
-from .sources import LoraError, LoraFiles, Source
+from .sources import LoraError, LoraFiles, Source, check_source
 
 _OPTIONS = (
     *("top_k", "router_input", "router_aux_loss_coef", "experts_frozen", "lora_dropout", "modules_to_save"),
@@ -43,6 +43,9 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
     defaults |= {"experts_frozen": True, "task_type": "CAUSAL_LM"}
     settings = AdaFuseConfig(num_experts=len(loras), expert_names=list(loras), **defaults | config)
 
+    for name, source in loras.items():
+        check_source(name, source)
+
     survey = Survey.of(base)
     reader, experts = LoraReader(base, survey), []
     for name, source in loras.items():
@@ -56,6 +59,7 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
     }
     model = get_peft_model(base, describe(settings, survey, ranks))
     _fill_banks(base, experts)
+    settings._lock()
     if settings.early_modules:
         warnings.warn(
             f"{some(settings.early_modules)} run before the router, or read cached tokens again, so their experts act "
@@ -67,11 +71,13 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
 
 def freeze_experts(model: nn.Module, frozen: bool = True) -> None:
     """Train the active adapter's router alone, or with `frozen=False` its experts too. The choice is saved."""
+    if not (isinstance(frozen, Hashable) and frozen in (True, False)):
+        raise TypeError(f"`frozen` must be True or False, and applies to all experts; got {frozen!r}.")
     state = find_state(model)
     config = state.config(adapter := state.require_adapter())
     if config.expert_bits and not frozen:
         raise ValueError("Quantized experts can't be trained. Train the adapter that they were quantized from.")
-    config.experts_frozen, config.inference_mode = bool(frozen), False
+    config._record(experts_frozen=bool(frozen), inference_mode=False)
     for layer in state.layers:
         layer.keep_frozen(adapter, frozen)
         layer.set_requires_grad(adapter, True)

@@ -25,6 +25,11 @@ class LoraError(ValueError):
     """A LoRA can't be found, read or used exactly."""
 
 
+def check_source(name: Any, source: Any) -> None:
+    if not (isinstance(name, str) and name and isinstance(source, str | os.PathLike)):
+        raise TypeError(f"A LoRA needs a name and a folder or repository; got {name!r} and {source!r}.")
+
+
 class HubPath(NamedTuple):
     """The parts of `org/repo[/subfolder][@revision]`."""
 

@@ -1,6 +1,5 @@
 """Many LoRAs on one base model, loaded on demand."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK, AdaFuseConfig, check_count
 from ..experts.importing import check_ranks
 from ..experts.lora_reader import LoraReader
-from ..experts.sources import LoraContents, Source
+from ..experts.sources import LoraContents, Source, check_source
 from ..tuner.state import find_state
 from ..tuner.targets import Survey
 from .catalogue import Catalogue
@@ -67,8 +66,7 @@ class ExpertPool(nn.Module):
 
     def register(self, name: str, source: Source) -> None:
         """Add a LoRA, or replace one. Requests that have begun keep the old one, and the next reads `source` anew."""
-        if not (isinstance(name, str) and name and isinstance(source, str | os.PathLike)):
-            raise TypeError(f"A LoRA needs a name and a folder or repository; got {name!r} and {source!r}.")
+        check_source(name, source)
         self._catalogue.register(name, source)
 
     @property

@@ -14,7 +14,8 @@ from torch import nn
 from .._compat.patches import patch
 from .._compat.transformers import before_upload
 from .._compat.wrapping import PendingCall
-from ..tuner.state import adafuse_configs
+from ..tuner.checks import check_unedited
+from ..tuner.state import adafuse_configs, find_state
 from .card import CARD_NAME, write_card
 
 
@@ -29,6 +30,8 @@ def _save(call: PendingCall) -> Any:
     model = call["self"]
     if not adafuse_configs(model) or not call["is_main_process"] or os.path.isfile(call["save_directory"]):
         return call()
+    for adapter in adafuse_configs(model):
+        check_unedited(find_state(model), adapter)
     destination = Path(call["save_directory"])
     with staging(destination) as staged:
         if (destination / CARD_NAME).is_file():

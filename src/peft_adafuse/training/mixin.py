@@ -31,15 +31,15 @@ class AdaFuseTrainerMixin(_Base):
         class MyTrainer(AdaFuseTrainerMixin, SFTTrainer): ...
 
     Training logs gain `router_balance_loss`, `router_entropy` (in nats), `expert_load_min`, `expert_load_max` and, for
-    up to 32 experts, `expert_load/<name>`. A data set's `experts` column pins each row's route. On a model without an
-    AdaFuse adapter, the mixin does nothing.
+    up to 32 experts, `expert_load/<name>` and `expert_weight/<name>`. A data set's `experts` column pins each row's
+    route. On a model without an AdaFuse adapter, the mixin does nothing.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if optional_state(self.model) is not None:
             check_column_kept([*args, *kwargs.values()], [self.train_dataset, self.eval_dataset])
-        self._routing_sums: Tensor | None = None  # passes, balance loss, tokens, entropy, then each expert's choices
+        self._routing_sums: Tensor | None = None  # passes, balance loss, tokens, entropy, choices, weights
         for module in self.model.modules():
             if isinstance(module, Router) and module.weight.element_size() < 4:
                 module.float()  # on a quantized base, TRL casts every trainable weight to bf16
@@ -131,21 +131,23 @@ class AdaFuseTrainerMixin(_Base):
     def _count(self, loads: list[Load]) -> None:
         for load in loads:
             totals = torch.stack([torch.ones_like(load.entropy), load.loss, load.tokens, load.entropy])
-            sums = torch.cat([totals, load.choices]).float().to(self.args.device)
+            sums = torch.cat([totals, load.choices, load.weights]).float().to(self.args.device)
             self._routing_sums = sums if self._routing_sums is None else self._routing_sums + sums
 
     def _take_metrics(self, names: list[str]) -> dict[str, float]:
         """The means since the last log, over all ranks."""
         sums, self._routing_sums = self._routing_sums, None
-        sums = torch.zeros(4 + len(names), device=self.args.device) if sums is None else sums
-        passes, balance, tokens, entropy, *choices = self.accelerator.reduce(sums, "sum").tolist()
+        sums = torch.zeros(4 + 2 * len(names), device=self.args.device) if sums is None else sums
+        passes, balance, tokens, entropy, *by_expert = self.accelerator.reduce(sums, "sum").tolist()
         if not tokens:
             return {}
+        choices, weights = by_expert[: len(names)], by_expert[len(names) :]
+        shares = {f"expert_weight/{name}": weight / sum(weights) for name, weight in zip(names, weights, strict=True)}
         loads = {f"expert_load/{name}": count / tokens for name, count in zip(names, choices, strict=True)}
         return {
             "router_balance_loss": balance / passes,
             "router_entropy": entropy / tokens,
             "expert_load_min": min(loads.values()),
             "expert_load_max": max(loads.values()),
-            **(loads if len(loads) <= _MOST_EXPERTS_LOGGED else {}),
+            **(loads | shares if len(loads) <= _MOST_EXPERTS_LOGGED else {}),
         }

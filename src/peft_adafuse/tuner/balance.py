@@ -20,21 +20,28 @@ class Load(NamedTuple):
 
     Attributes:
         choices: `[experts]`; a token gives `1 / top_k` to each expert that it picks.
+        weights: `[experts]`; a token gives each expert that it picks the weight of that expert.
         probability: `[experts]`, of the full softmax.
     """
 
     tokens: Tensor
     choices: Tensor
+    weights: Tensor
     probability: Tensor
     entropy: Tensor
 
     @classmethod
     def of(cls, finished: ForwardPass, logits: Tensor, top_k: int) -> "Load":
         counted = finished.real_tokens(logits.device).unsqueeze(-1) & finished.choice.routed_rows(logits.device)
-        chosen = torch.zeros_like(logits).scatter(-1, logits.topk(top_k, dim=-1).indices, 1 / top_k)
+        best, ids = logits.detach().topk(top_k, dim=-1)
+        gates = best.softmax(-1) if top_k > 1 else logits.detach().softmax(-1).gather(-1, ids)
+        choices, weights = (
+            torch.where(counted, torch.zeros_like(logits).scatter(-1, ids, given.to(logits.dtype)), 0).sum((0, 1))
+            for given in (torch.full_like(gates, 1 / top_k), gates)
+        )
         probability = torch.where(counted, logits.softmax(-1), 0)
         entropy = torch.special.entr(probability.detach()).sum()
-        return cls(counted.sum(), torch.where(counted, chosen, 0).sum((0, 1)), probability.sum((0, 1)), entropy)
+        return cls(counted.sum(), choices, weights, probability.sum((0, 1)), entropy)
 
     @property
     def loss(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Checks an adapter's weights against the model, before any is copied in."""
+"""Checks an adapter's weights against the model, before any is copied in; and its configuration, before a save."""
 
 import math
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._compat.peft import auxiliary_keys
+from ..config import ConfigError
 from .keys import own_keys, plain
+from .layer import AdaFuseLinear
+from .state import State
 
 
 class WeightsError(ValueError):
@@ -55,6 +58,37 @@ def _check_tensor(key: str, tensor: Tensor, target: Tensor) -> None:
         raise WeightsError(f"`{key}` is {tensor.dtype}, where the configuration's `expert_bits` needs {target.dtype}.")
     if not (tensor.to_local() if isinstance(tensor, DTensor) else tensor).isfinite().all():
         raise WeightsError(f"`{key}` holds NaN or infinite values.")
+
+
+def check_unedited(state: State, adapter: str) -> None:
+    """Raise if the configuration no longer describes the layers, and so would load as another model."""
+    config = state.config(adapter)
+    config.__post_init__()
+    layers = {plain(name): layer for name, layer in state.model.named_modules() if isinstance(layer, AdaFuseLinear)}
+    holders = {name: layer for name, layer in layers.items() if adapter in layer.scaling}
+    router, ranks = state.router(adapter), config.expert_ranks or {}
+    agrees = {
+        "`top_k`": router is None or router.top_k == config.top_k,
+        "`num_experts`": router is None or len(router.bias) == config.num_experts,
+        "`expert_ranks`": holders.keys() == ranks.keys(),
+        "`lora_alpha`, `alpha_pattern` or `use_rslora`": all(
+            layer.scaling[adapter] == config._scale_of(name) for name, layer in holders.items()
+        ),
+        "`early_modules`": all(
+            layer.early[adapter] == (name in config.early_modules) for name, layer in holders.items()
+        ),
+        "`dropped_layers`": all(
+            (adapter in layer.dropped) == (index in config.dropped_layers)
+            for index, block in enumerate(state.layers_by_block())
+            for layer in block
+            if adapter in layer.scaling
+        ),
+    }
+    if edited := [fields for fields, same in agrees.items() if not same]:
+        raise ConfigError(
+            f"{edited[0]} of the adapter {adapter!r} was edited after the model was built. That has had no effect, but "
+            "would have one after loading. Undo the edit, and save again."
+        )
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -29,9 +29,9 @@ class Tuner(BaseTuner):
     _add_modules_to_save_to_tie = tie_modules_to_save
 
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        before = Snapshot(model)
+        before, given = Snapshot(model), self.peft_config[adapter_name]
         try:
-            self.peft_config[adapter_name] = plan(model, self.peft_config[adapter_name])
+            self.peft_config[adapter_name] = plan(model, given)
             if ATTRIBUTE not in vars(model):
                 prefix, blocks = find_blocks(model)
                 self._add_hooks(State(model, find_decoder(model, prefix), blocks))
@@ -45,6 +45,8 @@ class Tuner(BaseTuner):
             before.restore()
             del self.peft_config[adapter_name]
             raise
+        if self.peft_config[adapter_name] is not given:
+            self.peft_config[adapter_name]._lock()
         names = [name for name, config in self.peft_config.items() if isinstance(config, AdaFuseConfig)]
         for layer in layers:
             layer.adapters = dict.fromkeys(names)

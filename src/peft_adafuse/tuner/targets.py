@@ -125,6 +125,7 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
 
     config = copy.deepcopy(config)
     survey = Survey.of(model)
+    _warn_of_missing_blocks(config.layers_to_transform, len(model.get_submodule(survey.prefix)))
     usable = sites = survey.usable
     if config.expert_type != "lora":
         attentions, mlps = survey.sublayers(config.expert_type)
@@ -152,6 +153,13 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
             f"{type(model).__name__} are {names}."
         )
     return config
+
+
+def _warn_of_missing_blocks(wanted: list[int] | int | None, count: int) -> None:
+    if missing := [index for index in (wanted if isinstance(wanted, list) else ()) if not 0 <= index < count]:
+        warnings.warn(
+            f"`layers_to_transform` has {missing[0]}, which is ignored: the blocks are 0 to {count - 1}.", stacklevel=1
+        )
 
 
 def _unsuited_to_new_experts(survey: Survey, config: AdaFuseConfig) -> dict[str, str]:
