@@ -1,0 +1,1 @@
+"""The plug-in that serves an adapter on vLLM."""
