@@ -25,10 +25,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import baselines
 import harness
 import numpy
 from harness import DEVICE, TINY
+from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -139,7 +139,8 @@ def save_models(folder: str) -> None:
     core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "?"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(f"{folder}/base")
-    with harness.adapted(base, baselines.lora_config(16), fp32=False) as model:
+    lora = LoraConfig(r=16, target_modules=harness.LINEARS, init_lora_weights=False, task_type="CAUSAL_LM")
+    with harness.adapted(base, lora, fp32=False) as model:
         model.save_pretrained(f"{folder}/lora")
     with harness.adapted(base) as model:
         model.save_pretrained(f"{folder}/adapter")
