@@ -55,6 +55,7 @@ def test_bodies_as_clients_send_them(stop):
         ({"prompt": "a", "max_tokens": True}, "max_tokens"),
         ({"prompt": "a", "n": 129}, "n"),
         ({"prompt": "a", "logprobs": 21}, "logprobs"),
+        ({"prompt": "a", "logprobs": 20, "n": 128}, "logprobs"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
         ({"prompt": "a", "presence_penalty": 2.5}, "presence_penalty"),
         ({"prompt": []}, "prompt"),
@@ -122,6 +123,19 @@ def test_what_a_template_would_drop_is_refused(body, param):
     with pytest.raises(Refusal) as refusal:
         plan(body, **own_template("{{ messages[-1].content }}"))
     assert refusal.value.param == param
+
+
+def test_a_template_may_change_case_and_refuse_text_beside_a_call():
+    source = "{% for m in messages %}{{ raise_exception('both') if m.tool_calls and m.content else m.content | upper }}"
+    messages = [*HI, {"role": "assistant", "tool_calls": [CALL]}, *HI]
+    assert prompt({"messages": messages}, **own_template(source + "{% endfor %}")) == "HIHI"
+
+
+def test_a_response_template_that_transformers_cant_read_stops_only_chats():
+    own = Conventions(response_template={"start_anchor": "a", "fields": {"content": {"content": "from the future"}}})
+    with pytest.raises(Refusal, match=r"response_template.*from the future"):
+        plan({"messages": HI}, own=own)
+    assert prompt({"prompt": "a"}, own=own) == "a"
 
 
 def test_tool_choice_narrows_the_tools():

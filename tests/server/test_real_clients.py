@@ -69,6 +69,15 @@ def test_a_tool_calls_round_trip(server):
     assert told.usage.prompt_tokens == len(expected)
 
 
+def test_the_longest_chain_of_references_doesnt_overflow_the_stack(server):
+    links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(200)}
+    for _ in range(28):
+        links = {name: {"items": link} for name, link in links.items()}
+    schema = {"schema": {"$defs": {**links, "200": {}}, "$ref": "#/$defs/0"}}
+    body = {"prompt": "a", "max_tokens": 4, "response_format": {"type": "json_schema", "json_schema": schema}}
+    assert server.post(body)[0] == server.post(None, "/health")[0] == 200
+
+
 def test_lm_evals_scores_equal_those_in_process(server, folder, model):
     pytest.importorskip("lm_eval")
     from lm_eval.api.instance import Instance

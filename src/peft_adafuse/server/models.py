@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-from pathlib import Path
 
 from ..experts.sources import HubPath, LoraError
 from .client import ModelClient
@@ -70,7 +69,7 @@ class Models:
         """Returns a note on each that can't be served."""
         notes = []
         for name, source in self._settings.loras.items():
-            if not HubPath.may_be(source) or os.path.isdir(Path(source).parts[0]):
+            if _looks_local(source):
                 try:
                     self._templates[name] = self._inspect(name, source)
                 except LoraError as error:
@@ -121,6 +120,12 @@ class Models:
         except LoraError as error:
             logger.warning("%r", str(error))
             raise unusable_lora(error, [source]) from error
+
+
+def _looks_local(source: str) -> bool:
+    """A mistyped `loras/sql` could name a repository, but not if there is a folder `loras`."""
+    first, slash, _ = source.partition("/")
+    return not HubPath.may_be(source) or not slash or os.path.isdir(first)
 
 
 def _unknown(name: str, param: str) -> Refusal:

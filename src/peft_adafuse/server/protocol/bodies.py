@@ -83,7 +83,7 @@ class UnloadBody(_Body):
 class JsonSchema(BaseModel):
     """`response_format.json_schema`. The schema is enforced whether or not it is `strict`."""
 
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(BaseModel):

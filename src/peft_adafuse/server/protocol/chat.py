@@ -1,9 +1,12 @@
 """Turns messages into a prompt, and makes sure that the chat template drops none of them."""
 
+import functools
 import json
 import re
 import uuid
 from typing import Any, NamedTuple
+
+import transformers
 
 from ..errors import Refusal, bad_field
 from ..link import Served
@@ -14,7 +17,7 @@ from .formats import FIELDS, REASONING, Markup, known_template
 
 _ROLES = ("system", "user", "assistant", "tool")
 _MARK = uuid.uuid4().hex
-_MARKS = re.compile(rf"{_MARK}(\d+)x")
+_MARKS = re.compile(rf"{_MARK}(\d+)x", re.IGNORECASE)
 
 
 class ChatPrompt(NamedTuple):
@@ -29,19 +32,27 @@ class ChatTemplate:
     """How one model chats: the base, or a LoRA with conventions of its own.
 
     Attributes:
-        markup: How it marks reasoning and tool calls, if that is known.
+        end_tokens: The base's, and the LoRA's own.
     """
 
     def __init__(self, vocabulary: Vocabulary, served: Served, own: Conventions) -> None:
-        self._tokenizer, self._special_tokens = vocabulary.tokenizer, own.special_tokens
+        self._vocabulary, self._tokenizer, self._special_tokens = vocabulary, vocabulary.tokenizer, own.special_tokens
         self._sources = own.chat_templates or named_templates(self._tokenizer.chat_template)
         self.end_tokens = frozenset(end for end in served.end_tokens | own.end_tokens if end < served.vocabulary_size)
-        response_template = (
+        self._response_template = (
             own.response_template
             or getattr(self._tokenizer, "response_template", None)
             or known_template(served.model_type, "".join(self._sources.values()))
         )
-        self.markup = None if response_template is None else Markup(response_template, vocabulary)
+
+    @functools.cached_property
+    def markup(self) -> Markup | None:
+        """How the model marks reasoning and tool calls, if that is known. Only chats need it."""
+        try:
+            return None if self._response_template is None else Markup(self._response_template, self._vocabulary)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            message = f"Transformers {transformers.__version__} can't read this model's `response_template`: {error!r}"
+            raise bad_field("messages", message) from error
 
     def render(self, body: ChatBody) -> ChatPrompt:
         """A second rendering, with a mark after each message's text, shows which of them the template passes over."""
@@ -51,7 +62,7 @@ class ChatTemplate:
         if tools and body.tool_mode == "auto" and "tools" not in source:
             raise bad_field("tools", "This model's chat template doesn't show it any, so it can only be made to call.")
         messages = [_for_template(message, f"messages.{index}", source) for index, message in enumerate(body.messages)]
-        marked = [{**message, "content": f"{message['content']}{_MARK}{at}x"} for at, message in enumerate(messages)]
+        marked = [_marked(message, index) for index, message in enumerate(messages)]
         effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
         options = {**self._special_tokens, **effort, **(body.chat_template_kwargs or {})}
         options |= {"chat_template": source, "tools": tools, "add_generation_prompt": True}
@@ -98,8 +109,12 @@ def _with_parsed_arguments(call: dict[str, Any], place: str) -> dict[str, Any]:
     return {**call, "function": parsed} if call.get("function") else call | parsed
 
 
+def _marked(message: dict[str, Any], index: int) -> dict[str, Any]:
+    """Many templates leave out the text beside a tool call, and some refuse it, so such a message gets no mark."""
+    return message if "tool_calls" in message else {**message, "content": f"{message['content']}{_MARK}{index}x"}
+
+
 def _check_shown(messages: list[dict[str, Any]], shown: set[int], own_text: str, source: str) -> None:
-    """Many templates leave out the text beside a tool call, which is no loss of the turn."""
     for index, message in enumerate(messages):
         role = message["role"]
         if role not in _ROLES and not _mentions(source, role) and role not in own_text:

@@ -85,6 +85,7 @@ class Markup:
         self.call_tag = tag[0] if (tag := _CALL_TAG.match(opener)) else None
         self.call_openers = [vocabulary.added[self.call_tag]] if self.call_tag in vocabulary.added else []
         self._reasoning = next((field for name, field in fields.items() if FIELDS.get(name) == REASONING), {})
+        self.parser("", None, True)  # raises if Transformers doesn't accept the template
 
     def parser(self, opening: str, tools: list[dict[str, Any]] | None, reads_calls: bool) -> Any:
         """`opening` is what the chat template wrote after the last message."""

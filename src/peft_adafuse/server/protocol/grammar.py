@@ -23,15 +23,14 @@ def write_grammar(schema: dict[str, Any] | None, tools: list[Tool], many_calls: 
     A call is `{"name": ..., "arguments": ...}`. It stands in `<tool_call>` tags if the model has tokens for them, or if
     it must be told apart from a JSON answer.
     """
-    rules = {} if schema is None else {"answer": _json(schema, "response_format")}
+    _check([schema or {}], "response_format")
+    rules = {} if schema is None else {"answer": _json(schema)}
     starts = list(rules)
     if tools:
-        _check([tool.function.parameters for tool in tools], "tools")
+        _check([tool.function.parameters or {} for tool in tools] + [schema or {}], "tools")
         for index, tool in enumerate(tools):
             name = json.dumps(json.dumps(tool.function.name, ensure_ascii=False), ensure_ascii=False)
-            rules[f"arguments_{index}"] = _json(
-                {"type": "object", **(tool.function.parameters or _NO_PARAMETERS)}, "tools"
-            )
+            rules[f"arguments_{index}"] = _json({"type": "object", **(tool.function.parameters or _NO_PARAMETERS)})
             rules[f"tool_{index}"] = rf'{name} "," SPACE? "\"arguments\":" SPACE? arguments_{index}'
         any_tool = " | ".join(f"tool_{index}" for index in range(len(tools)))
         call = rf'"{{" SPACE? "\"name\":" SPACE? ({any_tool}) SPACE? "}}"'
@@ -47,15 +46,14 @@ def _tag(text: str, vocabulary: Vocabulary) -> str:
     return f"<[{token}]>" if (token := vocabulary.added.get(text)) in vocabulary.special else f'"{text}"'
 
 
-def _json(schema: dict[str, Any], param: str) -> str:
-    _check(schema, param)
+def _json(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': {'whitespace_pattern': f'{_SPACE}?'}})}"
 
 
-def _check(schema: Any, param: str) -> None:
-    if len(json.dumps(schema, separators=(",", ":"), ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
+def _check(schemas: list[Any], param: str) -> None:
+    if len(json.dumps(schemas, separators=(",", ":"), ensure_ascii=False).encode()) > MAX_SCHEMA_BYTES:
         raise bad_field(param, f"The size of a request's schemas is limited to {MAX_SCHEMA_BYTES} bytes.")
-    level = [schema]
+    level = schemas
     for _ in range(MAX_SCHEMA_DEPTH):
         for node in level:
             for key in _REFERENCES if isinstance(node, dict) else ():

@@ -20,6 +20,8 @@ from .text import Decoder
 DEFAULT_NEW_TOKENS = 1024
 MIN_TEMPERATURE = 0.01
 """Below it the search is greedy, as dividing by less may overflow."""
+MAX_LOGPROBS = 1 << 20
+"""Of one request. Each takes a few hundred bytes, and writing them out holds up every other request."""
 _AS_GIVEN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
@@ -45,7 +47,11 @@ class Planner:
         self._body, self._mix, self._template, self._served, self._vocabulary = body, mix, template, served, vocabulary
         self._stops = body.stop or []
         self._schema = None if body.response_format is None else body.response_format.definition()
-        self._plan = Plan(body, [], [])
+        self._plan, self._logprobs = Plan(body, [], []), 0
+        constrained = self._schema is not None or (isinstance(body, ChatBody) and body.must_call)
+        self._sampling, self._ends = self._read_sampling(), self._read_end_tokens(constrained)
+        # An ordinary word that ends an answer is part of its text, as in Transformers, unless it follows JSON.
+        self._silent_ends = self._ends if constrained else self._ends.intersection(vocabulary.added.values())
 
     def plan(self) -> Plan:
         if isinstance(self._body, ChatBody):
@@ -64,9 +70,9 @@ class Planner:
             job = self._job(tokens, constraint)
             job.logprobs, job.prompt_logprobs = body.logprobs, echo and scored
             text = given if isinstance(given, str) else vocabulary.decode(tokens) if echo or scored else ""
-            prompt, silent = TextPrompt(tokens, text, echo), self._silent_ends(job)
+            prompt = TextPrompt(tokens, text, echo)
             for _ in range(body.n or 1):
-                index, decoder = len(self._plan.jobs), Decoder(vocabulary, tokens, dropped=silent)
+                index, decoder = len(self._plan.jobs), Decoder(vocabulary, tokens, dropped=self._silent_ends)
                 self._add(job, TextChoice(index, vocabulary, decoder, Reader(self._stops), scored, prompt))
 
     def _plan_chat(self, body: ChatBody) -> None:
@@ -79,7 +85,7 @@ class Planner:
             job.sampling = replace(job.sampling, logit_bias=bias)
         kept = {*(markup.markers if markup else ()), vocabulary.added.get(CALL_OPEN) if constraint else None}
         for index in range(body.n or 1):
-            decoder = Decoder(vocabulary, kept=kept, dropped=self._silent_ends(job))
+            decoder = Decoder(vocabulary, kept=kept, dropped=self._silent_ends)
             reader = self._chat_reader(body, prompt, constraint)
             self._add(job, ChatChoice(index, vocabulary, decoder, reader, bool(body.logprobs)))
 
@@ -102,12 +108,12 @@ class Planner:
         parser = markup.parser(prompt.opening, prompt.tools, reads_calls=body.tool_mode != "none")
         return MarkupReader(parser, markup, self._stops, one_call=body.parallel_tool_calls is False)
 
-    def _silent_ends(self, job: Job) -> frozenset[int]:
-        """An ordinary word that ends an answer is part of its text, as in Transformers, unless it follows JSON."""
-        return job.end_tokens if job.constraint else job.end_tokens.intersection(self._vocabulary.added.values())
-
     def _add(self, job: Job, choice: Choice) -> None:
         """Each choice draws from a stream of its own, which the request's seed and the choice's index decide."""
+        if job.logprobs is not None:
+            self._logprobs += (len(job.prompt) * job.prompt_logprobs + job.max_new_tokens) * (1 + job.logprobs)
+            if self._logprobs > MAX_LOGPROBS:
+                raise bad_field("logprobs", f"A request may ask for {MAX_LOGPROBS} log-probabilities in all.")
         sampling = job.sampling
         if self._body.seed is not None:
             digest = hashlib.blake2b(f"{self._body.seed} {choice.index}".encode(), digest_size=7).digest()
@@ -120,8 +126,8 @@ class Planner:
             prompt,
             self._new_tokens(prompt),
             experts=self._mix,
-            sampling=self._sampling(),
-            end_tokens=self._end_tokens(constraint is not None),
+            sampling=self._sampling,
+            end_tokens=self._ends,
             counts_experts=self._mix is None,
             cache_salt=self._body.cache_salt,
             constraint=constraint,
@@ -142,7 +148,7 @@ class Planner:
             raise bad_field(field, f"It holds the token {max(prompt)}, which the model has no embedding for.")
         return min(room, served.new_tokens or DEFAULT_NEW_TOKENS) if asked is None else asked
 
-    def _sampling(self) -> Sampling:
+    def _read_sampling(self) -> Sampling:
         body, served = self._body, self._served
         if not all(0 <= token < served.vocabulary_size for token in body.logit_bias or ()):
             raise bad_field("logit_bias", f"It takes tokens from 0 to {served.vocabulary_size - 1}.")
@@ -155,7 +161,7 @@ class Planner:
             return replace(sampling, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0)
         return sampling if 0 <= sampling.top_k < served.vocabulary_size else replace(sampling, top_k=0)
 
-    def _end_tokens(self, constrained: bool) -> frozenset[int]:
+    def _read_end_tokens(self, constrained: bool) -> frozenset[int]:
         """Special tokens aren't in the text, so a stop string that names one makes it an end token."""
         vocabulary, ends = self._vocabulary, set(self._template.end_tokens)
         ends |= {token for stop in self._stops if (token := vocabulary.added.get(stop, -1)) in vocabulary.special}

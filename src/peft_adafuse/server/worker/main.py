@@ -25,7 +25,7 @@ from ..settings import Settings
 from ..vocabulary import Vocabulary
 from .describing import check_context, describe
 from .loading import Sources
-from .masks import Grammars
+from .masks import STACK_BYTES, Grammars
 
 COMPILING_THREADS = 2
 
@@ -77,6 +77,7 @@ class Worker:
     def run(self) -> None:
         gc.collect()
         gc.freeze()  # a full collection of the model's objects takes as long as 30 steps
+        threading.stack_size(STACK_BYTES)
         self._batcher.start()
         threading.Thread(target=self._exit_on_failure, name="watch-batcher", daemon=True).start()
         self._send(self._served)

@@ -10,6 +10,8 @@ from ..link import Constraint, Thinking
 from ..vocabulary import Vocabulary
 
 KEPT_GRAMMARS = 32
+STACK_BYTES = 256 << 20
+"""For threads that use a grammar. llguidance recurses along `$ref`s, and 8 MB overflow well within the size limit."""
 _CAUSE_LENGTH = 300
 
 
