@@ -1,4 +1,4 @@
-"""Pools, continuous batching, quantized and bottleneck experts, and `forward_each`, on the Llama2-7B shape."""
+"""Pools, quantized and bottleneck experts, and `forward_each`, on the Llama2-7B shape."""
 
 import contextlib
 import functools
@@ -9,10 +9,9 @@ from typing import Any
 import baselines
 import harness
 import torch
-from harness import DEVICE, LONG, PROMPT, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from harness import DEVICE, LONG, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
 
-from peft_adafuse import ExpertPool, forward_each, last_decode, quantize_experts
+from peft_adafuse import ExpertPool, forward_each, quantize_experts
 from peft_adafuse.tuner.state import State, find_state
 
 ROWS, PREFILL = (4, 16) if TINY else (32, 2048)
@@ -42,43 +41,11 @@ def pool() -> dict[str, Any]:
 
     with pooled(base_model(), ROWS) as (model, folder):
         figures = {"one adapter": speed(model, experts=NAMES[0]), "one in each row": speed(model, experts=NAMES)}
-        _require(model, "fused")
+        harness.require(model, "fused")
         generate = generator(baselines.under_many_names(folder, NAMES), ROWS, adapter_names=NAMES)
     four_tokens, one_token = median_ms(lambda: generate(4), 1), 1e3 * harness.seconds(lambda: generate(1))
     call_ms = one_token + (LONG - 1) * (four_tokens - one_token) / 3  # a whole call would take minutes
     return figures | {"PEFT's adapter_names, from 3 steps": 1e3 * ROWS * LONG / call_ms}
-
-
-def batching() -> dict[str, Any]:
-    """Tokens per second of `generate_batch`. With graphs it is a kept manager's second call, so no capture is timed."""
-    prompts = torch.randint(5, 500, (ROWS, PROMPT)).tolist()
-    sampling = GenerationConfig(max_new_tokens=LONG, do_sample=False, eos_token_id=-1)
-
-    def speed(model: Any, base: Any, graphs: bool, **options: Any) -> float:
-        cache = {"num_blocks": 4 * ROWS, "max_batch_tokens": ROWS * PROMPT, "allow_block_sharing": False}
-        config = ContinuousBatchingConfig(use_cuda_graph=graphs, **cache)
-
-        def run() -> None:
-            results = model.generate_batch(
-                prompts, sampling, config, persistent_manager=True, progress_bar=False, **options
-            )
-            if sum(len(result.generated_tokens) for result in results.values()) != ROWS * LONG:
-                raise RuntimeError("Some requests failed.")
-
-        milliseconds = median_ms(run, 1) if graphs else 1e3 * harness.seconds(run)
-        base.destroy_cached_continuous_batching_manager()
-        return 1e3 * ROWS * LONG / milliseconds
-
-    base = base_model()
-    figures = {"base": speed(base, base, True), "base, eager": speed(base, base, False)}
-    with adapted(base) as model:
-        figures["routed"] = speed(model, base, True)
-        _require(model, "kernels")
-    with pooled(base, ROWS) as (model, _):
-        figures["pool"] = speed(model, base, True, experts=NAMES)
-        _require(model, "kernels")
-        figures["pool, eager"] = speed(model, base, False, experts=NAMES)
-    return figures
 
 
 def prefill() -> dict[str, Any]:
@@ -118,7 +85,7 @@ def quantized() -> dict[str, Any]:
 def bottlenecks() -> dict[str, Any]:
     """Milliseconds per token at batch 1, with 8 experts of width 64."""
     base = base_model()
-    with harness.bare_in_our_loop(base) as model, baselines.generic_graph():
+    with harness.bare_in_our_loop(base) as model, baselines.generic_graph(model):
         figures = {"base, generic graph": our_ms_per_token(model, fused=False, repeats=3)}
     for kind in ("houlsby", "pfeiffer", "parallel"):
         with adapted(base, expert_type=kind, r=64) as model:
@@ -139,11 +106,6 @@ def each() -> dict[str, Any]:
         return {name: median_ms(way) for name, way in ways.items()} | {"equal": equal}
 
 
-def _require(model: Any, path: str) -> None:
-    if not TINY and not getattr(report := last_decode(model), path):
-        raise RuntimeError(f"The wrong path ran: {report}")
-
-
 if __name__ == "__main__":
-    sections = (pool, batching, prefill, swap, quantized, bottlenecks, each)
+    sections = (pool, prefill, swap, quantized, bottlenecks, each)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "adapters.json")

@@ -12,10 +12,13 @@ import torch
 from harness import DEVICE, LINEARS, adapted, base_model
 from torch import Tensor
 
-from peft_adafuse.generate import decoder, graph, merges, plan
-from peft_adafuse.generate.gather import Gather
+from peft_adafuse.engine import graphs, plan
+from peft_adafuse.engine.linears import Linears
+from peft_adafuse.generate import merges
 from peft_adafuse.ops import loader, reference
 from peft_adafuse.routing.router import Router
+from peft_adafuse.tuner.kept import Kept
+from peft_adafuse.tuner.state import find_state
 
 
 def lora_config(rank: int) -> peft.LoraConfig:
@@ -58,12 +61,14 @@ def xlora(paths: list[str]) -> Any:
         return peft.get_peft_model(base, config).eval()
 
 
-def generic_graph() -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def generic_graph(model: Any) -> Iterator[None]:
     """Our loop as a model gets it that the fused step doesn't cover."""
-    return mock.patch.object(plan, "why_not_fused", return_value="the benchmark turned it off")
+    with mock.patch.object(find_state(model), "kept", Kept()), mock.patch.object(plan, "describe", return_value="off"):
+        yield
 
 
-class _RouterInEveryLayer(Gather):
+class _RouterInEveryLayer(Linears):
     """Each adapted linear has a Top-2 router of its own, on its own input."""
 
     def __init__(self, *args: Any) -> None:
@@ -76,20 +81,21 @@ class _RouterInEveryLayer(Gather):
         flat, router = x.reshape(-1, x.shape[-1]), self._own[layer]
         if self.ops is not reference:
             self.run_router(router, flat)
+            self._arranged.clear()
             return self._adapted(layer, operand, x)
         best, ids = torch.nn.functional.linear(flat.float(), router.weight).topk(2)
         return reference.sgmm_linear(flat, [operand], (ids, best.softmax(-1))).view(*x.shape[:-1], -1)
 
 
 @contextlib.contextmanager
-def router_in_every_layer(graphed: bool, kernels: bool) -> Iterator[None]:
+def router_in_every_layer(model: Any, graphed: bool, kernels: bool) -> Iterator[None]:
     """It computes something else than the stock step, so the comparison with that is turned off."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(generic_graph())
-        patches.enter_context(mock.patch.object(plan, "Gather", _RouterInEveryLayer))
-        patches.enter_context(mock.patch.object(decoder.StockStep, "compare"))
+        patches.enter_context(generic_graph(model))
+        patches.enter_context(mock.patch.object(plan, "Linears", _RouterInEveryLayer))
+        patches.enter_context(mock.patch.object(plan, "check_engine"))
         if not graphed:
-            patches.enter_context(mock.patch.object(graph, "available", return_value=False))
+            patches.enter_context(mock.patch.object(graphs, "available", return_value=False))
         if not kernels:
             patches.enter_context(mock.patch.object(loader, "may_have_kernels", return_value=False))
         yield

@@ -16,7 +16,9 @@ from peft_adafuse.ops import loader, reference
 from peft_adafuse.tuner.recording import replay_routing
 from peft_adafuse.tuner.state import find_state
 
-CASES = [(shape, 1) for shape in harness.SHAPES] + [("Llama2-7B", rows) for rows in (4, 16, 64)]
+CASES = [(shape, 1) for shape in ("Llama2-7B", "Mistral-7B", "Llama3.2-1B")] + [
+    ("Llama2-7B", rows) for rows in (4, 16, 64)
+]
 
 
 def headline() -> dict[str, Any]:
@@ -26,12 +28,12 @@ def headline() -> dict[str, Any]:
     figures["base"] = _with_details(base, ms_per_token(generator(base), repeats=1))
     with bare_in_our_loop(base) as model:
         figures["base, our loop"] = _with_details(model, our_ms_per_token(model))
-        with baselines.generic_graph():
+        with baselines.generic_graph(model):
             figures["base, generic graph"] = our_ms_per_token(model, fused=False, repeats=2)
     for name, fp32 in (("AdaFuse", True), ("AdaFuse, bf16 banks", False)):
         with adapted(base, fp32=fp32) as model:
             figures[name] = _with_details(model, our_ms_per_token(model)) | _route_statistics(model, rows=1)
-            with baselines.generic_graph():
+            with baselines.generic_graph(model):
                 figures[f"{name}, generic graph"] = our_ms_per_token(model, fused=False, repeats=2)
     for name, options in (("rank 64", {"r": 64, "lora_alpha": 64}), ("64 experts", {"num_experts": 64})):
         with adapted(base, **options) as model:
@@ -57,12 +59,11 @@ def context() -> dict[str, Any]:
     """A short text in a cache that has grown, and a long one."""
     base, bandwidth, length = base_model(), harness.copy_bandwidth(), 64 if TINY else 8192
     with adapted(base) as model:
-        figures = {"512 slots": our_ms_per_token(model)}
+        figures = {"small cache": our_ms_per_token(model)}
         generator(model, prompt=length // 2 - SHORT)(SHORT)
-        figures["4,096 slots"] = our_ms_per_token(model)
+        figures["grown cache"] = our_ms_per_token(model)
         figures["8,192 tokens"] = our_ms_per_token(model, prompt=length - LONG // 2)
-    config = base.config
-    cache_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * length
+    cache_bytes = harness.cache_bytes(base, length)
     return figures | {"8,192 tokens, floor": (harness.weight_bytes(base) + cache_bytes) / bandwidth}
 
 
@@ -79,10 +80,10 @@ def paper() -> dict[str, Any]:
     base, bandwidth = base_model(), harness.copy_bandwidth()
     with adapted(base, fp32=False) as model:
         figures: dict[str, Any] = {"gather": our_ms_per_token(model)}
-        with baselines.router_in_every_layer(graphed=False, kernels=False):
+        with baselines.router_in_every_layer(model, graphed=False, kernels=False):
             figures["router in every layer, eager"] = ms_per_token(generator(model), 24, 1)
         for name, kernels in (("graph", False), ("graph and our kernels", True)):
-            with baselines.router_in_every_layer(graphed=True, kernels=kernels):
+            with baselines.router_in_every_layer(model, graphed=True, kernels=kernels):
                 figures[f"router in every layer, {name}"] = our_ms_per_token(model, fused=False, long=72)
         figures["merge"] = our_ms_per_token(model, adafuse_strategy="merge", long=72, repeats=2)
         figures["merge, pinned"] = our_ms_per_token(model, adafuse_strategy="merge", experts="0", repeats=2)
@@ -194,7 +195,7 @@ def _merge_alone(model: Any, bandwidth: float) -> dict[str, float]:
     )
     figures = {}
     for engine_class, old in ((Merge, None), (MergeInPlace, route)):
-        table = engine_class(find_state(model), "default", ops, 1, 2, harness.DEVICE)._table
+        table = engine_class(find_state(model), "default", ops, 2)._table
         figures[f"sgmm_merge, {engine_class.strategy}"] = harness.median_ms(lambda: ops.sgmm_merge(table, route, old))  # noqa: B023
     halves = [layer._replace(a=layer.a[:4].bfloat16(), b=layer.b[:4].bfloat16()) for layer in table.layers]
     pairs = [(layer.weight, layer.b.flatten(0, 1).T, layer.a.flatten(0, 1)) for layer in halves]

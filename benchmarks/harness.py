@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from peft import get_peft_model
@@ -24,9 +25,11 @@ PROMPT, LONG, SHORT = (8, 6, 2) if TINY else (128, 200, 8)
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+_QWEN_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama2-7B": ("llama", {}),
     "Mistral-7B": ("mistral", {}),
+    "Qwen3-8B": ("qwen3", {**_QWEN_8B, "num_key_value_heads": 8}),
     "Llama3.2-1B": ("llama", {**_LLAMA_1B, "vocab_size": 128256, "tie_word_embeddings": True}),
 }
 _TOY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 500, "head_dim": 16}
@@ -116,6 +119,17 @@ def our_ms_per_token(model: Any, fused: bool = True, long: int = LONG, repeats: 
     return result
 
 
+def require(model: Any, path: str) -> None:
+    """Fail unless this field of the last call's report is true."""
+    if not TINY and not getattr(report := last_decode(model), path):
+        raise RuntimeError(f"The wrong path ran: {report}")
+
+
+def keeping_every_cache() -> contextlib.AbstractContextManager:
+    """A cache too large to keep between calls would be made, and its graphs captured, in every timed call."""
+    return mock.patch("peft_adafuse.tuner.kept.MAX_MEMORY_SHARE", 1)
+
+
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written per millisecond, on a buffer far larger than L2."""
     buffer = torch.randn(2**16 if TINY else 2**30, device=DEVICE)
@@ -125,6 +139,11 @@ def copy_bandwidth() -> float:
 def weight_bytes(base: Any) -> int:
     """What a step must read: every linear layer, the head included."""
     return sum(module.weight.nbytes for module in base.modules() if isinstance(module, torch.nn.Linear))
+
+
+def cache_bytes(base: Any, tokens: int) -> int:
+    config = base.config
+    return 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * tokens
 
 
 def run_sections(description: str, sections: dict[str, Callable[[], dict[str, Any]]], output: str) -> None:

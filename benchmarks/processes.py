@@ -11,7 +11,6 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import baselines
 import torch
@@ -24,6 +23,7 @@ from harness import (
     base_model,
     free_memory,
     generator,
+    keeping_every_cache,
     ms_per_token,
     our_ms_per_token,
     seconds,
@@ -61,8 +61,8 @@ def stock_compiled(shape: str, rows: int) -> Measure:
 @contextlib.contextmanager
 def our_graph_compiled(shape: str, rows: int) -> Measure:
     options = {"rows": rows, "compile_config": CompileConfig(dynamic=False)}
-    keep_all = mock.patch("peft_adafuse.generate.kept.MAX_MEMORY_SHARE", 1)  # a smaller cache would compile again
-    with bare_in_our_loop(_folded(shape)) as model, baselines.generic_graph(), keep_all:
+    keep_all = keeping_every_cache()  # a smaller cache would compile again
+    with bare_in_our_loop(_folded(shape)) as model, baselines.generic_graph(model), keep_all:
         generator(model, **options)(LONG)
         release_caches(model)
         free_memory()

@@ -139,7 +139,7 @@ def test_results_are_bit_identical_from_run_to_run(device):
 
 def test_a_fused_step_that_disagrees_is_not_used(device, monkeypatch):
     describe = plan.describe
-    monkeypatch.setattr(plan, "describe", lambda model: describe(model)._replace(blocks=describe(model).blocks[::-1]))
+    monkeypatch.setattr(plan, "describe", lambda *args: describe(*args)._replace(blocks=describe(*args).blocks[::-1]))
     model = model_on(device)
     with pytest.warns(UserWarning, match="from the stock step's"):
         assert_as_exact_as_stock(model, batch(3, device=device), GENERIC)

@@ -58,5 +58,5 @@ def _check_count(name: str, value: Any, least: int) -> None:
 
 def _check_tokens(holder: str, tokens: Iterable[Any], vocabulary: int) -> None:
     for token in tokens:
-        if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < vocabulary:
+        if not (type(token) is int or isinstance(token, Integral)) or not 0 <= int(token) < vocabulary:
             raise ValueError(f"{holder} holds {token!r}, and the model's tokens are 0 to {vocabulary - 1}.")

@@ -127,7 +127,7 @@ class Manager(ContinuousBatchingManager):
 
     def cancel_request(self, request_id: str) -> None:
         for request, result in list(self._results.items()):
-            if request_id in (result.parent, result.output.request_id) and self._results.pop(request, None):
+            if request_id in (result.parent, result.output.request_id) and self._results.pop(request, None) is not None:
                 self.batcher.cancel(request)
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:

@@ -40,7 +40,7 @@ class UnpagedRunner:
         runs = [run._replace(tokens=[token]) for run, token in zip(step.runs, leading, strict=False)]
         logits, records = zip(*map(self._run, [*runs, *step.runs[len(runs) :]]), strict=True)
         width = max(ids.shape[1] for ids, _ in records)
-        ids, weights = (torch.cat(parts) for parts in zip(*(widen(*one, width) for one in records), strict=True))
+        ids, weights = map(torch.cat, zip(*(widen(ids, weights, width) for ids, weights in records), strict=True))
         return Result(torch.cat(logits).float(), Routes((ids, weights), (ids, weights), [], torch.empty(0)))
 
     def _run(self, run: Run) -> tuple[Tensor, tuple[Tensor, Tensor]]:

@@ -13,7 +13,8 @@ from . import graphs
 from .cache import PAGE_MULTIPLE, PagedCache
 from .check import check_engine
 from .engine import Engine, Executor, bucket, failure
-from .families.recognise import describe, why_not_fused
+from .families.description import Decoder
+from .families.recognise import describe
 from .fused import FusedExecutor
 from .generic import GenericExecutor
 from .host import HostLinears
@@ -67,18 +68,24 @@ class Plan:
         found = self.finding("layout", lambda: find_layout(self.state))
         return found if self.allows(found if isinstance(found, str) else None) else None
 
+    @functools.cached_property
+    def _description(self) -> Decoder | None:
+        assert self.layout is not None
+        arguments = (self.state.model, self.adapter, self.dtype, self.layout.layers[0].dtype)
+        found = self.finding("description", lambda: describe(*arguments))
+        return found if self.allows(found if isinstance(found, str) else None) else None
+
     @property
     def all_ops(self) -> list[ModuleType]:
         """To try in order."""
         return [self.ops] if self.ops is reference or self._strategy != "auto" else [self.ops, reference]
 
-    def path(self, rows: int, fusing: bool = True) -> Path | None:
+    def path(self, rows: int) -> Path | None:
         """The fastest that agrees with the stock model when `rows` sequences decode; `None` if none does."""
         if (layout := self.layout) is None:
             return None
         paths = [Path(ops) for ops in self.all_ops]
-        unfused = functools.partial(why_not_fused, self.state.model, self.adapter, self.dtype, layout.layers[0].dtype)
-        if fusing and self.ops is not reference and self.allows(self.finding("unfused", unfused)):
+        if self.ops is not reference and self._description is not None:
             paths.insert(0, Path(self.ops, fused=True))
         for path in paths:
             size = 1 if path.ops is reference else bucket(min(rows, SMALL_STEP + 1))  # each has kernels of its own
@@ -92,7 +99,7 @@ class Plan:
 
         def outcome() -> str | None:
             try:
-                return check()
+                check()
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -100,6 +107,7 @@ class Plan:
                     raise
                 self.state.kept.warn_once(reason := failure(kind, error))
                 return reason
+            return None
 
         return self.allows(self.finding(subject, outcome))
 
@@ -114,7 +122,8 @@ class Plan:
         cache = PagedCache(layout.layers, page_size, self.device)
         executor: Executor
         if path.fused:
-            executor = FusedExecutor(describe(model), layout, linears, cache)
+            assert self._description is not None
+            executor = FusedExecutor(self._description, layout, linears, cache)
         else:
             executor = GenericExecutor(model, layout, linears, cache, captured)
         own_graphs = graphs.Graphs(self.device, kept.take_retired()) if captured else None

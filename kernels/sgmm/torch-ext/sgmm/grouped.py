@@ -130,7 +130,7 @@ def sgmm_expand(
         args.pair_of = address(groups.pair_of, like, [tiles, args.listed_count, tile], torch.int32)
     macros = _macros(like, banks, tile, [*bases, residual])
     batch = (2 if macros["BANK"] == "float" else 4) * 16 // tile
-    kernel = driver.Kernel.of("expand", "sgmm_expand", 128, 0, **macros, GLU=glu, BATCH=batch, BLOCKS_PER_SM=3)
+    kernel = driver.Kernel.of("expand", "sgmm_expand", 128, 0, **macros, GLU=glu, BATCH=batch, BLOCKS_PER_SM=3 - glu)
     driver.launch(kernel, (sum(ceil_div(size, 64) for size in written), ceil_div(tokens, 4 * tile), 1), args, y.device)
     return y
 

@@ -15,7 +15,7 @@ FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "
 """Model types that share one block, and the prefix of their class names."""
 
 
-def why_not_fused(model: Any, adapter: str | None, dtype: torch.dtype, cache_dtype: torch.dtype) -> str | None:
+def _why_not_fused(model: Any, adapter: str | None, dtype: torch.dtype, cache_dtype: torch.dtype) -> str | None:
     """`dtype` is the one that the model computes in."""
     family = model.config.model_type
     if family not in FAMILIES:
@@ -68,8 +68,10 @@ def _why_block_differs(block: Any, adapter: str | None, dtype: torch.dtype) -> s
     return None
 
 
-def describe(model: Any) -> Decoder:
-    """For a model that `why_not_fused` accepts."""
+def describe(model: Any, adapter: str | None, dtype: torch.dtype, cache_dtype: torch.dtype) -> Decoder | str:
+    """The description, or why there is none. `dtype` is the one that the model computes in."""
+    if objection := _why_not_fused(model, adapter, dtype, cache_dtype):
+        return objection
     decoder = model.model
     rotary = (decoder.rotary_emb.inv_freq, decoder.rotary_emb.attention_scaling)
     blocks = []

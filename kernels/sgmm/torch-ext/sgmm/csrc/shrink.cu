@@ -14,7 +14,7 @@ struct Args {
   int width, pairs, rank;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) sgmm_shrink(const BY_CONST_REFERENCE Args p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) sgmm_shrink(const BY_CONST_REFERENCE Args p) {
   constexpr int WARPS = THREADS / 32;
   __shared__ float shares[WARPS][TILE][17];
   const int* order = p.order + blockIdx.x * TILE;

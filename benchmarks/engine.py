@@ -1,0 +1,105 @@
+"""The engine on prompts, large batches, sampling and many requests, with random bf16 weights of real shapes."""
+
+import functools
+import random
+from typing import Any
+
+import adapters
+import harness
+from harness import LONG, PROMPT, SHORT, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+REQUESTS, LENGTHS = (6, (4, 12)) if TINY else (128, (100, 500))
+SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
+
+
+def prompts() -> dict[str, Any]:
+    """Milliseconds to the first token through `generate`, by the prompt's length."""
+    base, lengths = base_model(), (8, 32) if TINY else (128, 512, 2048)
+
+    def first_tokens(model: Any) -> dict[int, float]:
+        return {length: median_ms(functools.partial(generator(model, prompt=length), 1), 7) for length in lengths}
+
+    figures = {"base": first_tokens(base)}
+    with adapted(base) as model:
+        figures["AdaFuse"] = first_tokens(model)
+        harness.require(model, "fused")
+    return figures
+
+
+def rows() -> dict[str, Any]:
+    """Milliseconds for a step of many rows through `generate`, and its floor with the rows' cached tokens."""
+    base, bandwidth, figures = base_model(), harness.copy_bandwidth(), {}
+    cached = harness.cache_bytes(base, PROMPT + (LONG + SHORT) // 2)
+    with adapted(base) as model, harness.keeping_every_cache():
+        for count in (2, 3) if TINY else (128, 256):
+            floor = (harness.weight_bytes(base) + count * cached) / bandwidth
+            figures[count] = {"ms": our_ms_per_token(model, rows=count, repeats=1), "floor": floor}
+    return figures
+
+
+def sampling() -> dict[str, Any]:
+    """Milliseconds for a step through the scheduler on the Qwen3-8B shape. One row also has a repetition penalty."""
+    figures = {}
+    with adapted(base_model("Qwen3-8B")) as model:
+        for count in (1, 32):
+            texts, own = _random_prompts([PROMPT] * count), {"repetition_penalty": 1.1} if count == 1 else {}
+
+            def generate(settings: dict[str, Any], new: int, texts: list[list[int]] = texts) -> None:
+                config = GenerationConfig(max_new_tokens=new, eos_token_id=-1, **settings)
+                batching = ContinuousBatchingConfig(num_blocks=128, allow_block_sharing=False)
+                model.generate_batch(texts, config, batching, persistent_manager=True)
+
+            ways = {"greedy": {}, "sampled": SAMPLED | own}
+            figures[count] = {
+                name: harness.ms_per_token(functools.partial(generate, way), 104, 3) for name, way in ways.items()
+            }
+            harness.require(model, "fused")
+    return figures
+
+
+def requests() -> dict[str, Any]:
+    """New tokens per second of a kept manager, for requests of many lengths that arrive at once."""
+    base = base_model()
+    with adapted(base) as model:
+        figures = {"routed": _tokens_per_second(model.get_base_model(), [None] * REQUESTS)}
+    with adapters.pooled(base, adapters.ROWS):
+        names = [adapters.NAMES[index % adapters.ROWS] for index in range(REQUESTS)]
+        return figures | {"pooled": _tokens_per_second(base, names)}
+
+
+def stock_requests() -> dict[str, Any]:
+    """The same requests on Transformers' engine and the bare base, with graphs."""
+    return {"base": _tokens_per_second(base_model(), None)}
+
+
+def _random_prompts(lengths: list[int]) -> list[list[int]]:
+    return [[random.randrange(5, 500) for _ in range(length)] for length in lengths]
+
+
+def _tokens_per_second(model: Any, experts: list[Any] | None) -> float:
+    """The graphs are captured before the clock starts."""
+    draw = random.Random(0)
+    lengths, answers = ([draw.randint(*LENGTHS) for _ in range(REQUESTS)] for _ in range(2))
+    config = GenerationConfig(do_sample=False, eos_token_id=-1)
+    batching = ContinuousBatchingConfig(use_cuda_graph=not TINY, num_blocks=3 * REQUESTS, max_batch_tokens=2048)
+    with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
+
+        def run(answers: list[int]) -> None:
+            for index, (prompt, new) in enumerate(zip(_random_prompts(lengths), answers, strict=True)):
+                manager.add_request(
+                    prompt, max_new_tokens=new, **{} if experts is None else {"experts": experts[index]}
+                )
+            if sum(len(manager.get_result().generated_tokens) for _ in answers) != sum(answers):
+                raise RuntimeError("Some requests failed.")
+
+        run([2] * REQUESTS)
+        seconds = harness.seconds(lambda: run(answers))
+        if experts is not None and not TINY and not (manager.report.fused and manager.report.graph):
+            raise RuntimeError(f"The wrong path ran: {manager.report}")
+    return sum(answers) / seconds
+
+
+if __name__ == "__main__":
+    sections = (prompts, rows, sampling, requests, stock_requests)
+    harness.run_sections(__doc__, {section.__name__: section for section in sections}, "engine.json")
