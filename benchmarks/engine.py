@@ -1,7 +1,9 @@
 """The engine on prompts, large batches, sampling and many requests, with random bf16 weights of real shapes."""
 
 import functools
+import itertools
 import random
+import statistics
 from typing import Any
 
 import adapters
@@ -45,15 +47,7 @@ def sampling() -> dict[str, Any]:
         for count in (1, 32):
             texts, own = _random_prompts([PROMPT] * count), {"repetition_penalty": 1.1} if count == 1 else {}
 
-            def generate(settings: dict[str, Any], new: int, texts: list[list[int]] = texts) -> None:
-                config = GenerationConfig(max_new_tokens=new, eos_token_id=-1, **settings)
-                batching = ContinuousBatchingConfig(num_blocks=128, allow_block_sharing=False)
-                model.generate_batch(texts, config, batching, persistent_manager=True)
-
-            ways = {"greedy": {}, "sampled": SAMPLED | own}
-            figures[count] = {
-                name: harness.ms_per_token(functools.partial(generate, way), 104, 3) for name, way in ways.items()
-            }
+            figures[count] = {"greedy": _step_ms(model, texts, {}), "sampled": _step_ms(model, texts, SAMPLED | own)}
             harness.require(model, "fused")
     return figures
 
@@ -71,6 +65,13 @@ def requests() -> dict[str, Any]:
 def stock_requests() -> dict[str, Any]:
     """The same requests on Transformers' engine and the bare base, with graphs."""
     return {"base": _tokens_per_second(base_model(), None)}
+
+
+def _step_ms(model: Any, prompts: list[list[int]], settings: dict[str, Any]) -> float:
+    """The median time between a request's tokens."""
+    config = GenerationConfig(max_new_tokens=LONG, eos_token_id=-1, **settings)
+    result, *_ = model.generate_batch(prompts, config, record_timestamps=True).values()
+    return 1e3 * statistics.median(after - before for before, after in itertools.pairwise(result.timestamps))
 
 
 def _random_prompts(lengths: list[int]) -> list[list[int]]:

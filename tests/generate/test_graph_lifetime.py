@@ -95,7 +95,7 @@ def test_callers_alternate_between_modes(model, inputs, graph_device):
         with torch.autocast(graph_device.type, BF16):
             stock, ours = (generate(model, inputs, 2, experts="1", adafuse_strategy=name) for name in ("off", "auto"))
             model.get_output_embeddings().weight.data.neg_()
-        assert last_decode(model).graph and torch.equal(ours.logits[0], stock.logits[0])
+        assert last_decode(model).graph and distance(ours.logits[0], stock.logits[0]) < 0.03
         assert distance(ours.logits[1], stock.logits[1]) < 0.03
 
 

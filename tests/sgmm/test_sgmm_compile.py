@@ -63,6 +63,7 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
             dim = 128 if dtype == BF16 else 256
             paging, rotary = Paging(16, index, index, index, index.long(), tiles, 1), (empty(48, dtype=FP32), 1.0)
             sgmm.attend(empty(1, 48 * dim), empty(2, 8, 64, dim), paging, counters, rotary=rotary, scale=1.0)
+    sgmm.rms_norm(x, empty(hidden), 1e-6)
     groups = sgmm.group_tokens((torch.zeros(8 * tokens, 1, dtype=torch.int32), torch.ones(8 * tokens, 1)), 8)
     shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups), groups
     sgmm.sgmm_expand([empty(8 * tokens, inner)] * 2, [wide, wide], shrunk, glu=True)

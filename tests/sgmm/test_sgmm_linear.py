@@ -75,11 +75,11 @@ class Case:
         return launch(), launch, expected
 
 
-def launch_grouped(sgmm, x, layers, route, experts, gelu=False, **options):
+def launch_grouped(sgmm, x, layers, route, experts, **options):
     bases, shrunk = [torch.nn.functional.linear(x, layer.weight, layer.bias) for layer in layers], None
     if any(layer.a is not None for layer in layers):
         groups = sgmm.group_tokens(route, experts)
-        shrunk = sgmm.sgmm_shrink(x, layers, groups, gelu=gelu), groups
+        shrunk = sgmm.sgmm_shrink(x, layers, groups), groups
     return sgmm.sgmm_expand(bases, layers, shrunk, **options)
 
 
@@ -114,6 +114,7 @@ GROUPED = [
     Case(40, 136, (72, 72), ranks=(37, 5), experts=3, options="grouped glu same ragged"),
     Case(20, 64, (72, 72), ranks=(0, 0), options="grouped glu"),
     Case(390, 72, (24,), ranks=(64,), experts=40, bank=BF16, options="grouped residual ragged narrow"),
+    Case(1030, 40, (24,), experts=3, options="grouped"),
     Case(19, 200, (136, 136), ranks=(20, 3), options="grouped glu ragged", bits=4),
     Case(19, 67, (37,), ranks=(5,), options="grouped", bits=8),
 ]

@@ -1,8 +1,8 @@
-"""The router's kernel."""
+"""The kernels that take a row at a time: the router and the norm."""
 
 import pytest
 import torch
-from sgmm_cases import BF16, FP32, randn, rms_norm
+from sgmm_cases import BF16, FP16, FP32, TOLERANCE, randn, rms_norm
 from tiny import distance
 
 
@@ -29,3 +29,14 @@ def test_route_gives_valid_ids_for_nan_input(sgmm, device):
     routed = torch.ones(1, dtype=torch.bool, device=device)
     sgmm.route(x, torch.ones(8, 1280, device=device), torch.ones(8, device=device), 2, 1e-6, routed, route)
     assert route[0].tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize(("features", "dtype"), [(4096, BF16), (2312, FP16), (67, BF16)])
+def test_rms_norm_matches_float64(sgmm, device, features, dtype):
+    wide, residual = (randn(3, size, dtype=dtype, device=device, std=2) for size in (features + 24, features))
+    x, gain, rest = wide[:, :features], randn(features, dtype=dtype, device=device), wide[:, features:].clone()
+    expected = rms_norm(x, gain.double() + 1, 0.5)
+    added = sgmm.rms_norm(x, gain, 0.5, 1.0, factor=0.3, residual=residual)
+    assert distance(added, residual + 0.3 * expected) < TOLERANCE[dtype]
+    sgmm.rms_norm(x, gain, 0.5, 1.0, in_place=True)
+    assert distance(x, expected) < TOLERANCE[dtype] and torch.equal(wide[:, features:], rest)

@@ -19,6 +19,9 @@ _INPUT_NAMES = inspect.signature(GenerationMixin.prepare_inputs_for_generation).
 CACHE = "cache" if "cache" in _INPUT_NAMES else "past_key_values"
 """The keyword for a cache. It was renamed between Transformers 5.17 and 5.27."""
 
+SWITCHES = {"_disable_adapters", "_active_adapter", "forward", "_old_forward", "_original_forward"}
+"""The attributes through which PEFT, Accelerate and users change what a module computes."""
+
 _LIBRARIES = ("peft_adafuse", "transformers", "peft", "accelerate", "trl", "kernels", "liger_kernel")
 
 
@@ -130,12 +133,6 @@ def attention_implementation(config: Any) -> str:
 def switch_attention(config: Any, name: str) -> None:
     """`set_attn_implementation` works on a whole model, and might ask the Hub for a kernel."""
     config._attn_implementation = name
-
-
-def peft_switches(module: nn.Module) -> tuple[Any, ...]:
-    """What `set_adapter` and `disable_adapter` change on any PEFT layer."""
-    attributes = vars(module)
-    return attributes.get("_disable_adapters"), str(attributes.get("_active_adapter"))
 
 
 def is_library_code(function: Any) -> bool:

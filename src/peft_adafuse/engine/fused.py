@@ -7,7 +7,7 @@ from .cache import PagedCache
 from .families.description import Attention, Decoder, GatedMlp
 from .graphs import DeviceConstants
 from .layout import Layout
-from .linears import Linears, is_kernel_linear, normalised
+from .linears import Linears, is_kernel_linear
 from .step import StepTensors
 
 
@@ -31,7 +31,7 @@ class FusedExecutor:
         if is_kernel_linear(decoder.head, x.dtype):
             return self._linears.fused(x, (decoder.head,), norm=decoder.norm)
         with self._constants:
-            return decoder.head(normalised(x, decoder.norm)[:, None])[:, 0]
+            return decoder.head(self._linears.normalised(x, decoder.norm)[:, None])[:, 0]
 
     def _attend(self, part: Attention, x: Tensor, step: StepTensors, cache: Tensor, window: int | None) -> Tensor:
         qkv, norms = self._linears.fused(x, part.qkv, norm=part.norm), part.head_norms

@@ -5,7 +5,6 @@ nothing has changed. The values of weights aren't part of it: a graph reads thos
 """
 
 import functools
-import itertools
 import operator
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -18,8 +17,8 @@ from .._compat.torch import all_modules, forward_hooks, has_global_hooks, own_te
 from ..tuner.layer import AdaFuseLinear
 from ..tuner.state import State
 
-_SCALARS = (int, float, str, bool)
-_DESCRIBE = operator.attrgetter("dtype", "shape")
+_SCALARS = (int, float, str, bool, type(None))
+_DTYPE = operator.attrgetter("dtype")
 
 
 class Inspection(NamedTuple):
@@ -54,29 +53,37 @@ def inspect_model(state: State) -> Inspection:
 
 
 class _Watch:
-    """Remembers each module's attributes, and where each tensor lies. Its loops are all the interpreter's own."""
+    """Remembers what a walk has seen: children, tensors and where they lie, hooks, settings and their tables' sizes."""
 
     def __init__(self, model: Any, modules: list[nn.Module]) -> None:
         self.device_type = model.device.type
         self._tensors = [tensor for module in modules for tensor in own_tensors(module)]
-        self._tables = [vars(model.config), vars(model.config.get_text_config())]
+        whole = [vars(model.config), vars(model.config.get_text_config())]
+        whole += [vars(tensor) for tensor in self._tensors if type(tensor) not in (Tensor, nn.Parameter)]
+        attributes = [vars(module) for module in modules if type(module) is not nn.ModuleDict]
         for module in modules:
-            self._tables += registries(module, children_only=type(module) is nn.ModuleDict)
+            whole += registries(module, children_only=type(module) is nn.ModuleDict)
             if isinstance(module, AdaFuseLinear):
-                self._tables += (module.scaling, module.ranks, module.dropped)
-        self._tables += [vars(tensor) for tensor in self._tensors if type(tensor) not in (Tensor, nn.Parameter)]
+                whole += (module.scaling, module.ranks, module.dropped)
+        entries = [(table, key) for table in whole for key in table]
+        entries += [(table, key) for table in attributes for key, value in table.items() if _is_setting(key, value)]
+        self._sized, (self._tables, self._keys) = whole + attributes, zip(*entries, strict=True)
         self.found = Inspection(modules, None, *fingerprint(model, modules))
-        self._values, self._summary = list(self._all_values()), self._summarise()
+        self._values, self._summary = [table[key] for table, key in entries], self._summarise()
 
     def is_current(self) -> bool:
-        return self._summarise() == self._summary and all(map(operator.is_, self._all_values(), self._values))
-
-    def _all_values(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(map(dict.values, filter(None, self._tables)))
+        """No loop here runs Python code, which makes it ten times as quick as a walk."""
+        values = map(dict.get, self._tables, self._keys)
+        return self._summarise() == self._summary and all(map(operator.is_, values, self._values))
 
     def _summarise(self) -> list[list[Any]]:
-        parts = (len, self._tables), (type, self.found.modules), (Tensor.data_ptr, self._tensors)
-        return [list(map(function, items)) for function, items in (*parts, (_DESCRIBE, self._tensors))]  # type: ignore
+        of_tensors = [list(map(read, self._tensors)) for read in (Tensor.data_ptr, Tensor.numel, _DTYPE)]
+        return [list(map(len, self._sized)), list(map(type, self.found.modules)), *of_tensors]
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    """Steps always run in evaluation mode."""
+    return name in generation.SWITCHES or (name[0] != "_" and name != "training" and type(value) in _SCALARS)
 
 
 def fingerprint(model: Any, modules: list[nn.Module]) -> tuple[int, int]:
@@ -87,19 +94,19 @@ def fingerprint(model: Any, modules: list[nn.Module]) -> tuple[int, int]:
         memory += (id(module), type(module), generation.replaced_forward(module) is None)
         for tensor in own_tensors(module):
             memory += _addresses(tensor)
-        settings += (*generation.peft_switches(module), *_scalars(module))
+        settings += _settings(module)
         if isinstance(module, AdaFuseLinear):
             fixed_ranks = [item for item in module.ranks.items() if item[0] not in module.live_ranks]
             settings += (*module.scaling.items(), *fixed_ranks, tuple(module.dropped))
     config = model.config.get_text_config()
-    settings += (generation.attention_implementation(config), *_scalars(config))
+    settings += (generation.attention_implementation(config), *_settings(config))
     return hash(tuple(memory)), hash(tuple(settings))
 
 
-def _scalars(owner: Any) -> list[Any]:
-    """Steps always run in evaluation mode."""
-    public = (item for item in vars(owner).items() if item[0][0] != "_" and item[0] != "training")
-    return [item for item in public if type(item[1]) in _SCALARS]
+def _settings(owner: Any) -> list[Any]:
+    return [
+        (name, str(value)) for name, value in vars(owner).items() if _is_setting(name, value) and not callable(value)
+    ]
 
 
 def _addresses(value: Any, depth: int = 3) -> Iterator[Any]:

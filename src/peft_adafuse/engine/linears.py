@@ -18,7 +18,6 @@ from ..routing.route import choose_by_row
 from ..routing.router import NORM_EPS, Router
 from ..tuner.layer import AdaFuseLinear, is_plain_linear
 from ..tuner.state import State
-from . import graphs
 from .families.description import Layers, Norm
 from .routes import Places, Routes, fill
 from .shared_input import Group, SharedInputs
@@ -95,10 +94,14 @@ class Linears:
     def fused(self, x: Tensor, layers: Layers, norm: Norm | None = None, **options: Any) -> Tensor:
         """The outputs of plain linear layers that share the input `x`, side by side. Options are `sgmm_linear`'s."""
         if layers[0] in self.routers:
-            self.run_router(self.routers[layers[0]], normalised(x, norm))  # type: ignore[index]
+            self.run_router(self.routers[layers[0]], self.normalised(x, norm))  # type: ignore[index]
         operands = [self.operands.get(layer) or Operand(layer.weight, layer.bias) for layer in layers]  # type: ignore
         route = self.routes.pinned if self.early.intersection(layers) else self.routes.route
         return self._launch(x, operands, route, norm=norm, **options)
+
+    def normalised(self, x: Tensor, norm: Norm | None, **options: Any) -> Tensor:
+        """On the kernel, whose options these are."""
+        return x if norm is None else self.ops.rms_norm(x, *norm, chained=True, **options)
 
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, **options: Any) -> Tensor:
         """The attention kernels, which share the linears' counters."""
@@ -122,31 +125,21 @@ class Linears:
         return self.ops.sgmm_linear(x, operands, route, self._counters, chained=chained, **options)
 
     def _launch_large(
-        self,
-        x: Tensor,
-        operands: Sequence[Operand],
-        route: Places,
-        norm: Norm | None = None,
-        gelu: bool = False,
-        **options: Any,
+        self, x: Tensor, operands: Sequence[Operand], route: Places, norm: Norm | None = None, **options: Any
     ) -> Tensor:
-        """cuBLAS does the base products while `sgmm_shrink` runs beside it. `sgmm_expand` then joins the two."""
-        x, shrunk = normalised(x, norm), None
-        banks = [operand.a for operand in operands if operand.a is not None]
-        if banks and id(route) not in self._arranged:
-            self._arranged[id(route)] = self.ops.group_tokens(route, banks[0].shape[0])
-        with graphs.Branch(x.device, wanted=bool(banks)) as branch:
-            if banks:
-                groups = self._arranged[id(route)]
-                shrunk = self.ops.sgmm_shrink(x, operands, groups, gelu=gelu), groups
+        """cuBLAS does the base products. `sgmm_expand` reads B while `sgmm_shrink` runs, and then adds it all up."""
+        x = self.normalised(x, norm)
         if operands[0].weight is None:
             bases = [options.pop("residual")]
         else:
             bases = [functional.linear(x, operand.weight, operand.bias) for operand in operands]  # type: ignore
-        branch.join()
-        if len(bases) == 1 and shrunk is None and options.get("residual") is None:
-            return bases[0]
-        return self.ops.sgmm_expand(bases, operands, shrunk, **options)
+        if (bank := next((operand.a for operand in operands if operand.a is not None), None)) is None:
+            alone = len(bases) == 1 and options.get("residual") is None
+            return bases[0] if alone else self.ops.sgmm_expand(bases, operands, None, **options)
+        if id(route) not in self._arranged:
+            self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
+        shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)]), self._arranged[id(route)]
+        return self.ops.sgmm_expand(bases, operands, shrunk, chained=True, **options)
 
     def _in_pytorch(self, x: Tensor, operand: Operand, route: Places, **options: Any) -> Tensor:
         if (repeats := len(x) // len(route[0])) > 1:  # as in Doge, the layer reads its row's cached tokens again
@@ -198,10 +191,6 @@ class Linears:
 
     def _takes(self, x: Tensor) -> bool:
         return self.has_kernels and x.dtype in HALF_TYPES and len(x) == len(self.routes.routed)
-
-
-def normalised(x: Tensor, norm: Norm | None) -> Tensor:
-    return x if norm is None else functional.rms_norm(x, x.shape[-1:], norm.gain, norm.eps).to(x.dtype)
 
 
 def is_kernel_linear(module: nn.Module, dtype: torch.dtype) -> bool:

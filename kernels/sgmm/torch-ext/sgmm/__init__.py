@@ -10,6 +10,7 @@ from .driver import KernelError, check_device
 from .grouped import group_tokens, sgmm_expand, sgmm_shrink
 from .linear import sgmm_linear
 from .merge import SegmentTable, sgmm_merge
+from .norm import rms_norm
 from .operands import new_counters
 from .route import route
 
@@ -20,6 +21,7 @@ __all__ = [
     "check_device",
     "group_tokens",
     "new_counters",
+    "rms_norm",
     "route",
     "sgmm_expand",
     "sgmm_linear",

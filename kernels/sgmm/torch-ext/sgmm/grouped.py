@@ -14,15 +14,30 @@ from . import driver
 from .operands import TYPE_NAMES, Layer, Quantized, address, aligned, bank_addresses, ceil_div, is_bf16, structure
 
 _Bank = structure("values scales ranks", "rank features")
-_ShrinkArgs = structure("x ids weights order hidden", "width pairs rank", first=[("a", _Bank * 3)])
+_ShrinkArgs = structure("x order experts hidden", "width pairs rank splits", first=[("a", _Bank * 3)])
 _ExpandArgs = structure(
-    *("hidden listed pair_of residual y", "tokens outputs pairs rank listed_count"),
+    *("hidden ids weights listed residual y", "tokens outputs width rank listed_count stretch"),
     first=[("b", _Bank * 3), ("base", ctypes.c_void_p * 3)],
     last=[("scales", ctypes.c_float * 3)],
 )
 
-WIDE_TILES_FROM = 384
-"""From this many tokens on, tiles of 32 halve the reads of the banks. Below it, tiles of 16 make more warps."""
+
+class Tiling(NamedTuple):
+    """How a step's work is divided. Few tokens need many small blocks, and many need to reuse what a block has read.
+
+    Attributes:
+        tile: The pairs that a block of `sgmm_shrink` takes.
+        splits: The blocks that share a row of A.
+        stretch: The tokens that a block of `sgmm_expand` takes.
+    """
+
+    tile: int
+    splits: int
+    stretch: int
+
+    @classmethod
+    def of(cls, tokens: int) -> Tiling:
+        return cls(16, 4, 128) if tokens <= 256 else cls(32, 2, 256) if tokens < 1024 else cls(32, 1, 512)
 
 
 class Groups(NamedTuple):
@@ -30,15 +45,15 @@ class Groups(NamedTuple):
 
     Attributes:
         order: int32 `[tiles, tile]`: the pairs sorted by expert, each expert's filled up with -1 to whole tiles.
-        listed: int32 `[tiles of tokens, count]`: the experts that each tile of consecutive tokens uses, then -1.
-        pair_of: int32 `[tiles of tokens, count, tile]`: each token's pair with a listed expert, or -1.
+        experts: int32 `[tiles]`: the expert of each tile, or -1.
+        listed: int32 `[stretches, count]`: the experts that each stretch of consecutive tokens uses, then -1.
     """
 
     ids: Tensor
     weights: Tensor
     order: Tensor
+    experts: Tensor
     listed: Tensor
-    pair_of: Tensor
 
 
 def group_tokens(route: tuple[Tensor, Tensor], experts: int) -> Groups:
@@ -48,47 +63,38 @@ def group_tokens(route: tuple[Tensor, Tensor], experts: int) -> Groups:
         route: int32 ids and fp32 weights, `[tokens, width]`. A token's ids differ, but for -1 in unused places.
     """
     ids, (tokens, width) = route[0], route[0].shape
-    tile = _tile(tokens)
-    pairs = torch.arange(ceil_div(tokens, tile) * tile * width, dtype=torch.int32, device=ids.device)
-    by_tile = functional.pad(ids, (0, 0, 0, -tokens % tile), value=-1).view(-1, tile * width)
-    keys = (by_tile % (experts + 1)).long()  # unused places come last
-
+    (tile, _, stretch), pairs = Tiling.of(tokens), tokens * width
+    by_stretch = functional.pad(ids, (0, 0, 0, -tokens % stretch), value=-1).view(-1, stretch * width)
+    keys = (by_stretch % (experts + 1)).long()  # unused places come last
     counts = keys.new_zeros(len(keys), experts + 1).scatter_add_(1, keys, torch.ones_like(keys))
-    count = min(experts + 1, tile * width)
     entries = ((counts > 0).cumsum(1) - 1).gather(1, keys)
-    listed = ids.new_full((len(keys), count), -1).scatter_(1, entries, by_tile)
-    pair_of = ids.new_full((len(keys), count * tile), -1)
-    pair_of.scatter_(1, entries * tile + pairs[: tile * width] // width, pairs.view(keys.shape))
+    listed = ids.new_full((len(keys), min(experts + 1, stretch * width)), -1).scatter_(1, entries, by_stretch)
 
     filling = -counts.sum(0) % tile
-    sorted_keys, sorted_pairs = keys.flatten()[: tokens * width].sort(stable=True)
-    order = ids.new_full(((len(pairs) // tile + min(experts, len(pairs))) * tile,), -1)
-    order.scatter_(0, (filling.cumsum(0) - filling)[sorted_keys] + pairs[: tokens * width], sorted_pairs.int())
-    return Groups(*route, order.view(-1, tile), listed, pair_of.view(len(keys), count, tile))
+    sorted_keys, sorted_pairs = keys.flatten()[:pairs].short().sort(stable=True)
+    positions = (filling.cumsum(0) - filling)[sorted_keys.int()] + torch.arange(pairs, device=ids.device)
+    order = ids.new_full((ceil_div(pairs, tile) + min(experts, pairs), tile), -1)
+    order.view(-1).scatter_(0, positions, sorted_pairs.int())
+    of_tiles = ids.new_full((len(order),), -1).scatter_(0, positions // tile, ids.flatten()[sorted_pairs])
+    return Groups(*route, order, of_tiles, listed)
 
 
-def sgmm_shrink(x: Tensor, layers: Sequence[Layer], groups: Groups, *, gelu: bool = False) -> Tensor:
-    """`weight * A x` for one to three layers that share the input `x`, as `[layers, pairs, rank]` for `sgmm_expand`.
-
-    Args:
-        x: `[tokens, in]`.
-        gelu: Apply GELU to each `A x`.
-    """
+def sgmm_shrink(x: Tensor, layers: Sequence[Layer], groups: Groups) -> Tensor:
+    """`A x` for one to three layers that share the input `x`, `[tokens, in]`, in the form that `sgmm_expand` takes."""
     (tokens, width), (tiles, tile) = groups.ids.shape, groups.order.shape
-    banks = [layer.a for layer in layers]
+    banks, splits = [layer.a for layer in layers], Tiling.of(tokens).splits
     rank = ceil_div(max(bank.shape[1] for bank in banks if bank is not None), 16) * 16
-    hidden = x.new_empty(len(layers), tokens * width, rank)
+    hidden = x.new_empty(len(layers), splits, tokens * width, rank)
     args = _ShrinkArgs(
         _describe(layers, banks, [x.shape[1]] * len(layers), x),
         address(x, x, [tokens, x.shape[1]]),
-        address(groups.ids, x, [tokens, width], torch.int32),
-        address(groups.weights, x, [tokens, width], torch.float32),
         address(groups.order, x, [tiles, tile], torch.int32),
-        *(hidden.data_ptr(), width, tokens * width, rank),
+        address(groups.experts, x, [tiles], torch.int32),
+        *(hidden.data_ptr(), width, tokens * width, rank, splits),
     )
-    macros = _macros(x, banks, tile, [x]) | {"GELU": gelu, "BATCH": 4 if tile == 16 else 2}
+    macros = _macros(x, banks, [x]) | {"TOKEN_TILES": tile // 16, "BATCH": 4 if tile == 16 else 2}
     kernel = driver.Kernel.of("shrink", "sgmm_shrink", 256, 0, **macros)
-    driver.launch(kernel, (tiles, rank // 16, len(layers)), args, x.device)
+    driver.launch(kernel, (tiles, rank // 16, len(layers) * splits), args, x.device)
     return hidden
 
 
@@ -98,20 +104,23 @@ def sgmm_expand(
     shrunk: tuple[Tensor, Groups] | None,
     *,
     glu: bool = False,
+    gelu: bool = False,
     residual: Tensor | None = None,
+    chained: bool = False,
 ) -> Tensor:
-    """The layers' outputs side by side: `base + scale * sum_j B[ids_j] hidden_j`.
+    """The layers' outputs side by side: `base + scale * sum_j weights_j B[ids_j] A[ids_j] x`.
 
     Args:
         bases: The base layers' outputs, each `[tokens, out]`.
         shrunk: The result of `sgmm_shrink`, and the groups that it was given; `None` if no layer has experts.
         glu: Return `silu(first layer) * second layer`.
+        gelu: Apply GELU to each `A x`.
         residual: Added to the result. It can't go with `glu`.
     """
     like, sizes, banks = bases[0], [base.shape[1] for base in bases], [layer.b for layer in layers]
     if glu and (len(sizes) != 2 or sizes[0] != sizes[1] or residual is not None):
         raise ValueError(f"`glu` takes two layers of one size, and no residual; got {sizes}.")
-    tokens, written, tile = len(like), sizes[:1] if glu else sizes, _tile(len(like))
+    tokens, written, (_, splits, stretch) = len(like), sizes[:1] if glu else sizes, Tiling.of(len(like))
     y = like.new_empty(tokens, sum(written))
     args = _ExpandArgs(
         b=_describe(layers, banks, sizes, like),
@@ -120,23 +129,20 @@ def sgmm_expand(
         y=y.data_ptr(),
         tokens=tokens,
         outputs=y.shape[1],
+        stretch=stretch,
         scales=tuple(layer.scale for layer in layers),
     )
     if shrunk is not None:
-        (hidden, groups), tiles = shrunk, ceil_div(tokens, tile)
-        args.pairs, args.rank, args.listed_count = groups.ids.numel(), hidden.shape[2], groups.listed.shape[1]
-        args.hidden = address(hidden, like, [len(layers), args.pairs, args.rank])
-        args.listed = address(groups.listed, like, [tiles, args.listed_count], torch.int32)
-        args.pair_of = address(groups.pair_of, like, [tiles, args.listed_count, tile], torch.int32)
-    macros = _macros(like, banks, tile, [*bases, residual])
-    batch = (2 if macros["BANK"] == "float" else 4) * 16 // tile
-    kernel = driver.Kernel.of("expand", "sgmm_expand", 128, 0, **macros, GLU=glu, BATCH=batch, BLOCKS_PER_SM=3 - glu)
-    driver.launch(kernel, (sum(ceil_div(size, 64) for size in written), ceil_div(tokens, 4 * tile), 1), args, y.device)
+        hidden, groups = shrunk
+        args.width, args.rank, args.listed_count = groups.ids.shape[1], hidden.shape[3], groups.listed.shape[1]
+        args.hidden = address(hidden, like, [len(layers), splits, tokens * args.width, args.rank])
+        args.ids = address(groups.ids, like, [tokens, args.width], torch.int32)
+        args.weights = address(groups.weights, like, [tokens, args.width], torch.float32)
+        args.listed = address(groups.listed, like, [ceil_div(tokens, stretch), args.listed_count], torch.int32)
+    macros = _macros(like, banks, [*bases, residual]) | {"SPLITS": splits, "GLU": glu, "GELU": gelu}
+    grid = (sum(ceil_div(size, 64) for size in written), ceil_div(tokens, stretch), 1)
+    driver.launch(driver.Kernel.of("expand", "sgmm_expand", 256, 0, **macros), grid, args, y.device, chained)
     return y
-
-
-def _tile(tokens: int) -> int:
-    return 16 if tokens < WIDE_TILES_FROM else 32
 
 
 def _describe(
@@ -153,7 +159,7 @@ def _describe(
 
 
 def _macros(
-    like: Tensor, banks: Sequence[Tensor | Quantized | None], tile: int, others: Sequence[Tensor | None]
+    like: Tensor, banks: Sequence[Tensor | Quantized | None], others: Sequence[Tensor | None]
 ) -> dict[str, Any]:
     """Sizes aren't among them, so a few specialisations serve every layer and every step."""
     first = next((bank for bank in banks if bank is not None), like)
@@ -162,5 +168,4 @@ def _macros(
         "BANK": TYPE_NAMES[first.dtype] if isinstance(first, Tensor) else "float",
         "BITS": 0 if isinstance(first, Tensor) else first.bits,
         "ALIGNED": aligned([*banks, *others]),
-        "TOKEN_TILES": tile // 16,
     }

@@ -5,8 +5,6 @@
 #include "quantized.cuh"
 #endif
 
-constexpr int TILE = 16 * TOKEN_TILES;  // tokens that are multiplied at a time
-
 struct Bank {
   const void* values;  // [experts, rank, features], or null for a layer without experts
   const Bf16* scales;  // if BITS

@@ -1,135 +1,217 @@
-// sgmm_expand: adds scale * B hidden to the base layers' outputs in a large step, with the gate or the residual.
+// sgmm_expand: adds weight * scale * B (A x) to the base layers' outputs in a large step, with the gate or the
+// residual.
 //
-// A warp takes TILE consecutive tokens and 64 outputs, and goes through the experts that any of those tokens uses.
-// The warps of a block have the same outputs, so they find each other's rows of B in L1.
+// A block takes 64 outputs and a stretch of tokens, 16 at a time for each warp. It stages 16 ranks of B for eight of
+// the stretch's experts at a time, one for each warp. Where that is all of them, they stay for the whole stretch.
 #include "bank.cuh"
 
 struct Args {
   Bank b[3];
-  const Element* base[3];   // [tokens, that layer's features]
-  const Element* hidden;    // [layers, pairs, rank], from `sgmm_shrink`
-  const int* listed;        // [tiles, listed_count]: the experts that a tile uses, then -1
-  const int* pair_of;       // [tiles, listed_count, TILE]: each token's pair with a listed expert, or -1
+  const Element* base[3];   // [tokens, that layer's features], in rows of `pitches`
+  const Element* hidden;    // [layers, SPLITS, tokens * width, rank], from `sgmm_shrink`
+  const int* ids;           // [tokens, width]
+  const float* weights;     // [tokens, width]
+  const int* listed;        // [stretches, listed_count]: the experts that a stretch uses, then -1
   const Element* residual;  // [tokens, outputs], or null
   Element* y;               // [tokens, outputs]
-  int tokens, outputs, pairs, rank, listed_count;
+  int tokens, outputs, width, rank, listed_count, stretch;
+  int pitches[3];
   float scales[3];
 };
 
-// Lane (g, t) holds the tokens 8i + g. Product j has the columns 8n + j, so a lane's 16 columns from 16t are adjacent.
-struct Outputs {
-  float sums[TOKEN_TILES][8][4] = {};
-  DEVICE float& at(int i, int column) { return sums[i / 2][column % 8][i % 2 * 2 + column / 8]; }
+constexpr int WARPS = THREADS / 32, PLACES = 2;  // of a token's route, that are in registers at a time
+
+// One expert's B as the tensor cores take it. Product j has the columns 8n + j, so that lane (g, t) ends up with the 16
+// adjacent columns from 16t, of the tokens g and g + 8.
+struct Staged {
+  uint4 products[4][32];  // for each lane, two products of two words
 };
 
-// Adds ranks `first` to `first + 16` of BATCH listed experts. Lane i knows the expert and rank of the i-th from
-// `entry`.
-DEVICE void add_experts(const Args& p, Outputs& out, int layer, int column, i64 entry, int next, int own_expert,
-                        int own_rank, int first) {
-  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, ranks[BATCH], pairs[BATCH][TILE / 8];
-  BankOctet b[BATCH][4];
-  Pack<Element, 4> hidden[BATCH][TILE / 8];
+struct Outputs {
+  float sums[8][4];
+  DEVICE float& at(int half, int column) { return sums[column % 8][half * 2 + column / 8]; }
+};
+
+// A lane's part of a matrix.
+struct Part {
+  Octet octets[2][2];
+  DEVICE float at(int half, int column) const { return octets[half][column / 8][column % 8]; }
+};
+DEVICE int token_of(int first, int half) { return first + half * 8 + threadIdx.x % 32 / 4; }
+DEVICE int column_of(int octet) { return threadIdx.x % 4 * 16 + octet * 8; }
+
+// `from` has `pitch` columns in all, and `left` from there on.
+DEVICE Part load_part(const Args& p, const Element* from, int pitch, int first, int left) {
+  Part part;
 #pragma unroll
-  for (int u = 0; u < BATCH; u++) {
-    int expert = __shfl_sync(ALL_LANES, own_expert, next + u);
-    ranks[u] = __shfl_sync(ALL_LANES, own_rank, next + u);
+  for (int i = 0; i < 4; i++) {
+    int token = token_of(first, i / 2), column = column_of(i % 2);
+    part.octets[i / 2][i % 2] =
+        load<8, ALIGNED, FRESH>(from + i64(token) * pitch + column, token < p.tokens ? left - column : 0);
+  }
+  return part;
+}
+
+// Eight listed experts of one layer. Lane i knows the i-th, counting around.
+struct Round {
+  int expert, rank;
+  DEVICE Round(const Args& p, int layer, int start) {
+    int entry = start + threadIdx.x % WARPS;
+    expert = entry < p.listed_count ? p.listed[blockIdx.y * p.listed_count + entry] : -1;
+    rank = p.b[layer].rank_of(expert);
+  }
+  DEVICE int expert_at(int i) const { return __shfl_sync(ALL_LANES, expert, i); }
+  DEVICE int rank_at(int i) const { return __shfl_sync(ALL_LANES, rank, i); }
+};
+
+DEVICE void stage(const Bank& bank, Staged* staged, const Round& round, int column, int first_rank) {
+  int warp = threadIdx.x / 32, lane = threadIdx.x % 32, expert = round.expert_at(warp), rank = round.rank_at(warp);
+  BankOctet b[4];
 #pragma unroll
-    for (int i = 0; i < TILE / 8; i++)
-      pairs[u][i] = first < ranks[u] ? p.pair_of[(entry + next + u) * TILE + i * 8 + g] : -1;
+  for (int i = 0, r = first_rank + lane % 4 * 4; i < 4; i++, r++)
+    b[i] = load_bank(bank, expert, r, column + lane / 4 * 8, r < rank);
 #pragma unroll
-    for (int i = 0, r = first + 4 * t; i < 4; i++, r++)
-      b[u][i] = load_bank(p.b[layer], expert, r, column + 8 * g, r < ranks[u]);
+  for (int j = 0; j < 8; j += 2)
+    staged[warp].products[j / 2][lane] = {round_pair(b[0][j], b[1][j]), round_pair(b[2][j], b[3][j]),
+                                          round_pair(b[0][j + 1], b[1][j + 1]), round_pair(b[2][j + 1], b[3][j + 1])};
+}
+
+// For two tokens and PLACES of their experts: four ranks of weight * scale * A x.
+struct Hidden {
+  int ids[2][PLACES];
+  uint2 values[2][PLACES];
+};
+
+DEVICE Hidden load_hidden(const Args& p, int layer, int first, int first_place, int first_rank) {
+  Hidden hidden;
+  Pack<Element, 4> parts[2 * PLACES][SPLITS];
+  float weights[2 * PLACES];
+#pragma unroll
+  for (int i = 0; i < 2 * PLACES; i++) {
+    int token = token_of(first, i / PLACES), place = first_place + i % PLACES, pair = token * p.width + place;
+    bool exists = token < p.tokens && place < p.width;
+    hidden.ids[i / PLACES][i % PLACES] = exists ? p.ids[pair] : -1;
+    weights[i] = exists ? p.weights[pair] * p.scales[layer] : 0.f;
+#pragma unroll
+    for (int split = 0; split < SPLITS; split++) {
+      i64 row = i64(layer * SPLITS + split) * p.tokens * p.width + pair;
+      parts[i][split] = load<4, true, FRESH>(p.hidden + row * p.rank + first_rank + threadIdx.x % 4 * 4, exists);
+    }
   }
 #pragma unroll
-  for (int u = 0; u < BATCH; u++)
+  for (int i = 0; i < 2 * PLACES; i++) {
+    float sums[4] = {};
 #pragma unroll
-    for (int i = 0; i < TILE / 8; i++)
-      hidden[u][i] =
-          load<4, true>(p.hidden + (i64(layer) * p.pairs + pairs[u][i]) * p.rank + first + 4 * t, pairs[u][i] >= 0);
+    for (int k = 0; k < 4; k++) {
 #pragma unroll
-  for (int u = 0; u < BATCH; u++) {
-    if (first >= ranks[u]) continue;
+      for (int split = 0; split < SPLITS; split++) sums[k] += parts[i][split][k];
+      sums[k] = (GELU ? gelu(sums[k]) : sums[k]) * weights[i];
+    }
+    hidden.values[i / PLACES][i % PLACES] = {round_pair(sums[0], sums[1]), round_pair(sums[2], sums[3])};
+  }
+  return hidden;
+}
+
+DEVICE void multiply(Outputs& out, const Staged* staged, const Round& round, const Hidden& hidden, int first_rank) {
 #pragma unroll
-    for (int j = 0; j < 8; j++) {
-      u32 low = round_pair(b[u][0][j], b[u][1][j]), high = round_pair(b[u][2][j], b[u][3][j]);
+  for (int entry = 0; entry < WARPS; entry++) {
+    int expert = round.expert_at(entry), rank = round.rank_at(entry);
+    uint2 own[2] = {};
+    bool used = false;
 #pragma unroll
-      for (int m = 0; m < TOKEN_TILES; m++) {
-        const u32 *near = hidden[u][2 * m].words, *far = hidden[u][2 * m + 1].words;
-        mma(out.sums[m][j], near[0], far[0], near[1], far[1], low, high);
-      }
+    for (int i = 0; i < 2 * PLACES; i++)
+      if (hidden.ids[i / PLACES][i % PLACES] == expert)
+        own[i / PLACES] = hidden.values[i / PLACES][i % PLACES], used = true;
+    if (!__ballot_sync(ALL_LANES, used && first_rank < rank)) continue;
+#pragma unroll
+    for (int j = 0; j < 8; j += 2) {
+      uint4 b = staged[entry].products[j / 2][threadIdx.x % 32];
+      mma(out.sums[j], own[0].x, own[1].x, own[0].y, own[1].y, b.x, b.y);
+      mma(out.sums[j + 1], own[0].x, own[1].x, own[0].y, own[1].y, b.z, b.w);
     }
   }
 }
 
-// This lane's part of a matrix with `pitch` columns, of which `left` exist from `from` on.
-struct Part {
-  Octet octets[TILE / 8][2];
-  DEVICE float at(int i, int column) const { return octets[i][column / 8][column % 8]; }
-};
-DEVICE int token_of(int tile, int i) { return tile * TILE + i * 8 + threadIdx.x % 32 / 4; }
-DEVICE int column_of(int half) { return threadIdx.x % 4 * 16 + half * 8; }
+// One layer of the block.
+struct Span {
+  int layer, column;
+  Staged* staged;
+  Round round;    // the first
+  bool resident;  // whether that one's first 16 ranks are all that there is
 
-DEVICE Part load_part(const Args& p, const Element* from, int pitch, int tile, int left) {
-  Part part;
-#pragma unroll
-  for (int i = 0; i < TILE / 4; i++)
-    part.octets[i / 2][i % 2] = load<8, ALIGNED, FRESH>(from + i64(token_of(tile, i / 2)) * pitch + column_of(i % 2),
-                                                        token_of(tile, i / 2) < p.tokens ? left - column_of(i % 2) : 0);
-  return part;
-}
-
-DEVICE Outputs layer_outputs(const Args& p, int layer, int tile, int column) {
-  Outputs out;
-  int features = p.b[layer].features;
-  Part base = load_part(p, p.base[layer] + column, features, tile, features - column);
-#pragma unroll 1
-  for (int start = 0; start < p.listed_count; start += 32) {
-    i64 entry = i64(tile) * p.listed_count + start;
-    int expert = start + threadIdx.x % 32 < p.listed_count ? p.listed[entry + threadIdx.x % 32] : -1;
-    int rank = p.b[layer].rank_of(expert), widest = max_lanes(rank);
-    int count = __popc(__ballot_sync(ALL_LANES, expert >= 0));
-#pragma unroll 1
-    for (int first = 0; first < widest; first += 16)
-#pragma unroll 1
-      for (int next = 0; next < count; next += BATCH)
-        add_experts(p, out, layer, column, entry, next, expert, rank, first);
-    if (count < 32) break;
+  DEVICE Span(const Args& p, int layer, int column, Staged* staged)
+      : layer(layer), column(column), staged(staged), round(p, layer, 0) {
+    resident = Round(p, layer, WARPS).expert_at(0) < 0 && max_lanes(round.rank) <= 16;
+    stage(p.b[layer], staged, round, column, 0);
   }
-#pragma unroll
-  for (int i = 0; i < 2 * TILE; i++)
-    out.at(i / 16, i % 16) = out.at(i / 16, i % 16) * p.scales[layer] + base.at(i / 16, i % 16);
-  return out;
-}
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) sgmm_expand(const BY_CONST_REFERENCE Args p) {
-  int tile = blockIdx.y * (THREADS / 32) + threadIdx.x / 32, layer = 0, column = blockIdx.x * 64, first_output = 0;
-  if (tile * TILE >= p.tokens) return;
+  DEVICE void add(const Args& p, Outputs& out, const Round& round, int first, int first_rank) const {
+#pragma unroll 1
+    for (int place = 0; place < p.width; place += PLACES)
+      multiply(out, staged, round, load_hidden(p, layer, first, place, first_rank), first_rank);
+  }
+
+  // For the 16 tokens from `first`. `fresh` says that the constructor's B is still staged.
+  DEVICE Outputs outputs(const Args& p, int first, bool fresh) const {
+    int features = p.b[layer].features;
+    Part base = load_part(p, p.base[layer] + column, p.pitches[layer], first, features - column);
+    Outputs out = {};
+    if (resident) add(p, out, round, first, 0);
+#pragma unroll 1
+    for (int start = 0; !resident; start += WARPS) {
+      Round next = start ? Round(p, layer, start) : round;
+      if (next.expert_at(0) < 0) break;
+#pragma unroll 1
+      for (int first_rank = 0, widest = max_lanes(next.rank); first_rank < widest; first_rank += 16) {
+        if (!fresh || start || first_rank) {
+          __syncthreads();
+          stage(p.b[layer], staged, next, column, first_rank);
+          __syncthreads();
+        }
+        add(p, out, next, first, first_rank);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 32; i++) out.at(i / 16, i % 16) += base.at(i / 16, i % 16);
+    return out;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) sgmm_expand(const BY_CONST_REFERENCE Args p) {
+  __shared__ Staged staged[1 + GLU][WARPS];
+  int layer = 0, column = blockIdx.x * 64, first_output = 0;
   while (!GLU && column >= p.b[layer].features)
     column -= ceil_div(p.b[layer].features, 64) * 64, first_output += p.b[layer++].features;
-  int left = p.b[layer].features - column;
+  int left = p.b[layer].features - column, begin = blockIdx.y * p.stretch, end = least(begin + p.stretch, p.tokens);
+  Span span(p, layer, column, staged[0]), up = GLU ? Span(p, 1, column, staged[GLU]) : span;
+  __syncthreads();
+  await_earlier_kernels();
 
-  Outputs out = layer_outputs(p, layer, tile, column);
-  Part other = {};
-  if constexpr (GLU) {
+#pragma unroll 1
+  for (int start = begin; start < end; start += 16 * WARPS) {
+    int first = start + threadIdx.x / 32 * 16;
+    Part other = {};
+    if (!GLU && p.residual) other = load_part(p, p.residual + first_output + column, p.outputs, first, left);
+    Outputs out = span.outputs(p, first, start == begin);
+    if constexpr (GLU) {
 #pragma unroll
-    for (int i = 0; i < TILE; i++)
-      other.octets[i / 8][i / 4 % 2].words[i % 4] =
-          round_pair(gate(out.at(i / 8, i % 8 * 2)), gate(out.at(i / 8, i % 8 * 2 + 1)));
-    out = layer_outputs(p, 1, tile, column);
-  } else if (p.residual) {
-    other = load_part(p, p.residual + first_output + column, p.outputs, tile, left);
-  }
+      for (int i = 0; i < 16; i++)
+        other.octets[i / 8][i / 4 % 2].words[i % 4] =
+            round_pair(gate(out.at(i / 8, i % 8 * 2)), gate(out.at(i / 8, i % 8 * 2 + 1)));
+      out = up.outputs(p, first, start == begin);
+    }
 #pragma unroll
-  for (int i = 0; i < TILE / 4; i++) {
-    int token = token_of(tile, i / 2);
-    auto value = [&](int j) {
-      int at = i % 2 * 8 + j;
-      return GLU ? out.at(i / 2, at) * other.at(i / 2, at) : out.at(i / 2, at) + other.at(i / 2, at);
-    };
-    Octet octet;
+    for (int i = 0; i < 4; i++) {
+      auto value = [&](int j) {
+        int at = i % 2 * 8 + j;
+        return GLU ? out.at(i / 2, at) * other.at(i / 2, at) : out.at(i / 2, at) + other.at(i / 2, at);
+      };
+      Octet octet;
 #pragma unroll
-    for (int k = 0; k < 4; k++) octet.words[k] = round_pair(value(2 * k), value(2 * k + 1));
-    store<ALIGNED>(p.y + i64(token) * p.outputs + first_output + column + column_of(i % 2), octet,
-                   token < p.tokens ? left - column_of(i % 2) : 0);
+      for (int k = 0; k < 4; k++) octet.words[k] = round_pair(value(2 * k), value(2 * k + 1));
+      int token = token_of(first, i / 2);
+      store<ALIGNED>(p.y + i64(token) * p.outputs + first_output + column + column_of(i % 2), octet,
+                     token < p.tokens ? left - column_of(i % 2) : 0);
+    }
   }
 }

@@ -1,29 +1,29 @@
-// sgmm_shrink: weight * A x for every pair of a token and one of its experts, in a large step.
+// sgmm_shrink: A x for every pair of a token and one of its experts, in a large step.
 //
-// The pairs come sorted by expert, in tiles that each have one. A block takes a tile and 16 rows of that expert's A in
-// one layer, and its warps share out the columns.
+// The pairs come sorted by expert, in tiles that each have one. A block takes a tile, 16 rows of that expert's A in one
+// layer, and one split of the columns, which its warps share out.
 #include "bank.cuh"
 
 struct Args {
   Bank a[3];
-  const Element* x;      // [tokens, features]
-  const int* ids;        // [tokens, width]
-  const float* weights;  // [tokens, width]
-  const int* order;      // [tiles, TILE]: pairs, as indices into `ids`, then -1
-  Element* hidden;       // [layers, pairs, rank]; zero from an expert's true rank to the next multiple of 16
-  int width, pairs, rank;
+  const Element* x;    // [tokens, features]
+  const int* order;    // [tiles, TILE]: pairs, as indices into the route, then -1
+  const int* experts;  // [tiles]; -1 for a tile without one
+  Element* hidden;     // [layers, splits, pairs, rank]; zero from an expert's true rank to the next multiple of 16
+  int width, pairs, rank, splits;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) sgmm_shrink(const BY_CONST_REFERENCE Args p) {
-  constexpr int WARPS = THREADS / 32;
+  constexpr int WARPS = THREADS / 32, TILE = 16 * TOKEN_TILES, PASS = WARPS * BATCH * 32;
   __shared__ float shares[WARPS][TILE][17];
+  let_next_kernel_start();
   const int* order = p.order + blockIdx.x * TILE;
-  const Bank& a = p.a[blockIdx.z];
+  const Bank& a = p.a[blockIdx.z / p.splits];
   int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first_rank = blockIdx.y * 16;
   int pairs[TILE / 8];
 #pragma unroll
   for (int i = 0; i < TILE / 8; i++) pairs[i] = order[i * 8 + g];
-  int expert = order[0] < 0 ? -1 : p.ids[order[0]], rank = a.rank_of(expert);
+  int expert = p.experts[blockIdx.x], rank = a.rank_of(expert);
   if (first_rank >= rank) return;
   const Element* rows[TILE / 8];
 #pragma unroll
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sgmm_shrink(const BY_CO
   // A lane reads eight adjacent columns of both operands, which permutes the sum's terms alike.
   float sums[TOKEN_TILES][2][4] = {};
 #pragma unroll 1
-  for (int start = warp * BATCH * 32; start < a.features; start += WARPS * BATCH * 32) {
+  for (int start = blockIdx.z % p.splits * PASS + warp * BATCH * 32; start < a.features; start += p.splits * PASS) {
     BankOctet factors[BATCH][2];
     Octet x[BATCH][TILE / 8];
 #pragma unroll
@@ -67,7 +67,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sgmm_shrink(const BY_CO
     float sum = 0.f;
 #pragma unroll
     for (int other = 0; other < WARPS; other++) sum += shares[other][i / 16][i % 16];
-    if constexpr (GELU) sum = gelu(sum);
-    p.hidden[(i64(blockIdx.z) * p.pairs + pair) * p.rank + first_rank + i % 16] = to_element(sum * p.weights[pair]);
+    p.hidden[(i64(blockIdx.z) * p.pairs + pair) * p.rank + first_rank + i % 16] = to_element(sum);
   }
 }

@@ -1,0 +1,44 @@
+// rms_norm: y = residual + factor * rms_norm(x) * (offset + gain). A block takes a row, and keeps it in registers.
+#include "common.cuh"
+
+struct Args {
+  const Element* x;         // [rows, pitch], of which the first FEATURES count
+  const Element* gain;      // [FEATURES]
+  const Element* residual;  // [rows, FEATURES], or null
+  Element* y;               // [rows, y_pitch]
+  int pitch, y_pitch;
+  float eps, offset, factor;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const BY_CONST_REFERENCE Args p) {
+  constexpr int PASSES = ceil_div(FEATURES, THREADS * 8);
+  __shared__ float shares[THREADS / 32];
+  let_next_kernel_start();
+  Octet x[PASSES], gain[PASSES], residual[PASSES];
+  auto column_of = [](int pass) -> int { return (pass * THREADS + threadIdx.x) * 8; };
+#pragma unroll
+  for (int i = 0; i < PASSES; i++) gain[i] = load<8, ALIGNED>(p.gain + column_of(i), FEATURES - column_of(i));
+  await_earlier_kernels();
+#pragma unroll
+  for (int i = 0; i < PASSES; i++) {
+    int column = column_of(i), left = FEATURES - column;
+    x[i] = load<8, ALIGNED, FRESH>(p.x + i64(blockIdx.x) * p.pitch + column, left);
+    residual[i] = load<8, ALIGNED, FRESH>(p.residual + i64(blockIdx.x) * FEATURES + column, p.residual ? left : 0);
+  }
+  float squares = 0.f;
+#pragma unroll
+  for (int i = 0; i < 8 * PASSES; i++) squares += x[i / 8][i % 8] * x[i / 8][i % 8];
+  squares = sum_lanes(squares);
+  if (threadIdx.x % 32 == 0) shares[threadIdx.x / 32] = squares;
+  __syncthreads();
+  squares = sum_lanes(threadIdx.x % 32 < THREADS / 32 ? shares[threadIdx.x % 32] : 0.f);
+  float scale = rsqrtf(squares / FEATURES + p.eps) * p.factor;
+#pragma unroll
+  for (int i = 0; i < PASSES; i++) {
+    auto value = [&](int j) { return residual[i][j] + x[i][j] * scale * (p.offset + gain[i][j]); };
+    Octet y;
+#pragma unroll
+    for (int k = 0; k < 4; k++) y.words[k] = round_pair(value(2 * k), value(2 * k + 1));
+    store<ALIGNED>(p.y + i64(blockIdx.x) * p.y_pitch + column_of(i), y, FEATURES - column_of(i));
+  }
+}

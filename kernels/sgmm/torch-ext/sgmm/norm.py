@@ -1,0 +1,35 @@
+"""Launches csrc/norm.cu."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from . import driver
+from .operands import address, aligned, ceil_div, is_bf16, structure
+
+_Args = structure("x gain residual y", "pitch y_pitch", "eps offset factor")
+
+
+def rms_norm(
+    x: Tensor,
+    gain: Tensor,
+    eps: float,
+    offset: float = 0.0,
+    *,
+    factor: float = 1.0,
+    residual: Tensor | None = None,
+    in_place: bool = False,
+    chained: bool = False,
+) -> Tensor:
+    """`residual + factor * rms_norm(x) * (offset + gain)`, for `x` of `[rows, features]`, whose rows may lie apart."""
+    rows, features = x.shape
+    if x.stride(1) != 1:
+        raise ValueError(f"Expected contiguous rows; got the strides {x.stride()}.")
+    y = x if in_place else x.new_empty(rows, features)
+    addresses = (x.data_ptr(), address(gain, x, [features]), address(residual, x, x.shape), y.data_ptr())
+    args = _Args(*addresses, x.stride(0), y.stride(0), eps, offset, factor)
+    macros = {"IS_BF16": is_bf16(x), "FEATURES": features}
+    macros["ALIGNED"] = aligned([x, gain, residual]) and x.stride(0) % 8 == 0
+    threads = min(256, 32 * ceil_div(features, 256))
+    driver.launch(driver.Kernel.of("norm", "rms_norm", threads, 0, **macros), (rows, 1, 1), args, x.device, chained)
+    return y
