@@ -77,6 +77,7 @@ class Case:
 
 def launch_grouped(sgmm, x, layers, route, experts, **options):
     bases, shrunk = [torch.nn.functional.linear(x, layer.weight, layer.bias) for layer in layers], None
+    bases = torch.cat(bases, 1).split([base.shape[1] for base in bases], 1)
     if any(layer.a is not None for layer in layers):
         groups = sgmm.group_tokens(route, experts)
         shrunk = sgmm.sgmm_shrink(x, layers, groups), groups

@@ -28,7 +28,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int) -> tuple[Tensor, 
     kernels.route(x.contiguous(), weight, bias, top_k, NORM_EPS, x.new_ones(len(x), dtype=torch.bool), (ids, weights))
     if len(x) > SMALL_STEP:
         groups = kernels.group_tokens((ids, weights), len(weight))
-        tables = [groups.order, groups.pair_of, groups.listed]
+        tables = [groups.order, groups.experts, groups.listed]
         _group_shapes[*ids.shape, len(weight)] = [table.shape for table in tables]
         torch.cat([table.flatten() for table in tables], out=packed[: sum(table.numel() for table in tables)])
     return ids, weights, packed
@@ -81,8 +81,8 @@ def adapted_linear(
 
     shapes = _group_shapes[*ids.shape, len(a[0])]
     lengths = [shape.numel() for shape in shapes]
-    order, pair_of, listed = map(Tensor.view, packed[: sum(lengths)].split(lengths), shapes)
-    groups = kernels.grouped.Groups(ids, weights, order, listed, pair_of)
+    order, experts, listed = map(Tensor.view, packed[: sum(lengths)].split(lengths), shapes)
+    groups = kernels.grouped.Groups(ids, weights, order, experts, listed)
     streams: Any = torch.get_device_module(x.device)
     main, side = streams.current_stream(), _side_stream(x.device)
     side.wait_stream(main)

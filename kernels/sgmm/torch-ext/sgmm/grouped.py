@@ -11,14 +11,25 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import driver
-from .operands import TYPE_NAMES, Layer, Quantized, address, aligned, bank_addresses, ceil_div, is_bf16, structure
+from .operands import (
+    TYPE_NAMES,
+    Layer,
+    Quantized,
+    address,
+    aligned,
+    bank_addresses,
+    ceil_div,
+    is_bf16,
+    row_address,
+    structure,
+)
 
 _Bank = structure("values scales ranks", "rank features")
 _ShrinkArgs = structure("x order experts hidden", "width pairs rank splits", first=[("a", _Bank * 3)])
 _ExpandArgs = structure(
     *("hidden ids weights listed residual y", "tokens outputs width rank listed_count stretch"),
     first=[("b", _Bank * 3), ("base", ctypes.c_void_p * 3)],
-    last=[("scales", ctypes.c_float * 3)],
+    last=[("pitches", ctypes.c_int * 3), ("scales", ctypes.c_float * 3)],
 )
 
 
@@ -111,7 +122,7 @@ def sgmm_expand(
     """The layers' outputs side by side: `base + scale * sum_j weights_j B[ids_j] A[ids_j] x`.
 
     Args:
-        bases: The base layers' outputs, each `[tokens, out]`.
+        bases: The base layers' outputs, each `[tokens, out]`. They may be columns of a wider tensor.
         shrunk: The result of `sgmm_shrink`, and the groups that it was given; `None` if no layer has experts.
         glu: Return `silu(first layer) * second layer`.
         gelu: Apply GELU to each `A x`.
@@ -124,7 +135,8 @@ def sgmm_expand(
     y = like.new_empty(tokens, sum(written))
     args = _ExpandArgs(
         b=_describe(layers, banks, sizes, like),
-        base=tuple(address(base, like, [tokens, size]) for base, size in zip(bases, sizes, strict=True)),
+        base=tuple(row_address(base, like) for base in bases),
+        pitches=tuple(base.stride(0) for base in bases),
         residual=address(residual, like, y.shape),
         y=y.data_ptr(),
         tokens=tokens,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from . import driver
-from .operands import address, aligned, ceil_div, is_bf16, structure
+from .operands import address, aligned, ceil_div, is_bf16, row_address, structure
 
 _Args = structure("x gain residual y", "pitch y_pitch", "eps offset factor")
 
@@ -23,13 +23,10 @@ def rms_norm(
 ) -> Tensor:
     """`residual + factor * rms_norm(x) * (offset + gain)`, for `x` of `[rows, features]`, whose rows may lie apart."""
     rows, features = x.shape
-    if x.stride(1) != 1:
-        raise ValueError(f"Expected contiguous rows; got the strides {x.stride()}.")
     y = x if in_place else x.new_empty(rows, features)
-    addresses = (x.data_ptr(), address(gain, x, [features]), address(residual, x, x.shape), y.data_ptr())
+    addresses = (row_address(x, x), address(gain, x, [features]), address(residual, x, x.shape), y.data_ptr())
     args = _Args(*addresses, x.stride(0), y.stride(0), eps, offset, factor)
-    macros = {"IS_BF16": is_bf16(x), "FEATURES": features}
-    macros["ALIGNED"] = aligned([x, gain, residual]) and x.stride(0) % 8 == 0
+    macros = {"IS_BF16": is_bf16(x), "FEATURES": features, "ALIGNED": aligned([x, gain, residual])}
     threads = min(256, 32 * ceil_div(features, 256))
     driver.launch(driver.Kernel.of("norm", "rms_norm", threads, 0, **macros), (rows, 1, 1), args, x.device, chained)
     return y

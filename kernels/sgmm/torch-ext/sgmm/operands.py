@@ -75,6 +75,14 @@ def address(tensor: Tensor | None, like: Tensor, shape: Sequence[int], dtype: to
     return tensor.data_ptr()
 
 
+def row_address(matrix: Tensor, like: Tensor) -> int:
+    """The address of a matrix whose rows may lie apart, with the rows, the dtype and the device of `like`."""
+    address(matrix[0], like, matrix.shape[1:])
+    if len(matrix) != len(like):
+        raise ValueError(f"Expected {len(like)} rows; got {len(matrix)}.")
+    return matrix.data_ptr()
+
+
 def bank_addresses(
     bank: Tensor | Quantized | None, like: Tensor, shape: Sequence[int], first: Tensor | Quantized | None
 ) -> tuple[int | None, int | None]:
@@ -99,7 +107,14 @@ def is_bf16(tensor: Tensor) -> bool:
 def aligned(tensors: Iterable[Tensor | Quantized | None]) -> bool:
     """Whether every row of these tensors can be read eight values at a time."""
     given = [(t.shape[-1], t if isinstance(t, Tensor) else t.codes) for t in tensors if t is not None]
-    return all(features % 8 == 0 and data.data_ptr() % 16 == 0 for features, data in given)
+    return all(
+        features % 8 == 0 and data.data_ptr() % 16 == 0 and _gap_bytes(data) % 16 == 0 for features, data in given
+    )
+
+
+def _gap_bytes(data: Tensor) -> int:
+    """What the rows of a matrix leave between them."""
+    return (data.stride(-2) - data.shape[-1]) * data.element_size() if data.ndim > 1 else 0
 
 
 def ceil_div(a: int, b: int) -> int:
