@@ -1,6 +1,7 @@
 """Limits on a connection, which uvicorn doesn't set: without them a silent client could keep it for ever."""
 
 import asyncio
+import socket
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -10,6 +11,7 @@ HEADER_SECONDS = 10
 READ_SECONDS = 10
 """For a client to take what has been written to it, once the system's buffers are full."""
 MAX_HEADER_BYTES = 64 << 10
+_LAST_BUFFER_BYTES = 64 << 10
 
 
 class Connection(HttpToolsProtocol):
@@ -58,7 +60,12 @@ class Connection(HttpToolsProtocol):
         _cancel(self._read_timer)
 
     def shutdown(self) -> None:
-        """The server finishes the requests that it has, and one whose body is still arriving isn't among them."""
+        """The server finishes the requests that it has, and one whose body is still arriving isn't among them.
+
+        The system's buffer takes megabytes, which would hide for long that a client has stopped reading.
+        """
+        if not self.transport.is_closing():
+            self.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LAST_BUFFER_BYTES)
         super().shutdown()
         if self.cycle is not None and self.cycle.more_body:
             self.transport.close()

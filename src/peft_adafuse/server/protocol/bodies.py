@@ -49,7 +49,7 @@ class _Body(BaseModel):
             body = cls.model_validate_json(data)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            place = ".".join(map(str, first["loc"]))[:200]
+            place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))[:200]  # no names of types
             raise Refusal(400, f"`{place or 'The body'}`: {first['msg']}.", param=place or None) from None
         for name, value in (body.model_extra or {}).items():
             if value is not None and name not in cls.IGNORED and not body._is_neutral(name, value):
@@ -161,7 +161,9 @@ class TextBody(CompletionBody):
     @field_validator("prompt", mode="before")
     @classmethod
     def _one_or_many_prompts(cls, prompt: Any) -> Any:
-        is_tokens = isinstance(prompt, list) and prompt and not isinstance(prompt[0], list | str)
+        if not isinstance(prompt, list | str):
+            raise ValueError("it must be a string, token ids, or a list of either")
+        is_tokens = prompt and not isinstance(prompt[0], list | str)
         return [prompt] if is_tokens else _listed(prompt)
 
     @field_validator("logprobs", mode="before")
