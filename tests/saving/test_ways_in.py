@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -180,6 +181,10 @@ def test_unload_leaves_no_trace():
 
 
 def through_pickle(model):
+    try:
+        pickle.dumps(base_model())
+    except AttributeError as error:
+        pytest.skip(f"With these releases of Transformers and kernels, a bare base can't be pickled: {error}")
     file = io.BytesIO()
     torch.save(model, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -197,8 +197,7 @@ PRIVATE_NAMES = [
         _MANAGER,
         "our manager is a subclass",
         STOCK_BATCHING,
-        mentions="batch_processor distributed_helper output_router _cached_continuous_batching_manager _request_counter"
-        " _request_lock _use_prefix_sharing",
+        mentions="batch_processor distributed_helper output_router _request_counter _request_lock _use_prefix_sharing",
     ),
     Need(f"{_MANAGER}._run_generation_loop", "we override it to hold the model", STOCK_BATCHING),
     Need(f"{_MANAGER}._generation_loop_body", "we override it to free slots", STOCK_BATCHING),
