@@ -14,6 +14,7 @@
 #define __device__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __ldg __ldcg
 #define __expf expf
 #define __sinf sinf
 #define __cosf cosf
@@ -173,9 +174,9 @@ inline u32 __ballot_sync(u32, bool vote) {
 inline char* dynamic_shared() { return emulator::shared_memory; }
 inline float half_to_float(u16 bits) { return emulator::bits_as<_Float16>(bits); }
 inline u32 round_pair(float low, float high) { return emulator::narrow(low) | emulator::narrow(high) << 16; }
-inline u32 multiply_pairs(u32 a, u32 b) {
+inline u32 multiply_pairs(u32 a, u32 b, u32 c = 0x80008000u) {
   using emulator::half_of;
-  return round_pair(half_of(a, 0) * half_of(b, 0), half_of(a, 1) * half_of(b, 1));
+  return round_pair(half_of(a, 0) * half_of(b, 0) + half_of(c, 0), half_of(a, 1) * half_of(b, 1) + half_of(c, 1));
 }
 
 template <int DEPTH>

@@ -46,6 +46,11 @@ def quantized_layer(layer, bits):
     return layer._replace(a=stored[0], b=stored[1]), layer._replace(a=values[0], b=values[1])
 
 
+def with_vectors(layer, gains=True, biases=True):
+    own, offsets = randn(2, len(layer.b), layer.b.shape[-1], dtype=FP32, device=layer.b.device, std=0.5)
+    return layer._replace(gains=own.clone() if gains else None, biases=offsets.clone() if biases else None)
+
+
 def random_route(tokens, width, experts, device, holes=False):
     ids = torch.rand(tokens, experts).argsort(-1)[:, :width].int()
     weights = torch.rand(tokens, width) + 0.2
@@ -57,7 +62,7 @@ def random_route(tokens, width, experts, device, holes=False):
 
 
 def chosen_experts(layer, ids, weights):
-    """For each used slot: its factor, and its A and B without padding."""
+    """For each used place: its factor, and its A and B without padding."""
     for expert, weight in zip(ids.tolist(), weights.tolist(), strict=True):
         if expert >= 0 and layer.a is not None:
             rank = layer.a.shape[1] if layer.ranks is None else int(layer.ranks[expert])
@@ -67,6 +72,11 @@ def chosen_experts(layer, ids, weights):
 def expected_output(layer, x, route, activation=lambda hidden: hidden):
     y = x.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias.double())
     for token in range(len(x)):
+        for expert, weight in zip(route[0][token].tolist(), route[1][token].tolist(), strict=True):
+            if expert >= 0 and layer.gains is not None:
+                y[token] += weight * layer.gains[expert] * (layer.weight.double() @ x[token].double())
+            if expert >= 0 and layer.biases is not None:
+                y[token] += weight * layer.biases[expert]
         for factor, a, b in chosen_experts(layer, route[0][token], route[1][token]):
             y[token] += factor * (b.T @ activation(a @ x[token].double()))
     return y

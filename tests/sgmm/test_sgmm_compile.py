@@ -34,7 +34,7 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
     """What a fused step, an experts-only layer, a quantized bottleneck and both merges would launch."""
     kernels = []
     monkeypatch.setattr(sgmm.driver, "limits", lambda device: sgmm.driver.Limits(capability, *CARDS[capability]))
-    monkeypatch.setattr(sgmm.driver, "launch", lambda kernel, *args: kernels.append(kernel))
+    monkeypatch.setattr(sgmm.driver, "launch", lambda kernel, *args, **options: kernels.append(kernel))
 
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
@@ -47,7 +47,7 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
     x, counters = empty(tokens, hidden), sgmm.new_counters("cpu")
     route, rows = (empty(tokens, 2, dtype=torch.int32), empty(tokens, 2, dtype=FP32)), empty(tokens, dtype=torch.bool)
     square, wide = layer(hidden, hidden), layer(hidden, inner)
-    sgmm.sgmm_linear(x, [wide, wide], route, counters, norm=(empty(hidden), 1e-6), glu=True)
+    sgmm.sgmm_linear(x, [wide, wide], route, counters, norm=(empty(hidden), 1e-6, 0), glu="silu")
     sgmm.sgmm_linear(x, [square], route, counters, residual=x)
     if tokens == 1:
         sgmm.sgmm_linear(x, [square._replace(weight=None)], route, counters, residual=x)
@@ -66,7 +66,7 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
     sgmm.rms_norm(x, empty(hidden), 1e-6)
     groups = sgmm.group_tokens((torch.zeros(8 * tokens, 1, dtype=torch.int32), torch.ones(8 * tokens, 1)), 8)
     shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups), groups
-    sgmm.sgmm_expand([empty(8 * tokens, inner)] * 2, [wide, wide], shrunk, glu=True)
+    sgmm.sgmm_expand([empty(8 * tokens, inner)] * 2, [wide, wide], shrunk, glu="gelu_tanh")
     return kernels
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 from unittest import mock
 
 import pytest
@@ -14,8 +15,10 @@ from sgmm_cases import (
     random_layer,
     random_route,
     rms_norm,
+    with_vectors,
 )
 from tiny import distance
+from torch.nn import functional
 
 from peft_adafuse.ops import reference
 
@@ -47,6 +50,8 @@ class Case:
         ]
         if "narrow" in flags:  # as in a pool, no expert fills its slot
             layers = [layer._replace(ranks=layer.ranks // 3) if layer.a is not None else layer for layer in layers]
+        if "vectors" in flags:
+            layers = [with_vectors(layer, gains=index != 1, biases=index != 2) for index, layer in enumerate(layers)]
         stored = layers
         if self.bits:
             stored, layers = zip(*(quantized_layer(layer, self.bits) for layer in layers), strict=True)
@@ -54,15 +59,21 @@ class Case:
         route = random_route(self.tokens, self.width, self.experts, device, "holes" in flags)
         if "same" in flags:
             route = tuple(part[:1].repeat(self.tokens, 1) for part in route)
-        options = {"glu": "glu" in flags}
+        options = {"glu": "gelu_tanh" if "tanh" in flags else "silu" if "glu" in flags else None}
+        normed, offset = x, int("offset" in flags)
         if "norm" in flags:
-            options["norm"] = (1 + randn(self.inputs, dtype=self.dtype, device=device, std=0.3), 0.5)
-        normed = rms_norm(x, *options["norm"]) if "norm" in flags else x
+            options["norm"] = (1 - offset + randn(self.inputs, dtype=self.dtype, device=device, std=0.3), 0.5, offset)
+            normed = rms_norm(x, options["norm"][0].double() + offset, 0.5)
         parts = [expected_output(layer, normed, route) for layer in layers]
-        expected = torch.nn.functional.silu(parts[0]) * parts[1] if "glu" in flags else torch.cat(parts, -1)
+        if "joined" in flags:
+            (layer,), half, parts = stored, self.outputs[0] // 2, parts[0].chunk(2, -1)
+            halves = zip(layer.weight.chunk(2), layer.bias.chunk(2), (0, half), strict=True)
+            stored = [layer._replace(weight=weight, bias=bias, b_first=first) for weight, bias, first in halves]
+        gate = functools.partial(functional.gelu, approximate="tanh") if "tanh" in flags else functional.silu
+        expected = gate(parts[0]) * parts[1] if "glu" in flags else torch.cat(parts, -1)
         if "residual" in flags:
-            options["residual"] = randn(*expected.shape, dtype=self.dtype, device=device)
-            expected += options["residual"]
+            options |= {"residual": randn(*expected.shape, dtype=self.dtype, device=device), "factor": 0.7}
+            expected = 0.7 * expected + options["residual"]
         counters = sgmm.new_counters(device)
 
         def launch():
@@ -76,7 +87,7 @@ class Case:
 
 
 def launch_grouped(sgmm, x, layers, route, experts, **options):
-    bases, shrunk = [torch.nn.functional.linear(x, layer.weight, layer.bias) for layer in layers], None
+    bases, shrunk = [functional.linear(x, layer.weight, layer.bias) for layer in layers], None
     bases = torch.cat(bases, 1).split([base.shape[1] for base in bases], 1)
     if any(layer.a is not None for layer in layers):
         groups = sgmm.group_tokens(route, experts)
@@ -107,8 +118,14 @@ SMALL = [
     ),
     Case(16, 264, (53, 53), ranks=(37, 5), experts=20, dtype=FP16, options="norm glu ragged holes by_token"),
     Case(70, 67, (37,), ranks=(9,), experts=64, dtype=FP16, bank=FP16, options="residual bias same by_token"),
+    Case(2, 136, (40, 24, 8, 5), ranks=(4, 4, 9, 3), options="norm offset bias vectors holes"),
+    Case(3, 72, (80,), ranks=(5,), options="norm offset joined glu tanh bias vectors"),
+    Case(3, 72, (144,), ranks=(5,), options="joined glu bias", bits=4),
+    Case(16, 72, (80,), ranks=(5,), experts=20, options="joined glu bias by_token"),
 ]
 GROUPED = [
+    Case(19, 72, (40, 24, 8, 5), ranks=(4, 4, 9, 3), options="grouped bias vectors holes"),
+    Case(19, 72, (144,), ranks=(5,), options="grouped joined glu tanh bias vectors"),
     Case(1, 8, (8,), ranks=(1,), experts=1, width=1, options="grouped"),
     Case(37, 1096, (72, 40, 136), ranks=(4, 0, 33), options="grouped bias ragged holes"),
     Case(70, 67, (37,), ranks=(9,), experts=64, width=5, dtype=FP16, bank=FP16, options="grouped residual holes"),
@@ -195,7 +212,7 @@ def test_gelu_between_the_factors(sgmm, device, tokens, experts, size):
     )
     y = sgmm.sgmm_linear(x, [layer._replace(weight=None)], route, sgmm.new_counters(device), gelu=True, residual=x)
     identity = layer._replace(weight=torch.eye(size, device=device))
-    expected = expected_output(identity, x, route, torch.nn.functional.gelu)
+    expected = expected_output(identity, x, route, functional.gelu)
     grouped = launch_grouped(sgmm, x, [identity._replace(weight=identity.weight.to(BF16))], route, experts, gelu=True)
     assert distance(y, expected) < TOLERANCE[BF16] and distance(grouped, expected) < TOLERANCE[BF16]
 
@@ -211,7 +228,7 @@ def test_a_block_that_stops_waiting_computes_the_same_bits(sgmm, monkeypatch):
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_reference_matches_float64(tokens):
-    layer = random_layer(33, 21, 6, 5, FP32, FP32, "cpu", bias=True)
+    layer = with_vectors(random_layer(33, 21, 6, 5, FP32, FP32, "cpu", bias=True))
     x, route = torch.randn(tokens, 33), random_route(tokens, 4, 6, "cpu", holes=True)
     expected = expected_output(layer, x, route)
     assert distance(reference.sgmm_linear(x, [layer], route), expected) < 1e-6

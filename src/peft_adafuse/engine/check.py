@@ -24,7 +24,8 @@ def check_engine(state: State, engine: Engine, layout: Layout, rows: int) -> Non
     length = min(LENGTH, layout.prompt_limit or LENGTH)
     texts = torch.arange(1, 2 * length + 1, device="cpu").view(2, -1) * 7 % model.config.get_text_config().vocab_size
     with torch.no_grad(), state.channel.scoped(default_choice=choice, records=(record,), replay=None):
-        stock = model(input_ids=texts.to(model.device), use_cache=True, return_dict=True)
+        positions = torch.arange(length, device=model.device).repeat(2, 1)
+        stock = model(input_ids=texts.to(model.device), position_ids=positions, use_cache=True, return_dict=True)
     ids, weights = record.ids, record.weights
 
     def run(row: int, tokens: slice) -> Run:

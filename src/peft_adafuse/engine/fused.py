@@ -7,8 +7,9 @@ from .cache import PagedCache
 from .families.description import Attention, Decoder, GatedMlp
 from .graphs import DeviceConstants
 from .layout import Layout
-from .linears import Linears, is_kernel_linear
+from .linears import Linears
 from .step import StepTensors
+from .weights import is_kernel_linear
 
 
 class FusedExecutor:
@@ -28,7 +29,7 @@ class FusedExecutor:
         for block, layer, cache in zip(decoder.blocks, self._layout.layers, self._cache.layers, strict=True):
             x = self._feed_forward(block.feed_forward, self._attend(block.mixer, x, step, cache, layer.window))
         x = x if step.outputs is None else torch.index_select(x, 0, step.outputs)
-        if is_kernel_linear(decoder.head, x.dtype):
+        if is_kernel_linear(decoder.head, self._linears.ops, x.dtype):
             return self._linears.fused(x, (decoder.head,), norm=decoder.norm)
         with self._constants:
             return decoder.head(self._linears.normalised(x, decoder.norm)[:, None])[:, 0]
@@ -46,5 +47,5 @@ class FusedExecutor:
         return self._linears.fused(attended, (part.output,), residual=x)
 
     def _feed_forward(self, part: GatedMlp, x: Tensor) -> Tensor:
-        gated = self._linears.fused(x, part.gate_and_up, norm=part.norm, glu=True)
+        gated = self._linears.fused(x, part.gate_and_up, norm=part.norm, glu="silu")
         return self._linears.fused(gated, (part.down,), residual=x)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..ops import compiled, reference
 from ..ops.paged import Paging
@@ -16,11 +15,12 @@ from ..ops.reference import Operand
 from ..routing.choice import Choice
 from ..routing.route import choose_by_row
 from ..routing.router import NORM_EPS, Router
-from ..tuner.layer import AdaFuseLinear, is_plain_linear
+from ..tuner.layer import AdaFuseLinear
 from ..tuner.state import State
 from .families.description import Layers, Norm
 from .routes import Places, Routes, fill
 from .shared_input import Group, SharedInputs
+from .weights import kernel_weight, large_product
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 SMALL_STEP = 64
@@ -33,6 +33,7 @@ class Linears:
     Attributes:
         ops: The kernel package, or its PyTorch reference.
         routes: Those of the step in progress.
+        counters: The memory through which the blocks of a launch meet.
         launched: Whether a CUDA kernel has been launched.
     """
 
@@ -41,14 +42,14 @@ class Linears:
 
     def __init__(self, state: State, adapter: str | None, ops: ModuleType) -> None:
         self.state, self.adapter, self.ops, self.device = state, adapter, ops, state.model.device
-        self.operands = {layer: _operand(layer, adapter) for layer in state.layers if layer.acts(adapter)}
+        self.operands = {layer: _operand(layer, adapter, ops) for layer in state.layers if layer.acts(adapter)}
         self.routers = {layer: router for layer in state.layers if (router := layer.router(adapter)) is not None}
         self.early = {layer for layer in self.operands if adapter is not None and layer.early[adapter]}
         self.top_k = 1 if adapter is None else state.config(adapter).top_k
         self.has_kernels, self.launched = ops is not reference, False
         own_product = {layer for layer, operand in self.operands.items() if operand.weight is None}
         self._shared_inputs = SharedInputs(state.blocks, own_product - self.early)
-        self._counters = ops.new_counters(self.device)
+        self.counters = ops.new_counters(self.device)
         self._arranged: dict[int, Any] = {}
         self._mlp_input: Tensor | None = None
         self._chained = self._chunked = self._large = False
@@ -95,7 +96,8 @@ class Linears:
         """The outputs of plain linear layers that share the input `x`, side by side. Options are `sgmm_linear`'s."""
         if layers[0] in self.routers:
             self.run_router(self.routers[layers[0]], self.normalised(x, norm))  # type: ignore[index]
-        operands = [self.operands.get(layer) or Operand(layer.weight, layer.bias) for layer in layers]  # type: ignore
+        operands = [self.operands.get(layer) or self._without_experts(layer) for layer in layers]  # type: ignore[call-overload]
+        operands = _halves(*operands) if options.get("glu") and len(operands) == 1 else operands
         route = self.routes.pinned if self.early.intersection(layers) else self.routes.route
         return self._launch(x, operands, route, norm=norm, **options)
 
@@ -106,7 +108,7 @@ class Linears:
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, **options: Any) -> Tensor:
         """The attention kernels, which share the linears' counters."""
         self.launched = True
-        return self.ops.attend(qkv, cache, paging, self._counters, **options)
+        return self.ops.attend(qkv, cache, paging, self.counters, **options)
 
     def run_router(self, router: Router, x: Tensor) -> None:
         route, routed = self.routes.route, self.routes.routed
@@ -117,12 +119,17 @@ class Linears:
             fill(route, choose_by_row(routed[:, None], router.pick(router(x)), route))
         self._chained = False  # a chained kernel reads the route before the kernel ahead of it has ended
 
+    def _without_experts(self, layer: nn.Module) -> Operand:
+        found = kernel_weight(layer.base_layer if isinstance(layer, AdaFuseLinear) else layer, self.ops)
+        assert found is not None
+        return Operand(*found)
+
     def _launch(self, x: Tensor, operands: Sequence[Operand], route: Places, **options: Any) -> Tensor:
         self.launched = True
         if self._large:
             return self._launch_large(x, operands, route, **options)
         chained, self._chained = self._chained, True
-        return self.ops.sgmm_linear(x, operands, route, self._counters, chained=chained, **options)
+        return self.ops.sgmm_linear(x, operands, route, self.counters, chained=chained, **options)
 
     def _launch_large(
         self, x: Tensor, operands: Sequence[Operand], route: Places, norm: Norm | None = None, **options: Any
@@ -132,9 +139,9 @@ class Linears:
         if operands[0].weight is None:
             bases = [options.pop("residual")]
         else:
-            bases = [functional.linear(x, operand.weight, operand.bias) for operand in operands]  # type: ignore
+            bases = [large_product(x, operand.weight, operand.bias, self.ops) for operand in operands]  # type: ignore
         if (bank := next((operand.a for operand in operands if operand.a is not None), None)) is None:
-            alone = len(bases) == 1 and options.get("residual") is None
+            alone = len(bases) == 1 and options.get("residual") is None and options.get("factor", 1) == 1
             return bases[0] if alone else self.ops.sgmm_expand(bases, operands, None, **options)
         if id(route) not in self._arranged:
             self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
@@ -166,7 +173,7 @@ class Linears:
         if not self._takes(flat) or (compiling and not isinstance(operand.a, Tensor)):
             y = self._in_pytorch(flat, operand, route, residual=base)
         elif compiling:
-            y = compiled.sgmm_linear(flat, *operand, *route, self._counters, base)
+            y = compiled.sgmm_linear(flat, *operand[:6], *route, self.counters, base)
             self.launched = True
         else:
             y = self._launch(flat.contiguous(), [operand], route, residual=None if base is None else base.contiguous())
@@ -193,19 +200,20 @@ class Linears:
         return self.has_kernels and x.dtype in HALF_TYPES and len(x) == len(self.routes.routed)
 
 
-def is_kernel_linear(module: nn.Module, dtype: torch.dtype) -> bool:
-    if not (isinstance(module, nn.Linear) and is_plain_linear(module)):
-        return False
-    return module.weight.is_contiguous() and all(tensor.dtype == dtype for tensor in module.parameters())
-
-
-def _operand(layer: AdaFuseLinear, adapter: Any) -> Operand:
-    """Without a weight if the base layer has to do its own product, as a quantized or transposed one does."""
-    base: Any = layer.base_layer
+def _operand(layer: AdaFuseLinear, adapter: Any, ops: ModuleType) -> Operand:
+    """Without a weight if the base layer has to do its own product, as a transposed one does."""
     a, b = (bank.stack for bank in layer.banks(adapter))
     if (ranks := layer.live_ranks.get(adapter)) is None and adapter in layer.ranks:
         ranks = torch.tensor(layer.ranks[adapter], dtype=torch.int32, device=a.device)
-    plain = is_plain_linear(base) and isinstance(base, nn.Linear) and base.weight.is_contiguous()
-    if plain and adapter not in layer.bottlenecks:
-        return Operand(base.weight, base.bias, a, b, ranks, layer.scaling[adapter])
-    return Operand(None, None, a, b, ranks, layer.scaling[adapter])
+    base = None if adapter in layer.bottlenecks else kernel_weight(layer.base_layer, ops)
+    return Operand(*base or (None, None), a, b, ranks, layer.scaling[adapter])
+
+
+def _halves(joined: Operand) -> list[Operand]:
+    """The gate and the up projection of a layer that holds both."""
+    assert joined.weight is not None
+    size, halves = len(joined.weight) // 2, []
+    for first in (0, size):
+        bias = None if joined.bias is None else joined.bias[first : first + size]
+        halves.append(joined._replace(weight=joined.weight[first : first + size], bias=bias, b_first=first))
+    return halves

@@ -37,7 +37,7 @@ class Merge(Linears):
         self._expanded: list[tuple[Quantized, Tensor]] = []
         for layer in [layer for layer in self.operands if layer not in self.early]:
             base: Any = layer.base_layer
-            weight, (a, b, ranks, scale) = base.weight.data, self.operands[layer][2:]
+            weight, (a, b, ranks, scale) = base.weight.data, self.operands[layer][2:6]
             if isinstance(a, Quantized) and isinstance(b, Quantized):  # `sgmm_merge` reads plain banks only
                 self._expanded += [(a, a.expand()), (b, b.expand())]
                 a, b = (values for _, values in self._expanded[-2:])

@@ -19,6 +19,9 @@ class Operand(NamedTuple):
         a: `[experts, rank, in]`; `None` for a layer without experts.
         b: `[experts, rank, out]`.
         ranks: int32 `[experts]`, the part of each expert that isn't zero padding.
+        b_first: Where its columns start in `b`, `gains` and `biases`, if it is one part of a joined layer.
+        gains: fp32 `[experts, out]`: `W x` is multiplied by 1 plus the weighted sum of the chosen experts' rows.
+        biases: fp32 `[experts, out]`: the weighted sum of the chosen experts' rows is added.
     """
 
     weight: Tensor | None
@@ -27,6 +30,9 @@ class Operand(NamedTuple):
     b: Stacked | None = None
     ranks: Tensor | None = None
     scale: float = 1.0
+    b_first: int = 0
+    gains: Tensor | None = None
+    biases: Tensor | None = None
 
 
 class SegmentTable(NamedTuple):
@@ -56,6 +62,11 @@ def sgmm_linear(
     if route is None or layer.a is None or layer.b is None:
         return y
     a, b, ids, weights = layer.a, layer.b, route[0].long().clamp(min=0), route[1]
+    if layer.gains is not None:
+        product = y if layer.bias is None else y - layer.bias
+        y = (y + product * (layer.gains[ids] * weights[..., None]).sum(1)).to(y.dtype)
+    if layer.biases is not None:
+        y = (y + (layer.biases[ids] * weights[..., None]).sum(1)).to(y.dtype)
     if 2 * ids.numel() < a.shape[0]:  # copying the chosen experts then moves fewer bytes than reading them all
         a, b, ids = a[ids.flatten()], b[ids.flatten()], torch.arange(ids.numel(), device=ids.device).view(ids.shape)
     gates = weights.new_zeros(len(x), a.shape[0]).scatter_add(1, ids, weights)

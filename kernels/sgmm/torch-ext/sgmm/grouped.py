@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ from torch.nn import functional
 
 from . import driver
 from .operands import (
+    GATES,
+    MAX_LAYERS,
     TYPE_NAMES,
     Layer,
     Quantized,
@@ -19,17 +20,19 @@ from .operands import (
     aligned,
     bank_addresses,
     ceil_div,
+    has_vectors,
     is_bf16,
     row_address,
     structure,
+    vector_addresses,
 )
 
 _Bank = structure("values scales ranks", "rank features")
-_ShrinkArgs = structure("x order experts hidden", "width pairs rank splits", first=[("a", _Bank * 3)])
+_ShrinkArgs = structure("x order experts hidden", "width pairs rank splits", first=[("a", _Bank * MAX_LAYERS)])
+_Layer = structure("base bias gains biases", "size pitch b_first", "scale")
 _ExpandArgs = structure(
-    *("hidden ids weights listed residual y", "tokens outputs width rank listed_count stretch"),
-    first=[("b", _Bank * 3), ("base", ctypes.c_void_p * 3)],
-    last=[("pitches", ctypes.c_int * 3), ("scales", ctypes.c_float * 3)],
+    *("hidden ids weights listed residual y", "tokens outputs width rank listed_count stretch", "factor"),
+    first=[("b", _Bank * MAX_LAYERS), ("layers", _Layer * MAX_LAYERS)],
 )
 
 
@@ -91,7 +94,7 @@ def group_tokens(route: tuple[Tensor, Tensor], experts: int) -> Groups:
 
 
 def sgmm_shrink(x: Tensor, layers: Sequence[Layer], groups: Groups) -> Tensor:
-    """`A x` for one to three layers that share the input `x`, `[tokens, in]`, in the form that `sgmm_expand` takes."""
+    """`A x` for one to four layers that share the input `x`, `[tokens, in]`, in the form that `sgmm_expand` takes."""
     (tokens, width), (tiles, tile) = groups.ids.shape, groups.order.shape
     banks, splits = [layer.a for layer in layers], Tiling.of(tokens).splits
     rank = ceil_div(max(bank.shape[1] for bank in banks if bank is not None), 16) * 16
@@ -114,8 +117,9 @@ def sgmm_expand(
     layers: Sequence[Layer],
     shrunk: tuple[Tensor, Groups] | None,
     *,
-    glu: bool = False,
+    glu: str | None = None,
     gelu: bool = False,
+    factor: float = 1.0,
     residual: Tensor | None = None,
     chained: bool = False,
 ) -> Tensor:
@@ -124,25 +128,24 @@ def sgmm_expand(
     Args:
         bases: The base layers' outputs, each `[tokens, out]`. They may be columns of a wider tensor.
         shrunk: The result of `sgmm_shrink`, and the groups that it was given; `None` if no layer has experts.
-        glu: Return `silu(first layer) * second layer`.
+        glu: Return `activation(first layer) * second layer`, for `"silu"` or `"gelu_tanh"`.
         gelu: Apply GELU to each `A x`.
-        residual: Added to the result. It can't go with `glu`.
+        residual: Added to the result, after that is multiplied by `factor`. Neither can go with `glu`.
     """
     like, sizes, banks = bases[0], [base.shape[1] for base in bases], [layer.b for layer in layers]
-    if glu and (len(sizes) != 2 or sizes[0] != sizes[1] or residual is not None):
+    if glu and (len(sizes) != 2 or sizes[0] != sizes[1] or residual is not None or factor != 1):
         raise ValueError(f"`glu` takes two layers of one size, and no residual; got {sizes}.")
     tokens, written, (_, splits, stretch) = len(like), sizes[:1] if glu else sizes, Tiling.of(len(like))
     y = like.new_empty(tokens, sum(written))
     args = _ExpandArgs(
-        b=_describe(layers, banks, sizes, like),
-        base=tuple(row_address(base, like) for base in bases),
-        pitches=tuple(base.stride(0) for base in bases),
+        b=_describe(layers, banks, [0 if bank is None else bank.shape[-1] for bank in banks], like),
+        layers=tuple(_describe_base(layer, base, like) for layer, base in zip(layers, bases)),
         residual=address(residual, like, y.shape),
         y=y.data_ptr(),
         tokens=tokens,
         outputs=y.shape[1],
         stretch=stretch,
-        scales=tuple(layer.scale for layer in layers),
+        factor=factor,
     )
     if shrunk is not None:
         hidden, groups = shrunk
@@ -151,7 +154,8 @@ def sgmm_expand(
         args.ids = address(groups.ids, like, [tokens, args.width], torch.int32)
         args.weights = address(groups.weights, like, [tokens, args.width], torch.float32)
         args.listed = address(groups.listed, like, [ceil_div(tokens, stretch), args.listed_count], torch.int32)
-    macros = _macros(like, banks, [*bases, residual]) | {"SPLITS": splits, "GLU": glu, "GELU": gelu}
+    macros = _macros(like, banks, [*bases, residual]) | {"SPLITS": splits, "GLU": GATES[glu], "GELU": gelu}
+    macros["VECTORS_TOO"] = has_vectors(layers)
     grid = (sum(ceil_div(size, 64) for size in written), ceil_div(tokens, stretch), 1)
     driver.launch(driver.Kernel.of("expand", "sgmm_expand", 256, 0, **macros), grid, args, y.device, chained)
     return y
@@ -160,14 +164,20 @@ def sgmm_expand(
 def _describe(
     layers: Sequence[Layer], banks: Sequence[Tensor | Quantized | None], sizes: Sequence[int], like: Tensor
 ) -> tuple[Any, ...]:
-    if not 1 <= len(layers) <= 3:
-        raise ValueError(f"A launch takes one to three layers; got {len(layers)}.")
+    if not 1 <= len(layers) <= MAX_LAYERS:
+        raise ValueError(f"A launch takes one to four layers; got {len(layers)}.")
     first, described = next((bank for bank in banks if bank is not None), None), []
     for layer, bank, features in zip(layers, banks, sizes, strict=True):
         experts, rank = (0, 0) if bank is None or first is None else (first.shape[0], bank.shape[1])
         values, scales = bank_addresses(bank, like, [experts, rank, features], first)
         described.append(_Bank(values, scales, address(layer.ranks, like, [experts], torch.int32), rank, features))
     return tuple(described)
+
+
+def _describe_base(layer: Layer, base: Tensor, like: Tensor) -> Any:
+    size, bias = base.shape[1], None if layer.gains is None else layer.bias
+    addresses = (row_address(base, like), address(bias, like, [size]), *vector_addresses(layer, size, like))
+    return _Layer(*addresses, size, base.stride(0), layer.b_first, layer.scale)
 
 
 def _macros(

@@ -11,18 +11,32 @@ import torch
 from torch import Tensor
 
 from . import driver, tiling
-from .operands import COUNTERS, TYPE_NAMES, Layer, address, aligned, bank_addresses, ceil_div, is_bf16, structure
+from .operands import (
+    COUNTERS,
+    GATES,
+    MAX_LAYERS,
+    TYPE_NAMES,
+    Layer,
+    address,
+    aligned,
+    bank_addresses,
+    ceil_div,
+    has_vectors,
+    is_bf16,
+    structure,
+    vector_addresses,
+)
 from .tiling import Problem
 
 MAX_TOKENS = 64
 MAX_PLACES = 1024
 """More tokens, or more places of all tokens together, take several launches."""
 
-_Layer = structure("weight bias a b ranks", "rank", "scale")
+_Layer = structure("weight bias a b ranks gains biases", "rank b_first b_features", "scale")
 _Args = structure(
-    *("x gain residual y ids weights partials counters", "tokens", "eps"),
-    first=[("layers", _Layer * 3)],
-    last=[("scales", ctypes.c_void_p * 2 * 3)],
+    *("x gain residual y ids weights partials counters", "tokens", "eps factor"),
+    first=[("layers", _Layer * MAX_LAYERS)],
+    last=[("scales", ctypes.c_void_p * 2 * MAX_LAYERS)],
 )
 
 
@@ -32,13 +46,14 @@ def sgmm_linear(
     route: tuple[Tensor, Tensor] | None,
     counters: Tensor,
     *,
-    norm: tuple[Tensor, float] | None = None,
-    glu: bool = False,
+    norm: tuple[Tensor, float, int] | None = None,
+    glu: str | None = None,
     gelu: bool = False,
+    factor: float = 1.0,
     residual: Tensor | None = None,
     chained: bool = False,
 ) -> Tensor:
-    """The outputs of one to three layers, side by side: `W x + bias + scale * sum_j weights_j B[ids_j] A[ids_j] x`.
+    """The outputs of one to four layers, side by side: `W x + bias + scale * sum_j weights_j B[ids_j] A[ids_j] x`.
 
     Layers without a `weight` give the experts-only form: pass the base layer's output as `residual`.
 
@@ -46,29 +61,33 @@ def sgmm_linear(
         x: `[tokens, in]`.
         route: int32 ids and fp32 weights, `[tokens, width]`. A token's ids differ, but for -1 in unused places.
         counters: From `new_counters`.
-        norm: The gain and epsilon of an RMS norm to apply to `x` first.
-        glu: Return `silu(first layer) * second layer`.
+        norm: An RMS norm to apply to `x` first: its gain, its epsilon, and 0 or 1 to add to the gain.
+        glu: Return `activation(first layer) * second layer`, for `"silu"` or `"gelu_tanh"`.
         gelu: Apply GELU to each `A x`. It can't go with `norm`.
-        residual: Added to the result.
+        residual: Added to the result, after that is multiplied by `factor`.
     """
-    gain, eps = norm or (None, 0.0)
+    gain, eps, offset = norm or (None, 0.0, 0)
     if gelu and norm:
         raise ValueError("`gelu` can't go with `norm`, whose factor is applied last.")
-    problem = _describe(x, layers, route, gain, glu, residual is not None)._replace(gelu=gelu)
+    problem = _describe(x, layers, route, gain, GATES[glu], residual is not None)
+    problem = problem._replace(gelu=gelu, gain_offset=offset, vectors=has_vectors(layers))
+    if problem.vectors and not problem.base:
+        raise ValueError("The experts-only form takes no `gains` or `biases`. `sgmm_expand` does.")
     args = _Args(counters=address(counters, x, [COUNTERS], torch.int32), gain=address(gain, x, x.shape[1:]), eps=eps)
+    args.factor = factor
     first_bank = next((layer.a for layer in layers if layer.a is not None), None)
     for i, (layer, out) in enumerate(zip(layers, problem.outputs)):
-        rank = 0 if layer.a is None else layer.a.shape[1]
+        _, rank, features = (0, 0, out) if layer.b is None else layer.b.shape
         a, args.scales[i][0] = bank_addresses(layer.a, x, [problem.experts, rank, problem.inputs], first_bank)
-        b, args.scales[i][1] = bank_addresses(layer.b, x, [problem.experts, rank, out], first_bank)
+        b, args.scales[i][1] = bank_addresses(layer.b, x, [problem.experts, rank, features], first_bank)
         args.layers[i] = _Layer(
             address(layer.weight, x, [out, problem.inputs]),
             address(layer.bias, x, [out]),
             a,
             b,
             address(layer.ranks, x, [problem.experts], torch.int32),
-            rank,
-            layer.scale,
+            *vector_addresses(layer, out, x),
+            *(rank, layer.b_first, features, layer.scale),
         )
 
     kernel, blocks, splits = _specialise(problem, driver.limits(x.device))
@@ -93,14 +112,14 @@ def _describe(
     layers: Sequence[Layer],
     route: tuple[Tensor, Tensor] | None,
     gain: Tensor | None,
-    glu: bool,
+    glu: int,
     residual: bool,
 ) -> Problem:
     banks = [layer.a for layer in layers if layer.a is not None]
     width = route[0].shape[-1] if banks and route is not None else 0
     base = all(layer.weight is not None for layer in layers)
-    if not 1 <= len(layers) <= 3 or any((layer.a is None) != (layer.b is None) for layer in layers):
-        raise ValueError("sgmm_linear takes one to three layers, each with both banks or neither.")
+    if not 1 <= len(layers) <= MAX_LAYERS or any((layer.a is None) != (layer.b is None) for layer in layers):
+        raise ValueError("sgmm_linear takes one to four layers, each with both banks or neither.")
     if not base and (gain is not None or not width or any(la.weight is not None or la.a is None for la in layers)):
         raise ValueError("The experts-only form needs a route and banks in every layer, and takes no weight or norm.")
     if width > MAX_PLACES:
@@ -114,7 +133,8 @@ def _describe(
         inputs=x.shape[1],
         outputs=outputs,
         in_aligned=aligned([x, gain, *banks, *(layer.weight for layer in layers)]),
-        out_aligned=aligned(layer.b for layer in layers),
+        out_aligned=aligned(layer.b for layer in layers)
+        and all(out % 8 == 0 for layer, out in zip(layers, outputs) if layer.b is not None),
         base=base,
         norm=gain is not None,
         glu=glu,
@@ -142,11 +162,13 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         TOKENS=problem.tokens,
         IN=problem.inputs,
         LAYERS=len(problem.outputs),
-        **{f"OUT{i}": out for i, out in enumerate((*problem.outputs, 0, 0)[:3])},
+        **{f"OUT{i}": out for i, out in enumerate((*problem.outputs, 0, 0, 0)[:MAX_LAYERS])},
         IN_ALIGNED=problem.in_aligned,
         OUT_ALIGNED=problem.out_aligned,
         BASE=problem.base,
         NORM=problem.norm,
+        GAIN_OFFSET=problem.gain_offset,
+        VECTORS_TOO=problem.vectors,
         GLU=problem.glu,
         RESIDUAL=problem.residual,
         GELU=problem.gelu,

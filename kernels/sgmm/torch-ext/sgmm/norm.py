@@ -14,7 +14,7 @@ def rms_norm(
     x: Tensor,
     gain: Tensor,
     eps: float,
-    offset: float = 0.0,
+    offset: int = 0,
     *,
     factor: float = 1.0,
     residual: Tensor | None = None,

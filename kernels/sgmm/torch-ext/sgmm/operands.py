@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 TYPE_NAMES = {torch.bfloat16: "Bf16", torch.float16: "F16", torch.float32: "float"}
+GATES = {None: 0, "silu": 1, "gelu_tanh": 2}
+MAX_LAYERS = 4
 COUNTERS = 4096
 GROUP = 64
 
@@ -58,6 +60,18 @@ class Layer(Protocol):
     @property
     def scale(self) -> float: ...
 
+    @property
+    def b_first(self) -> int:
+        """Where its columns start in `b`, `gains` and `biases`, if it is one part of a joined layer."""
+
+    @property
+    def gains(self) -> Tensor | None:
+        """fp32 `[experts, out]`: `W x` is multiplied by 1 plus the weighted sum of the chosen experts' rows."""
+
+    @property
+    def biases(self) -> Tensor | None:
+        """fp32 `[experts, out]`: the weighted sum of the chosen experts' rows is added."""
+
 
 def new_counters(device: torch.device) -> Tensor:
     """The memory through which a launch's blocks meet. Launches on one stream can share it, and leave it zero."""
@@ -96,6 +110,18 @@ def bank_addresses(
     *rows, features = shape
     codes = address(bank.codes, like, [*rows, ceil_div(features * bank.bits, 8)], first.codes.dtype)
     return codes, address(bank.scales, like, [*rows, ceil_div(features, GROUP)], torch.bfloat16)
+
+
+def vector_addresses(layer: Layer, outputs: int, like: Tensor) -> list[int | None]:
+    """The addresses of a layer's `gains` and `biases`. It also checks that `b` has the layer's columns."""
+    experts, _, features = (0, 0, outputs) if layer.b is None else layer.b.shape
+    if layer.b is not None and (layer.b_first % 8 or not 0 <= layer.b_first <= features - outputs):
+        raise ValueError(f"Expected a contiguous B with {outputs} columns from {layer.b_first}; it has {features}.")
+    return [address(vectors, like, [experts, features], torch.float32) for vectors in (layer.gains, layer.biases)]
+
+
+def has_vectors(layers: Iterable[Layer]) -> bool:
+    return any(layer.gains is not None or layer.biases is not None for layer in layers)
 
 
 def is_bf16(tensor: Tensor) -> bool:

@@ -21,6 +21,8 @@ class Problem(NamedTuple):
         rank: The largest among the layers, rounded up to a multiple of 8.
         width: Places of the route; 0 without experts.
         bits: Of quantized banks' codes, which expand to a `bank` of floats; 0 for other banks.
+        glu: The gate's activation, by its number; 0 for none.
+        vectors: Whether experts have `gains` or `biases`.
         ragged: Whether experts come with true ranks, which only the device knows.
     """
 
@@ -32,7 +34,7 @@ class Problem(NamedTuple):
     out_aligned: bool
     base: bool
     norm: bool
-    glu: bool
+    glu: int
     residual: bool
     bank: str
     experts: int
@@ -41,6 +43,8 @@ class Problem(NamedTuple):
     bits: int = 0
     gelu: bool = False
     ragged: bool = False
+    gain_offset: int = 0
+    vectors: bool = False
 
     @property
     def in_use(self) -> int:
@@ -89,7 +93,7 @@ class Tiling:
         base = (max(stages, sums) if self.tiles == 1 else stages + sums) + 16 * self.stages
         size = base * problem.base + 4 * block_rows + 64
         if problem.width:
-            span, chunk = block_rows // (1 + problem.glu), 4 if problem.bank == "float" else 8
+            span, chunk = block_rows // (2 if problem.glu else 1), 4 if problem.bank == "float" else 8
             b = self.terms * (ceil_div(span, 4 * chunk) * 64 + 16)
             hidden = max(4 * tokens * (self.terms + 8), 2048 * (1 + (tokens > 32)))
             lists = 12 * problem.experts + 16 * problem.in_use + 8 * tokens * problem.width

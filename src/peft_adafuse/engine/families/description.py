@@ -10,10 +10,11 @@ Layers = tuple[nn.Module, ...]
 
 
 class Norm(NamedTuple):
-    """An RMS norm."""
+    """An RMS norm, whose result is multiplied by `offset + gain`."""
 
     gain: Tensor
     eps: float
+    offset: int = 0
 
 
 class Attention(NamedTuple):

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from ..._compat import generation
+from ...ops import loader
 from ...tuner.layer import AdaFuseLinear
-from ..linears import is_kernel_linear
+from ..weights import is_kernel_linear
 from .description import Attention, Block, Decoder, GatedMlp, Norm
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -57,7 +58,9 @@ def _why_block_differs(block: Any, adapter: str | None, dtype: torch.dtype) -> s
     for group in (*groups, (attention.o_proj,), (mlp.down_proj,)):
         adapted = [layer for layer in group if isinstance(layer, AdaFuseLinear)]
         for layer in group:
-            if not is_kernel_linear(base := layer.base_layer if layer in adapted else layer, dtype):
+            if not is_kernel_linear(
+                base := layer.base_layer if layer in adapted else layer, loader.load_package(), dtype
+            ):
                 return f"its blocks have a {type(base).__name__} that isn't a plain linear layer in {dtype}"
         if any(layer.router(adapter) is not None for layer in adapted if layer is not group[0]):
             return "its router reads in the middle of a group of layers that would be fused"

@@ -28,8 +28,12 @@ DEVICE float to_float(F16 value) { return half_to_float(value.bits); }
 DEVICE Element to_element(float value) { return {u16(round_pair(value, 0.f))}; }
 
 DEVICE float gelu(float value) { return value * (0.5f * (1.f + erff(value * 0.70710678f))); }
-// The activation of a gated MLP.
-DEVICE float gate(float value) { return __fdividef(value, 1.f + __expf(-value)); }
+DEVICE float sigmoid(float value) { return __fdividef(1.f, 1.f + __expf(-value)); }
+// The activation of a gated MLP: SiLU, or GELU by its approximation with tanh. operands.py numbers them.
+template <int KIND>
+DEVICE float gate(float value) {
+  return value * sigmoid(KIND == 2 ? 1.59576912f * (value + 0.044715f * value * value * value) : value);
+}
 
 DEVICE float unpack(const u32* words, int i, float) { return __uint_as_float(words[i]); }
 DEVICE float unpack(const u32* words, int i, Bf16) {

@@ -5,9 +5,18 @@
 // the stretch's experts at a time, one for each warp. Where that is all of them, they stay for the whole stretch.
 #include "bank.cuh"
 
+struct Layer {
+  const Element* base;       // [tokens, size], in rows of `pitch`
+  const Element* bias;       // [size], or null: the part of `base` that `gains` don't act on
+  const float* gains;        // [experts, B's features], or null: an expert's addition to the factor on W x
+  const float* biases;       // the same shape, or null
+  int size, pitch, b_first;  // its columns of B start at `b_first`
+  float scale;
+};
+
 struct Args {
-  Bank b[3];
-  const Element* base[3];   // [tokens, that layer's features], in rows of `pitches`
+  Bank b[4];
+  Layer layers[4];
   const Element* hidden;    // [layers, SPLITS, tokens * width, rank], from `sgmm_shrink`
   const int* ids;           // [tokens, width]
   const float* weights;     // [tokens, width]
@@ -15,8 +24,7 @@ struct Args {
   const Element* residual;  // [tokens, outputs], or null
   Element* y;               // [tokens, outputs]
   int tokens, outputs, width, rank, listed_count, stretch;
-  int pitches[3];
-  float scales[3];
+  float factor;
 };
 
 constexpr int WARPS = THREADS / 32, PLACES = 2;  // of a token's route, that are in registers at a time
@@ -91,7 +99,7 @@ DEVICE Hidden load_hidden(const Args& p, int layer, int first, int first_place, 
     int token = token_of(first, i / PLACES), place = first_place + i % PLACES, pair = token * p.width + place;
     bool exists = token < p.tokens && place < p.width;
     hidden.ids[i / PLACES][i % PLACES] = exists ? p.ids[pair] : -1;
-    weights[i] = exists ? p.weights[pair] * p.scales[layer] : 0.f;
+    weights[i] = exists ? p.weights[pair] * p.layers[layer].scale : 0.f;
 #pragma unroll
     for (int split = 0; split < SPLITS; split++) {
       i64 row = i64(layer * SPLITS + split) * p.tokens * p.width + pair;
@@ -142,7 +150,7 @@ struct Span {
   DEVICE Span(const Args& p, int layer, int column, Staged* staged)
       : layer(layer), column(column), staged(staged), round(p, layer, 0) {
     resident = Round(p, layer, WARPS).expert_at(0) < 0 && max_lanes(round.rank) <= 16;
-    stage(p.b[layer], staged, round, column, 0);
+    stage(p.b[layer], staged, round, p.layers[layer].b_first + column, 0);
   }
 
   DEVICE void add(const Args& p, Outputs& out, const Round& round, int first, int first_rank) const {
@@ -151,10 +159,29 @@ struct Span {
       multiply(out, staged, round, load_hidden(p, layer, first, place, first_rank), first_rank);
   }
 
+  DEVICE void add_vectors(const Args& p, Outputs& out, const Part& base, int first) const {
+    const Layer& own = p.layers[layer];
+#pragma unroll 1
+    for (int place = 0; place < p.width; place++)
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        int token = token_of(first, i / 2), from = column + column_of(i % 2), pair = token * p.width + place;
+        int expert = token < p.tokens ? p.ids[pair] : -1, left = expert < 0 ? 0 : own.size - from;
+        i64 at = i64(expert) * p.b[layer].features + own.b_first + from;
+        auto gains = load<8, ALIGNED>(own.gains + at, own.gains ? left : 0);
+        auto biases = load<8, ALIGNED>(own.biases + at, own.biases ? left : 0);
+        Octet bias = load<8, ALIGNED>(own.bias + from, own.bias ? left : 0);
+        float weight = expert < 0 ? 0.f : p.weights[pair];
+#pragma unroll
+        for (int j = 0, at = i % 2 * 8; j < 8; j++, at++)
+          out.at(i / 2, at) += weight * (gains[j] * (base.at(i / 2, at) - bias[j]) + biases[j]);
+      }
+  }
+
   // For the 16 tokens from `first`. `fresh` says that the constructor's B is still staged.
   DEVICE Outputs outputs(const Args& p, int first, bool fresh) const {
-    int features = p.b[layer].features;
-    Part base = load_part(p, p.base[layer] + column, p.pitches[layer], first, features - column);
+    const Layer& own = p.layers[layer];
+    Part base = load_part(p, own.base + column, own.pitch, first, own.size - column);
     Outputs out = {};
     if (resident) add(p, out, round, first, 0);
 #pragma unroll 1
@@ -165,7 +192,7 @@ struct Span {
       for (int first_rank = 0, widest = max_lanes(next.rank); first_rank < widest; first_rank += 16) {
         if (!fresh || start || first_rank) {
           __syncthreads();
-          stage(p.b[layer], staged, next, column, first_rank);
+          stage(p.b[layer], staged, next, own.b_first + column, first_rank);
           __syncthreads();
         }
         add(p, out, next, first, first_rank);
@@ -173,17 +200,18 @@ struct Span {
     }
 #pragma unroll
     for (int i = 0; i < 32; i++) out.at(i / 16, i % 16) += base.at(i / 16, i % 16);
+    if constexpr (VECTORS_TOO) add_vectors(p, out, base, first);
     return out;
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) sgmm_expand(const BY_CONST_REFERENCE Args p) {
-  __shared__ Staged staged[1 + GLU][WARPS];
+  __shared__ Staged staged[1 + !!GLU][WARPS];
   int layer = 0, column = blockIdx.x * 64, first_output = 0;
-  while (!GLU && column >= p.b[layer].features)
-    column -= ceil_div(p.b[layer].features, 64) * 64, first_output += p.b[layer++].features;
-  int left = p.b[layer].features - column, begin = blockIdx.y * p.stretch, end = least(begin + p.stretch, p.tokens);
-  Span span(p, layer, column, staged[0]), up = GLU ? Span(p, 1, column, staged[GLU]) : span;
+  while (!GLU && column >= p.layers[layer].size)
+    column -= ceil_div(p.layers[layer].size, 64) * 64, first_output += p.layers[layer++].size;
+  int left = p.layers[layer].size - column, begin = blockIdx.y * p.stretch, end = least(begin + p.stretch, p.tokens);
+  Span span(p, layer, column, staged[0]), up = GLU ? Span(p, 1, column, staged[!!GLU]) : span;
   __syncthreads();
   await_earlier_kernels();
 
@@ -197,14 +225,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) sgmm_expand(const BY_CO
 #pragma unroll
       for (int i = 0; i < 16; i++)
         other.octets[i / 8][i / 4 % 2].words[i % 4] =
-            round_pair(gate(out.at(i / 8, i % 8 * 2)), gate(out.at(i / 8, i % 8 * 2 + 1)));
+            round_pair(gate<GLU>(out.at(i / 8, i % 8 * 2)), gate<GLU>(out.at(i / 8, i % 8 * 2 + 1)));
       out = up.outputs(p, first, start == begin);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       auto value = [&](int j) {
         int at = i % 2 * 8 + j;
-        return GLU ? out.at(i / 2, at) * other.at(i / 2, at) : out.at(i / 2, at) + other.at(i / 2, at);
+        return GLU ? out.at(i / 2, at) * other.at(i / 2, at) : out.at(i / 2, at) * p.factor + other.at(i / 2, at);
       };
       Octet octet;
 #pragma unroll

@@ -1,4 +1,4 @@
-// sgmm_linear: up to three linear layers that share an input, each with its routed experts, in one launch.
+// sgmm_linear: up to four linear layers that share an input, each with its routed experts, in one launch.
 //
 // There is about one block for each multiprocessor, so that the experts' share is needed only at the very end. Its
 // warps have three roles: loaders and multipliers stream the base weights (linear_base.cuh), while expert warps work
@@ -37,10 +37,7 @@ DEVICE void run_experts(const Args& p, ExpertShared& shared, int thread) {
 #endif
 
 DEVICE float layer_output(const Args& p, const Shared& shared, int token, int row) {
-  float sum = 0.f, squares = 0.f;
-#if WIDTH
-  sum = shared.experts.delta[token][row];
-#endif
+  float sum = 0.f, squares = 0.f, bias = shared.bias[row];
 #if BASE
 #pragma unroll
   for (int warp = 0; warp < COLUMN_WARPS; warp++) {
@@ -48,7 +45,24 @@ DEVICE float layer_output(const Args& p, const Shared& shared, int token, int ro
     if constexpr (NORM) squares += shared.base.sums.squares[warp][token];
   }
 #endif
-  return (NORM ? sum * rsqrtf(squares / IN + p.eps) : sum) + shared.bias[row];
+#if WIDTH && VECTORS_TOO
+  Span span = own_span(row / SPAN);
+  const Layer& layer = p.layers[span.layer];
+  float gain = 1.f;
+#pragma unroll 2
+  for (int pair = token * WIDTH; pair < (token + 1) * WIDTH; pair++) {
+    int expert = shared.experts.ids[pair];
+    i64 at = i64(most(expert, 0)) * layer.b_features + layer.b_first + span.first + least(row % SPAN, span.rows() - 1);
+    float weight = expert < 0 ? 0.f : shared.experts.weights[pair];
+    gain += layer.gains ? weight * __ldg(layer.gains + at) : 0.f;
+    bias += layer.biases ? weight * __ldg(layer.biases + at) : 0.f;
+  }
+  sum *= gain;
+#endif
+#if WIDTH
+  sum += shared.experts.delta[token][row];
+#endif
+  return (NORM ? sum * rsqrtf(squares / IN + p.eps) : sum) + bias;
 }
 
 // A multiplier thread writes every MULTIPLIERS-th of the block's outputs.
@@ -85,9 +99,9 @@ DEVICE void write_outputs(const Args& p, const Shared& shared, const Residuals& 
   for (int n = 0; n < OUTPUTS; n++) {
     int i = threadIdx.x + n * MULTIPLIERS, token = least(i / SPAN, TOKENS - 1), row = i % SPAN;
     float value = layer_output(p, shared, token, row);
-    if constexpr (GLU) value = gate(value) * layer_output(p, shared, token, SPAN + row);
+    if constexpr (GLU) value = gate<GLU>(value) * layer_output(p, shared, token, SPAN + row);
     if (i / SPAN < p.tokens && row < span.rows())
-      p.y[token * OUT + span.column + row] = to_element(value + to_float(residuals.of[RESIDUAL ? n : 0]));
+      p.y[token * OUT + span.column + row] = to_element(value * p.factor + to_float(residuals.of[RESIDUAL ? n : 0]));
   }
 }
 

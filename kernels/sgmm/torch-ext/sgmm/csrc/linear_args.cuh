@@ -14,16 +14,18 @@ struct Layer {
   const Element* weight;  // [out, IN]
   const Element* bias;    // [out], or null
   const Stored* a;        // [EXPERTS, rank, IN], or null for a layer without experts
-  const Stored* b;        // [EXPERTS, rank, out]
+  const Stored* b;        // [EXPERTS, rank, b_features], whose columns from `b_first` are this layer's
   const int* ranks;       // [EXPERTS]: true ranks, or null if all are `rank`
-  int rank;
+  const float* gains;     // [EXPERTS, b_features], or null: an expert's addition to the factor on W x
+  const float* biases;    // the same shape, or null
+  int rank, b_first, b_features;
   float scale;
 };
 
 struct Args {
-  Layer layers[3];
+  Layer layers[4];
   const Element* x;         // [tokens, IN]
-  const Element* gain;      // [IN], if NORM
+  const Element* gain;      // [IN], if NORM; with GAIN_OFFSET the gain is 1 more
   const Element* residual;  // [tokens, OUT], if RESIDUAL
   Element* y;               // [tokens, OUT]
   const int* ids;           // [tokens, WIDTH]
@@ -31,9 +33,9 @@ struct Args {
   float* partials;          // of A x: [LAYERS, SPLITS, IN_USE, TOKENS, RANK], RANK being a multiple of 8
   int* counters;            // [2], zero before and after
   int tokens;
-  float eps;
+  float eps, factor;
 #if BITS
-  const Bf16* scales[3][2];  // of each layer's A and B
+  const Bf16* scales[4][2];  // of each layer's A and B
 #endif
 };
 
@@ -42,9 +44,9 @@ constexpr int MULTIPLIERS = 32 * ROW_WARPS * COLUMN_WARPS, LOADERS = 32 * LOADER
 
 // A block owns SPAN adjacent outputs of one layer; with GLU, the same ones of both.
 constexpr int BLOCK_ROWS = TILES * ROWS, SPANS = GLU ? 2 : 1, SPAN = BLOCK_ROWS / SPANS;
-constexpr int OUT = GLU ? OUT0 : OUT0 + OUT1 + OUT2;
-constexpr int END0 = ceil_div(OUT0, SPAN), END1 = END0 + ceil_div(OUT1, SPAN);
-constexpr int BLOCKS = GLU ? END0 : END1 + ceil_div(OUT2, SPAN);
+constexpr int OUT = GLU ? OUT0 : OUT0 + OUT1 + OUT2 + OUT3;
+constexpr int END0 = ceil_div(OUT0, SPAN), END1 = END0 + ceil_div(OUT1, SPAN), END2 = END1 + ceil_div(OUT2, SPAN);
+constexpr int BLOCKS = GLU ? END0 : END2 + ceil_div(OUT3, SPAN);
 
 struct Span {
   int layer, first;
@@ -56,6 +58,7 @@ struct Span {
 DEVICE Span own_span(int index) {
   int block = blockIdx.x;
   if constexpr (GLU) return {index, block * SPAN, OUT0, block * SPAN};
+  if (OUT3 && block >= END2) return {3, (block - END2) * SPAN, OUT3, (block - END2) * SPAN + OUT0 + OUT1 + OUT2};
   int layer = (OUT1 && block >= END0) + (OUT2 && block >= END1);
   int first = (block - (layer == 0 ? 0 : layer == 1 ? END0 : END1)) * SPAN;
   return {layer, first, layer == 0 ? OUT0 : layer == 1 ? OUT1 : OUT2, first + (layer > 0) * OUT0 + (layer > 1) * OUT1};

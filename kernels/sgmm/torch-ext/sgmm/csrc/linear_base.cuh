@@ -125,7 +125,10 @@ DEVICE void multiply(const Stage& stage, const Lane& lane, float (&products)[WAR
     for (int i = 0; i < WARP_TILES * 2; i++) {
       w[i] = load<8, true>(&stage.w[lane.row(i)][column], 8);
 #pragma unroll
-      for (int k = 0; k < (NORM ? 4 : 0); k++) w[i].words[k] = multiply_pairs(w[i].words[k], gain.words[k]);
+      for (int k = 0; k < (NORM ? 4 : 0); k++) {
+        u32& pair = w[i].words[k];
+        pair = GAIN_OFFSET ? multiply_pairs(pair, gain.words[k], pair) : multiply_pairs(pair, gain.words[k]);
+      }
     }
 #pragma unroll
     for (int n = 0; n < TOKEN_TILES; n++) {

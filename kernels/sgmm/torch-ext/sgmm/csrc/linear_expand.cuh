@@ -28,7 +28,8 @@ DEVICE void expand(const Args& p, ExpertShared& shared, int thread) {
       int expert = shared.ids[pair];
       if (expert < 0) continue;
       int place = shared.place[expert], rank = shared.ranks[span.layer][place];
-      const BANK* rows = layer.b + i64(expert) * layer.rank * span.size + span.first + row % SPAN;
+      const BANK* rows =
+          layer.b + i64(expert) * layer.rank * layer.b_features + layer.b_first + span.first + row % SPAN;
 #pragma unroll 1
       for (int first = 0; first < rank; first += BATCH) {
         Pack<BANK, B_CHUNK> b[BATCH];
@@ -36,7 +37,7 @@ DEVICE void expand(const Args& p, ExpertShared& shared, int thread) {
 #pragma unroll
         for (int u = 0; u < BATCH; u++) {
           int r = first + u;
-          b[u] = load<B_CHUNK, OUT_ALIGNED>(rows + r * span.size, r < rank ? span.rows() - row % SPAN : 0);
+          b[u] = load<B_CHUNK, OUT_ALIGNED>(rows + r * layer.b_features, r < rank ? span.rows() - row % SPAN : 0);
 #pragma unroll
           for (int split = 0; split < (u % 4 ? 0 : SPLITS); split++)
             parts[u / 4][split] =
@@ -103,7 +104,7 @@ DEVICE void stage_b(const Args& p, ExpertShared& shared, const Span& span, int f
       int place = least(term / shared.rank(), IN_USE - 1), r = term - place * shared.rank();
       int count = i < ITEMS && r < shared.ranks[span.layer][place] ? span.rows() - row : 0;
       b[u] = load_codes<OUT_ALIGNED>(layer.b, p.scales[span.layer][1], i64(shared.listed[place]) * layer.rank + r,
-                                     span.size, span.first + row, count);
+                                     layer.b_features, layer.b_first + span.first + row, count);
     }
 #pragma unroll
     for (int u = 0; u < BATCH; u++)
@@ -121,7 +122,8 @@ DEVICE void stage_b(const Args& p, ExpertShared& shared, const Span& span, int f
   for (int i = thread; i < TERMS * CHUNKS; i += EXPERT_THREADS) {
     int term = first_term + i / CHUNKS, row = i % CHUNKS * B_CHUNK;
     int place = least(term / shared.rank(), IN_USE - 1), r = term - place * shared.rank();
-    const BANK* b = layer.b + (i64(shared.listed[place]) * layer.rank + r) * span.size + span.first + row;
+    const BANK* b =
+        layer.b + (i64(shared.listed[place]) * layer.rank + r) * layer.b_features + layer.b_first + span.first + row;
     stage_chunk<OUT_ALIGNED>(&shared.b[i / CHUNKS][row], b,
                              r < shared.ranks[span.layer][place] ? span.rows() - row : 0);
   }

@@ -60,10 +60,9 @@ DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 user
 #pragma unroll
     for (int u = 0; u < BATCH; u++) {
       u32 pairs[4];
+      auto factor = [&](int k) { return NORM ? a[u][k] * (GAIN_OFFSET ? 1.f + gain[u][k] : gain[u][k]) : a[u][k]; };
 #pragma unroll
-      for (int k = 0; k < 8; k += 2)
-        pairs[k / 2] =
-            NORM ? round_pair(a[u][k] * gain[u][k], a[u][k + 1] * gain[u][k + 1]) : round_pair(a[u][k], a[u][k + 1]);
+      for (int k = 0; k < 8; k += 2) pairs[k / 2] = round_pair(factor(k), factor(k + 1));
 #pragma unroll
       for (int i = 0; i < JOB_TOKENS / 8; i++) {
         const u32 *near = x[u][i / 2 * 2].words + i % 2 * 2, *far = x[u][i / 2 * 2 + 1].words + i % 2 * 2;

@@ -35,10 +35,10 @@ DEVICE u32 round_pair(float low, float high) {
   return pair;
 }
 
-// sm_80 has no bf16 multiply, so this adds -0.
-DEVICE u32 multiply_pairs(u32 a, u32 b) {
+// a * b + c. sm_80 has no bf16 multiply, so a plain product adds -0.
+DEVICE u32 multiply_pairs(u32 a, u32 b, u32 c = 0x80008000u) {
   u32 product;
-  asm("fma.rn." ELEMENT_NAME "x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+  asm("fma.rn." ELEMENT_NAME "x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(c));
   return product;
 }
 

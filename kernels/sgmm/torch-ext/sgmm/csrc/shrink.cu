@@ -5,7 +5,7 @@
 #include "bank.cuh"
 
 struct Args {
-  Bank a[3];
+  Bank a[4];
   const Element* x;    // [tokens, features]
   const int* order;    // [tiles, TILE]: pairs, as indices into the route, then -1
   const int* experts;  // [tiles]; -1 for a tile without one
