@@ -58,7 +58,7 @@ def _rebuild(call: PendingCall) -> Any:
     if not asked_to_train:
         model.eval()
     _keep_parameters(model, {name: before[name] for name in own})
-    find_state(model).release()
+    find_state(model).kept.release()
     return result
 
 
