@@ -41,6 +41,7 @@ def test_decoding_follows_each_change(graph_device, strategy):
         assert ran(model)[2]
 
 
+@pytest.mark.slow
 def test_the_fused_step_routes_in_a_dropped_block(device):
     model = adapt(base_model(dtype=torch.bfloat16, device=device))
     adapter_drop(model, [0])

@@ -85,12 +85,16 @@ def test_casting_the_model_leaves_codes_and_scales():
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.slow
 def test_the_kernel_reads_the_codes(device, bits, sgmm, monkeypatch):
     quantize_experts(model := adapt(base_model(dtype=torch.bfloat16, device=device)), bits)
     launch, seen = sgmm.driver.launch, set()
-    monkeypatch.setattr(
-        sgmm.driver, "launch", lambda kernel, *args: seen.add(dict(kernel.macros).get("BITS")) or launch(kernel, *args)
-    )
+
+    def note_bits(kernel, *args, **options):
+        seen.add(dict(kernel.macros).get("BITS"))
+        return launch(kernel, *args, **options)
+
+    monkeypatch.setattr(sgmm.driver, "launch", note_bits)
     assert_as_exact_as_stock(model, batch(rows=1, device=device), ("gather", True, True, True), new=3, flips=0.25)
     assert bits in seen
 

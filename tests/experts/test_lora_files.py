@@ -199,6 +199,7 @@ def from_hub(source, token=None):
         return str(error)
 
 
+@pytest.mark.slow
 def test_the_hub(clean, folder, tmp_path):
     def files(folder, prefix=""):
         return {prefix + file.name: file.read_bytes() for file in pathlib.Path(folder).iterdir()}

@@ -44,6 +44,7 @@ def test_each_lora_equals_itself_under_stock_peft_whatever_was_in_its_slot(sourc
     assert pool.stats == {"hits": 1, "loads": 7, "evictions": 6}
 
 
+@pytest.mark.slow
 def test_a_swap_reaches_the_kernels_without_a_new_capture(sources, device):
     pool = ExpertPool(base_model(dtype=torch.bfloat16, device=device), sources, max_resident=2, max_rank=16)
     inputs = batch(device=device)
@@ -64,6 +65,7 @@ def test_mixes_and_the_base(sources, strategy):
         assert distance(logits(pool, experts=experts), logits(reference)) < 1e-5
 
 
+@pytest.mark.slow
 def test_500_loras_in_32_slots_with_flat_memory(tmp_path):
     template = save_lora(tmp_path / "template", target_modules=["q_proj", "down_proj"])
     reference, shapes = stock(template), load_file(tmp_path / "template/adapter_model.safetensors")
@@ -220,6 +222,7 @@ def served_from_hub(commit):
     return {name: logits(pool, experts=name).tolist() for name in pool.versions}, pool.versions
 
 
+@pytest.mark.slow
 def test_versions_are_the_hubs_commits(sources, tmp_path):
     with mock_hub.serve(tmp_path) as hub:
         old, new = (
@@ -252,6 +255,7 @@ def test_calls_that_a_pool_refuses(sources):
 @pytest.mark.parametrize(
     "options", [{"max_resident": 0}, {"max_rank": 5000}, {"dtype": torch.int8}, {"target_modules": ["nothing"]}]
 )
+@pytest.mark.slow
 def test_bad_settings_leave_the_base_as_it_was(sources, options):
     before = fingerprint(base := base_model())
     with pytest.raises(ValueError, match=next(iter(options))):

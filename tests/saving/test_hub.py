@@ -55,6 +55,7 @@ def pull(repo, revision):
     ]
 
 
+@pytest.mark.slow
 def test_round_trip_by_revision(hub):
     pushed = {"main": hub.run(push, "org/adapter"), "second": hub.run(push, "org/adapter", 2, "second")}
     assert pushed["main"] != pushed["second"]
@@ -88,6 +89,7 @@ def push_by_trainer(repo, folder):
 
 
 @pytest.mark.parametrize("way", [push_named, push_by_transformers, push_by_trainer])
+@pytest.mark.slow
 def test_the_snippet_runs_however_the_adapter_was_pushed(hub, way, tmp_path):
     repo = f"org/{way.__name__}"
     expected = hub.run(way, repo, str(tmp_path))
@@ -96,6 +98,7 @@ def test_the_snippet_runs_however_the_adapter_was_pushed(hub, way, tmp_path):
     assert hub.run(run_snippet, card) == expected
 
 
+@pytest.mark.slow
 def test_the_owner_s_card_is_kept(hub):
     hub.commit("org/kept", "main", {"README.md": b"---\nlicense: mit\n---\nMy own words.\n"})
     for seed in (1, 2):
@@ -110,6 +113,7 @@ def push_lora():
     get_peft_model(hub_base(), LoraConfig()).push_to_hub("org/lora")
 
 
+@pytest.mark.slow
 def test_a_lora_s_card_is_not_touched(hub):
     hub.run(push_lora)
     card = hub.repos["org/lora"]["main"]["README.md"].decode()

@@ -150,6 +150,7 @@ def added_by_transformers(seed):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a file size limit")
 @pytest.mark.parametrize("make", [lambda seed: adapt(base_model(), r=seed), added_by_transformers])
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_save(make, tmp_path):
     import resource
 
@@ -232,6 +233,7 @@ assert len(before) > 8 and life("after") == before
 """
 
 
+@pytest.mark.slow
 def test_lora_behaves_as_before_our_import(tmp_path):
     result = subprocess.run([sys.executable, "-c", LORA_LIFE], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

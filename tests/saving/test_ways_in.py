@@ -204,6 +204,7 @@ def test_a_copy_is_equal_and_independent(duplicate):
 
 
 @pytest.mark.parametrize("graph_break", [False, True])
+@pytest.mark.slow
 def test_torch_compile(graph_break):
     torch.compiler.reset()
     eager, model = (adapt(base_model(num_hidden_layers=1), router_aux_loss_coef=0.5).train() for _ in range(2))

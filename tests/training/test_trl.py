@@ -49,6 +49,7 @@ def sft(trainer_class, model, folder, data=None, peft_config=None, tokenizer=Non
 
 
 @pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.slow
 def test_sft_step_with_accumulation(packing, tmp_path):
     settings = {"per_device_train_batch_size": 1 if packing else 2, "gradient_accumulation_steps": 2}
     trainer = sft(
@@ -62,11 +63,13 @@ def test_sft_step_with_accumulation(packing, tmp_path):
     assert distance(step_of(trainer), reference.gradients(trainer.model)) < 1e-4
 
 
+@pytest.mark.slow
 def test_sft_without_the_mixin_warns(tmp_path):
     with pytest.warns(UserWarning, match="AdaFuseTrainerMixin"):
         sft(trl.SFTTrainer, base_model(), tmp_path, peft_config=config()).train()
 
 
+@pytest.mark.slow
 def test_sft_in_bf16_resumes(tmp_path):
     settings = {"bf16": True, "max_steps": 3, "optim": "adamw_torch", "learning_rate": 1e-2}
     unbroken, resumed = (adapt(base_model(dtype=torch.bfloat16), seed=seed) for seed in (1, 2))
@@ -77,6 +80,7 @@ def test_sft_in_bf16_resumes(tmp_path):
     assert "import peft_adafuse" in (tmp_path / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_sft_with_a_chat_template_that_adds_tokens(tmp_path):
     source = word_tokenizer()
     source.add_special_tokens({"additional_special_tokens": ["<turn>"], "eos_token": "<end>"})
@@ -112,6 +116,7 @@ def dpo(model, folder, peft_config=None):
     )
 
 
+@pytest.mark.slow
 def test_dpo_copies_the_adapter_as_its_reference_and_keeps_the_balance_loss(tmp_path):
     without, kept = (dpo(adapt(base_model(), router_aux_loss_coef=coef), tmp_path) for coef in (0, COEF))
     expected = balance_gradient(adapt(base_model()), [inputs["input_ids"] for inputs in kept.get_train_dataloader()])
@@ -121,6 +126,7 @@ def test_dpo_copies_the_adapter_as_its_reference_and_keeps_the_balance_loss(tmp_
     assert torch.equal(kept.model.eval()(TOKENS).logits, adapt(base_model())(TOKENS).logits)
 
 
+@pytest.mark.slow
 def test_dpo_from_a_config_learns_the_preference(tmp_path):
     trainer = dpo(base_model(), tmp_path, config(init_weights=True, router_aux_loss_coef=0))
     trainer.args.max_steps = 3
@@ -141,6 +147,7 @@ def grpo(
     )
 
 
+@pytest.mark.slow
 def test_grpo_rollout_and_training_log_probabilities_agree(tmp_path):
     trainer = grpo(mixed(trl.GRPOTrainer), tmp_path, config(), beta=0.1)
     generate, rolled_out, trained = trainer.model.generate, {}, {}
@@ -164,6 +171,7 @@ def test_grpo_rollout_and_training_log_probabilities_agree(tmp_path):
         assert distance(log_probabilities[real], rolled_out[sequence][real]) < 1e-5
 
 
+@pytest.mark.slow
 def test_grpo_keeps_the_balance_loss(tmp_path):
     trainer = grpo(mixed(trl.GRPOTrainer), tmp_path, config(), reward=lambda completions, **_: [0.0] * len(completions))
     reference, micro_batches = PerToken(base_model(), trainer.model), []
@@ -177,6 +185,7 @@ def test_grpo_keeps_the_balance_loss(tmp_path):
     assert distance(step, reference.gradients(trainer.model)) < 1e-3
 
 
+@pytest.mark.slow
 def test_grpo_with_vllm_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"vLLM.*LoRA adapters"):
         grpo(trl.GRPOTrainer, tmp_path, config(), use_vllm=True, vllm_mode="colocate")
