@@ -100,8 +100,8 @@ def test_the_pytorch_products_are_traced_once_too(routed):
 
 
 @torch.no_grad()
-def test_a_layer_of_four_parts_follows_the_kernels_route(device):
-    model = TwoLayers(device, sizes=(16, 8, 8, 24))
+def test_a_layer_of_five_parts_follows_the_kernels_route(device):
+    model = TwoLayers(device, sizes=(16, 8, 8, 24, 8))
     x = model.tokens(5)
     model.check(x, model(x))
 

@@ -3,6 +3,7 @@
 It works on a flat list of tokens, never waits for the device, and has no branch on the number of tokens.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ..ops.masked import add_masked_experts
 from ..routing.router import Router
 from . import operators
 
-MOST_PARTS = 3
+MOST_PARTS = 4
 """Of a joined layer, in one launch of the kernels."""
 
 
@@ -61,7 +62,11 @@ class Routing(nn.Module):
     def __init__(self, router: Router | None, device: torch.device, dtype: torch.dtype, kernels: bool) -> None:
         super().__init__()
         self.device, self.dtype, self.kernels = device, dtype, kernels
-        self.router = None if router is None else router.to(device).requires_grad_(False)
+        self.router = copy.deepcopy(router)
+        if self.router is not None:  # vLLM expects every parameter in the base's checkpoint, but looks after buffers
+            for name, parameter in list(self.router.named_parameters()):
+                delattr(self.router, name)
+                self.router.register_buffer(name, parameter.detach().to(device), persistent=False)
         self.current: tuple[Tensor, Tensor, Tensor | None] | None = None
         self.register_buffer("ids", torch.zeros(SMALL_STEP, 1, dtype=torch.int32, device=device), persistent=False)
         self.register_buffer("weights", torch.ones(SMALL_STEP, 1, dtype=torch.float32, device=device), persistent=False)
@@ -78,7 +83,10 @@ class Routing(nn.Module):
         if self.router is None:
             return self.ids, self.weights, None
         if self.current is None:
-            raise RuntimeError(f"`{layer}` has routed experts, but this model runs it before the router, or apart.")
+            raise RuntimeError(
+                f"`{layer}` has routed experts, but this model runs it before the router, or outside the compiled "
+                "graph that holds the route. `--enforce-eager` cures the latter."
+            )
         if self.current[0].shape[0] != x.shape[0]:
             raise RuntimeError(f"`{layer}` has routed experts, but this model gives it other tokens than the router.")
         return self.current
@@ -97,6 +105,8 @@ class JoinedExperts(nn.Module):
         for index, part in enumerate(parts):
             for factor, bank in (("a", part.a), ("b", part.b)):
                 own = bank.to(device, routing.dtype, copy=True, memory_format=torch.contiguous_format)
+                if not own.isfinite().all():
+                    raise ValueError(f"The experts of `{name}` have values too large for {routing.dtype}.")
                 self.register_buffer(f"{factor}{index}", own, persistent=False)
         padded = any(min(part.ranks) < part.a.shape[1] for part in parts)
         ranks = torch.tensor([part.ranks for part in parts], dtype=torch.int32, device=device) if padded else None

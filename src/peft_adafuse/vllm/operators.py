@@ -3,7 +3,6 @@
 vLLM traces a model once, for a symbolic number of tokens. So every choice that depends on that number is made in here.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +27,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int) -> tuple[Tensor, 
     kernels.route(x.contiguous(), weight, bias, top_k, NORM_EPS, x.new_ones(len(x), dtype=torch.bool), (ids, weights))
     if len(x) > SMALL_STEP:
         groups = kernels.group_tokens((ids, weights), len(weight))
-        tables = [groups.order, groups.experts, groups.listed]
+        tables = groups[2:]
         _group_shapes[*ids.shape, len(weight)] = [table.shape for table in tables]
         torch.cat([table.flatten() for table in tables], out=packed[: sum(table.numel() for table in tables)])
     return ids, weights, packed
@@ -38,8 +37,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int) -> tuple[Tensor, 
 def _empty_route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
     """The tables' sizes jump with that of a tile. Their room grows evenly, so that a compiler can follow it."""
     tokens, experts = x.shape[0], weight.shape[0]
-    listed = min(experts + 1, _WIDEST_TILE * top_k)
-    room = (tokens + _WIDEST_TILE) * (top_k + 2 * listed) + _WIDEST_TILE * experts
+    room = 3 * tokens * top_k + (_WIDEST_TILE + 2) * (experts + 1)
     ids, packed = x.new_empty(tokens, top_k, dtype=torch.int32), x.new_empty(room, dtype=torch.int32)
     return ids, x.new_empty(tokens, top_k, dtype=torch.float32), packed
 
@@ -58,7 +56,7 @@ def adapted_linear(
     packed: Tensor | None,
     counters: Tensor,
 ) -> Tensor:
-    """The output of a joined layer of up to three parts, with its experts.
+    """The output of a joined layer, with its experts.
 
     Args:
         weight: The joined weight; or `None`, if `base` is the layer's own output.
@@ -73,34 +71,22 @@ def adapted_linear(
         places = ids[: len(x)], weights[: len(x)]
         return kernels.sgmm_linear(x, parts, places, counters, residual=None if base is None else base.contiguous())
 
+    if base is None:
+        assert weight is not None
+        y = functional.linear(x, weight, bias)
+    else:  # an operator may not write to its inputs
+        y = base.clone(memory_format=torch.contiguous_format) if packed is None else base.contiguous()
     if packed is None:  # every token uses the one expert, so two plain products waste nothing
-        y = functional.linear(x, weight, bias) if base is None else base.clone(memory_format=torch.contiguous_format)  # type: ignore[arg-type]
         for columns, down, up in zip(y.split(sizes, 1), a, b, strict=True):
             columns.addmm_(functional.linear(x, down[0]), up[0])
         return y
 
     shapes = _group_shapes[*ids.shape, len(a[0])]
     lengths = [shape.numel() for shape in shapes]
-    order, experts, listed = map(Tensor.view, packed[: sum(lengths)].split(lengths), shapes)
-    groups = kernels.grouped.Groups(ids, weights, order, experts, listed)
-    streams: Any = torch.get_device_module(x.device)
-    main, side = streams.current_stream(), _side_stream(x.device)
-    side.wait_stream(main)
-    with streams.stream(side):  # beside the base products
-        hidden = kernels.sgmm_shrink(x, parts, groups)
-    if base is None:
-        bases = [functional.linear(x, part.weight, part.bias) for part in parts]  # type: ignore[arg-type]
-    else:
-        bases = [columns.contiguous() for columns in base.split(sizes, 1)]
-    main.wait_stream(side)
-    return kernels.sgmm_expand(bases, parts, (hidden, groups))
+    groups = kernels.grouped.Groups(ids, weights, *map(Tensor.view, packed[: sum(lengths)].split(lengths), shapes))
+    return kernels.sgmm_expand(y.split(sizes, 1), parts, (kernels.sgmm_shrink(x, parts, groups), groups), chained=True)
 
 
 @adapted_linear.register_fake
 def _empty_output(x: Tensor, weight: Any, bias: Any, base: Any, a: Any, b: Sequence[Tensor], *rest: Any) -> Tensor:
     return x.new_empty(x.shape[0], sum(bank.shape[-1] for bank in b))
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.get_device_module(device).Stream(priority=-1)
