@@ -14,8 +14,9 @@ from peft_adafuse.server.link import Served
 from peft_adafuse.server.loras import Conventions
 from peft_adafuse.server.metrics import Metrics
 from peft_adafuse.server.protocol.answer import Answer
-from peft_adafuse.server.protocol.bodies import ChatBody, TextBody
+from peft_adafuse.server.protocol.bodies import TextBody
 from peft_adafuse.server.protocol.chat import ChatTemplate
+from peft_adafuse.server.protocol.chat_body import ChatBody
 from peft_adafuse.server.protocol.planning import Planner
 from peft_adafuse.server.vocabulary import Vocabulary
 

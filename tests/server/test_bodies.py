@@ -15,7 +15,8 @@ from peft_adafuse.batching.request import Sampling
 from peft_adafuse.experts.sources import LoraError
 from peft_adafuse.server.errors import Refusal
 from peft_adafuse.server.loras import Conventions, inspect_lora
-from peft_adafuse.server.protocol.bodies import ChatBody, TextBody
+from peft_adafuse.server.protocol.bodies import TextBody
+from peft_adafuse.server.protocol.chat_body import ChatBody
 from peft_adafuse.server.vocabulary import Vocabulary
 
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}

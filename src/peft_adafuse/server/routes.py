@@ -14,7 +14,8 @@ from .errors import Refusal
 from .metrics import Metrics
 from .models import Models
 from .protocol.answer import Answer
-from .protocol.bodies import ChatBody, LoadBody, TextBody, UnloadBody
+from .protocol.bodies import LoadBody, TextBody, UnloadBody
+from .protocol.chat_body import ChatBody
 from .protocol.planning import Planner
 
 INLINE_BYTES = 4096

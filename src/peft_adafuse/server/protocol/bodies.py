@@ -1,6 +1,5 @@
 """A request's fields, checked. Whatever would change the answer is honoured or refused by name."""
 
-import inspect
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -11,9 +10,7 @@ from pydantic import (
     StrictBool,
     ValidationError,
     field_validator,
-    model_validator,
 )
-from transformers import PreTrainedTokenizerBase
 
 from ..errors import Refusal, bad_field
 
@@ -22,10 +19,9 @@ MAX_WEIGHT = 16
 MAX_CHOICES = 1024
 """Of one request: its prompts times `n`."""
 
-_NOT_TEMPLATE_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
 _Whole = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
 _Token = Annotated[int, Field(strict=True, ge=0), _Whole]
-_TopCount = Annotated[int, Field(strict=True, ge=0, le=20), _Whole]
+TopCount = Annotated[int, Field(strict=True, ge=0, le=20), _Whole]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
@@ -156,7 +152,7 @@ class TextBody(CompletionBody):
 
     prompt: Annotated[list[list[_Token] | str], Field(min_length=1)]
     echo: StrictBool | None = None
-    logprobs: _TopCount | None = None
+    logprobs: TopCount | None = None
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -177,120 +173,5 @@ class TextBody(CompletionBody):
             raise bad_field("prompt", f"The number of prompts times `n` may be {MAX_CHOICES} at most.")
 
 
-class Function(BaseModel):
-    """A function that the model may call."""
-
-    name: Annotated[str, Field(min_length=1)]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(BaseModel):
-    """An entry of `tools`, or a mention of one in `tool_choice`.
-
-    Attributes:
-        given: The entry for the chat template, with all of its fields in the client's order.
-    """
-
-    type: Literal["function"] = "function"
-    function: Function
-    given: dict[str, Any]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nest(cls, tool: Any) -> Any:
-        """Some clients send a function's fields beside its `type`, as in OpenAI's Responses API."""
-        if isinstance(tool, dict) and "function" not in tool:
-            tool = {"type": tool.get("type", "function"), "function": {k: v for k, v in tool.items() if k != "type"}}
-        return {**tool, "given": tool} if isinstance(tool, dict) else tool
-
-
-class AllowedTools(BaseModel):
-    """What any `tool_choice` means: whether the model must call a tool, and which it may call. `None` is all."""
-
-    mode: Literal["none", "auto", "required", "one"]
-    tools: list[Tool] | None = None
-
-
-class Message(BaseModel):
-    """An entry of `messages`. The chat template gets its other fields too."""
-
-    model_config = ConfigDict(extra="allow")
-
-    role: Annotated[str, Field(min_length=1, max_length=64)]
-    content: str | None = None
-    refusal: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        return " ".join(map(_text_of, content)) if isinstance(content, list) else content
-
-
-class ChatBody(CompletionBody):
-    """The body of `/v1/chat/completions`."""
-
-    messages: Annotated[list[Message], Field(min_length=1)]
-    logprobs: StrictBool | None = None
-    top_logprobs: _TopCount | None = None
-    tools: list[Tool] | None = None
-    tool_choice: AllowedTools | None = None
-    parallel_tool_calls: StrictBool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    @field_validator("tool_choice", mode="before")
-    @classmethod
-    def _as_allowed_tools(cls, choice: Any) -> Any:
-        if choice is None or choice in ("none", "auto", "required"):
-            return choice and {"mode": choice}
-        if not isinstance(choice, dict) or choice.get("type", "function") not in ("function", "allowed_tools"):
-            raise ValueError('it must be "none", "auto", "required", a function or `allowed_tools`')
-        return choice.get("allowed_tools") or {"mode": "one", "tools": [choice]}
-
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _only_variables(cls, variables: dict[str, Any] | None) -> dict[str, Any] | None:
-        if reserved := sorted((variables or {}).keys() & _NOT_TEMPLATE_VARIABLES):
-            raise ValueError(f"a request can set the template's variables, and `{reserved[0]}` isn't one")
-        return variables
-
-    @property
-    def tool_mode(self) -> str:
-        return "auto" if self.tool_choice is None else self.tool_choice.mode
-
-    @property
-    def must_call(self) -> bool:
-        return self.tool_mode in ("required", "one")
-
-    def callable_tools(self) -> list[Tool]:
-        """Those that `tool_choice` leaves."""
-        if self.tool_choice is None or self.tool_choice.tools is None:
-            return [] if self.tool_mode == "none" else self.tools or []
-        by_name = {tool.function.name: tool for tool in self.tools or ()}
-        names = dict.fromkeys(tool.function.name for tool in self.tool_choice.tools)
-        if unknown := names.keys() - by_name.keys():
-            raise bad_field("tool_choice", f"`tools` has no function {min(unknown)!r:.80}.")
-        return [by_name[name] for name in names]
-
-    def _check(self) -> None:
-        super()._check()
-        if self.top_logprobs and not self.logprobs:
-            raise bad_field("top_logprobs", "It needs `logprobs: true`.")
-        if not self.callable_tools() and self.must_call:
-            raise bad_field("tool_choice", "It requires a call, but there are no `tools` to call.")
-
-
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def _text_of(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in ("text", "refusal"):
-        raise ValueError(f"this server takes only parts of the type 'text', and got {kind!r:.40}")
-    if not isinstance(text := part.get(kind), str):
-        raise ValueError(f"a part of the type {kind!r} needs a string in `{kind}`")
-    return text

@@ -12,7 +12,7 @@ from ..errors import Refusal, bad_field
 from ..link import Served
 from ..loras import Conventions, named_templates
 from ..vocabulary import Vocabulary
-from .bodies import ChatBody, Message
+from .chat_body import ChatBody, Message
 from .formats import FIELDS, REASONING, Markup, known_template
 
 _ROLES = ("system", "user", "assistant", "tool")

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..errors import bad_field
 from ..vocabulary import Vocabulary
-from .bodies import Tool
+from .chat_body import Tool
 from .formats import CALL_CLOSE, CALL_OPEN
 
 MAX_SCHEMA_BYTES = 64 << 10

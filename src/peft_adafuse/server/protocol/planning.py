@@ -9,8 +9,9 @@ from ...batching.request import Sampling
 from ..errors import Refusal, bad_field
 from ..link import Constraint, Job, Served
 from ..vocabulary import Vocabulary
-from .bodies import ChatBody, TextBody
+from .bodies import TextBody
 from .chat import ChatPrompt, ChatTemplate
+from .chat_body import ChatBody
 from .choices import ChatChoice, Choice, TextChoice, TextPrompt
 from .formats import CALL_OPEN
 from .grammar import write_grammar
