@@ -46,12 +46,16 @@ class Catalogue:
     def __contains__(self, name: str) -> bool:
         return name in self._numbers
 
-    def register(self, name: str, source: Source) -> None:
+    def register(self, name: str, source: Source, read_now: bool = False) -> None:
+        """With `read_now`, this fixes the LoRA's version, and a broken LoRA raises before it has replaced another."""
+        entry = Entry(name, source)
+        if read_now:
+            self.fetch(entry)
         with self._lock:
             if name in self._numbers:
                 self._retire(self._numbers[name])
             self._numbers[name] = number = next(self._next_number)
-            self._entries[number] = Entry(name, source)
+            self._entries[number] = entry
 
     def remove(self, name: str) -> None:
         """Requests that have begun keep the version that they chose. An unknown name raises `KeyError`."""

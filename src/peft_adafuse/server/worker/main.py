@@ -16,7 +16,6 @@ import torch
 from ...batching.batcher import Batcher
 from ...batching.request import Output
 from ...experts.sources import LoraError
-from ...pool.catalogue import Entry
 from .. import link
 from ..errors import Refusal, unusable_lora
 from ..link import Job, Row
@@ -100,11 +99,8 @@ class Worker:
 
     def load(self, name: str, source: str) -> None:
         assert self._pool is not None
-        catalogue = self._pool._catalogue
         try:
-            catalogue.fetch(Entry(name, source, replaced=True))  # a broken LoRA mustn't replace a good one
-            catalogue.register(name, source)
-            catalogue.fetch(catalogue.entries()[name])
+            self._pool._catalogue.register(name, source, read_now=True)
         except LoraError as error:
             logger.warning("%r", str(error))
             raise unusable_lora(error, [source]) from error
