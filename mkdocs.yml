@@ -61,6 +61,7 @@ nav:
       - generation.md
       - pools.md
       - server.md
+      - vllm.md
       - shrinking.md
       - bottlenecks.md
   - Reference:

@@ -1,0 +1,60 @@
+"""vLLM's CPU worker, with PyTorch in place of the CPU kernels that its makers' wheel lacks."""
+
+import torch
+from vllm import _cpu_ops
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.config import CompilationMode
+from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+def store(key, value, key_cache, value_cache, slots, *unused, **options):
+    """The caches are `[pages, heads, page size, head size]`, and padding has a negative slot."""
+    real, size = (slots >= 0).nonzero()[:, 0], key_cache.shape[2]
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[slots[real] // size, :, slots[real] % size] = new[real]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **options):
+    assert options["causal"] and options["sliding_window"] == -1 and not options["softcap"]
+    assert options["alibi_slopes"] is None and options["s_aux"] is None
+    starts = query_start_loc.tolist()
+    for start, stop, length, pages in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):
+        pages = pages[: -(-length // key_cache.shape[2])]
+        keys, values = (cache[pages].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
+        seen = torch.ones(stop - start, length, dtype=torch.bool).tril(length - (stop - start))
+        output[start:stop] = torch.nn.functional.scaled_dot_product_attention(
+            query[start:stop].transpose(0, 1), keys, values, seen, scale=scale, enable_gqa=True
+        ).transpose(0, 1)
+
+
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+_cpu_ops.cpu_attn_get_scheduler_metadata = lambda **options: torch.empty(0)
+utils.check_cpu_sgl_kernel = lambda *sizes: False  # it would be asked for on some processors
+_cpu_ops.cpu_attn_reshape_and_cache = store
+_cpu_ops.cpu_attention_with_kv_cache = attend
+RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
+FixFunctionalizationPass.__call__ = lambda self, graph: None  # it rewrites calls to the missing kernels
+
+
+class Worker(CPUWorker):
+    """Naming it in `--worker-cls` makes each of vLLM's workers import this file."""
+
+
+class PiecewiseWorker(CPUWorker):
+    """Compiles as on a GPU: with vLLM's own backend, which cuts the graph at each attention."""
+
+    backend = "eager"
+
+    def load_model(self, **options):
+        self.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        self.compilation_config.splitting_ops = list(self.compilation_config._attention_ops)
+        self.compilation_config.backend, self.compilation_config.compile_sizes = self.backend, []
+        super().load_model(**options)
+
+
+class InductorWorker(PiecewiseWorker):
+    """Also compiles and caches the pieces, which is slow."""
+
+    backend = "inductor"
