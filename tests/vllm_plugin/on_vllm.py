@@ -104,3 +104,13 @@ def check(results, model, **options):
         assert (logprobs - bare[1]).abs().max() > 1e-2
         changed.append(tokens != bare[0])
     assert any(changed)
+
+
+def median_error(results, model):
+    """Of the log-probabilities. Rounding may flip a close route or token, so `model` reads vLLM's tokens."""
+    errors = []
+    for result in results:
+        tokens, logprobs = answer(result)
+        logits = model(input_ids=torch.tensor([result.prompt_token_ids + tokens[:-1]])).logits[0, -len(tokens) :]
+        errors.append(logits.log_softmax(-1)[range(len(tokens)), tokens] - logprobs)
+    return torch.cat(errors).abs().median()

@@ -30,6 +30,7 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
 
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.static_scaled_fp8_quant = lambda out, x, scale, group: out.copy_((x.float() / scale).clamp(-448, 448))
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **options: torch.empty(0)
 utils.check_cpu_sgl_kernel = lambda *sizes: False  # it would be asked for on some processors
 _cpu_ops.cpu_attn_reshape_and_cache = store

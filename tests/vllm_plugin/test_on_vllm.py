@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from loras import VARIED, edit_config, save_lora
-from on_vllm import PROMPTS, answer, check, complete, save_base, save_routed, started
+from on_vllm import PROMPTS, check, complete, median_error, save_base, save_routed, started
 from tiny import base_model
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
@@ -103,7 +103,6 @@ def test_other_families_and_configurations(tmp_path, family, config):
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 def test_the_kernels_in_a_compiled_graph_and_in_one_from_the_cache(tmp_path, device, sgmm, monkeypatch):
-    """fp16 may flip a close route or token, so the reference reads vLLM's tokens, and the median is compared."""
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
     model = save_routed(tmp_path, "qwen3")
     for from_cache in (0, 1):
@@ -116,10 +115,7 @@ def test_the_kernels_in_a_compiled_graph_and_in_one_from_the_cache(tmp_path, dev
             results = complete(llm, PROMPTS[:3:2])
         assert small.called and large.called
         assert all(part.weight is not None for call in small.call_args_list for part in call.args[1])
-        for result in results:
-            tokens, logprobs = answer(result)
-            logits = model(input_ids=torch.tensor([result.prompt_token_ids + tokens[:-1]])).logits[0, -len(tokens) :]
-            assert (logits.log_softmax(-1)[range(len(tokens)), tokens] - logprobs).abs().median() < 1e-2
+        assert all(median_error([result], model) < 1e-2 for result in results)
 
 
 def test_the_compile_cache_keeps_adapters_mixes_and_the_base_apart(tmp_path):
@@ -137,7 +133,7 @@ def test_the_compile_cache_keeps_adapters_mixes_and_the_base_apart(tmp_path):
 def test_a_quantized_base(tmp_path):
     @register_quantization_config("eighths")
     class Eighths(QuantizationConfig):
-        """vLLM's own methods need its kernels. Like theirs, this one leaves a layer without a plain weight."""
+        """Exact, unlike vLLM's own methods. Like them, it leaves a layer without a plain weight."""
 
         get_name, get_min_capability = classmethod(lambda _: "eighths"), classmethod(lambda _: 0)
         get_supported_act_dtypes, get_config_filenames = staticmethod(lambda: [torch.float32]), staticmethod(list)
@@ -160,6 +156,16 @@ def test_a_quantized_base(tmp_path):
             parameter.data = (parameter.data * 8).round() / 8
     with started(tmp_path, quantization="eighths") as llm:
         check(complete(llm), model)
+
+
+def test_vllms_own_fp8(tmp_path):
+    """It rounds the layers' inputs too, so it is only much nearer to the adapted model than to the bare one."""
+    model = save_routed(tmp_path, "qwen3")
+    with started(tmp_path, quantization="fp8", dtype="bfloat16", compilation_config={"custom_ops": ["none"]}) as llm:
+        results = complete(llm)
+    error = median_error(results, model)
+    with model.disable_adapter():
+        assert error < median_error(results, model) / 3
 
 
 def test_a_speculative_decoders_model_stays_bare(tmp_path):
