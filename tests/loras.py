@@ -29,6 +29,17 @@ def save_lora(folder, seed=0, base=None, saving=None, **config):
     return str(folder)
 
 
+def save_trained(folder, base, seed=0, saving=None, **config):
+    """A LoRA whose trainable weights have all moved, as after training: its biases and whole modules too."""
+    torch.manual_seed(100 + seed)
+    model = get_peft_model(base, LoraConfig(**{"r": 4, "target_modules": ["q_proj", "v_proj"], **config}))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **saving or {})
+    return str(folder)
+
+
 def save_varied(folder):
     return {name: save_lora(folder / str(seed), seed, **config) for seed, (name, config) in enumerate(VARIED.items())}
 

@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftConfig
 
 from ._compat.peft import TunerType, pattern_key
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_EXPERTS = 1024
 MAX_RANK = 1024
 DEFAULT_SLOT_RANK = 64
@@ -36,6 +36,10 @@ _CONTAINERS: dict[str, Any] = {
     "early_modules": list,
     "expert_inputs": dict,
     "dropped_layers": list,
+    "head_module": str,
+    "expert_vectors": dict,
+    "expert_edits": list,
+    "edits_module": str,
 }
 _ENTRIES: dict[str, Any] = {
     **dict.fromkeys(("target_modules", "exclude_modules", "modules_to_save", "early_modules"), str),
@@ -43,9 +47,15 @@ _ENTRIES: dict[str, Any] = {
     "layers_to_transform": Integral,
 }
 _FLAGS = ("use_rslora", "ensure_weight_tying", "experts_frozen", "inference_mode", "router_ready", "experts_imported")
+VECTORS = ("gains", "biases")
+_EDIT_PARTS = {"lora": {"a", "b"}, "product": {"left", "right"}, "rows": {"indices", "values"}}
+_EDIT_PARTS |= {"offset": {"values"}, "whole": {"values"}}
+FORMAT_2_FIELDS = ("head_module", "expert_vectors", "expert_edits", "edits_module")
+"""Each is `None` where it isn't needed. An adapter that needs none is saved as format 1, without them."""
 DECIDE_OUTPUTS = (
     *("num_experts", "top_k", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "expert_type"),
     *("router_module", "expert_ranks", "early_modules", "expert_inputs", "expert_bits", "dropped_layers"),
+    *FORMAT_2_FIELDS,
 )
 """With the weights, these fields give an adapter's outputs. The layers copy them when they are built."""
 _BUILT_IN = {*DECIDE_OUTPUTS, "lora_dropout", "router_input", "experts_frozen", "experts_imported"}
@@ -142,7 +152,11 @@ class AdaFuseConfig(PeftConfig):
     expert_inputs: dict[str, str] = field(default_factory=dict)
     expert_bits: int | None = None
     dropped_layers: list[int] = field(default_factory=list)
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
+    head_module: str | None = None
+    expert_vectors: dict[str, list[str]] | None = None
+    expert_edits: list[dict[str, Any]] | None = None
+    edits_module: str | None = None
 
     def __post_init__(self) -> None:
         self.peft_type = TunerType.ADAFUSE
@@ -157,7 +171,16 @@ class AdaFuseConfig(PeftConfig):
         self.expert_inputs = self.expert_inputs or {}
         self.dropped_layers = self.dropped_layers or []
         self._check()
+        self.format_version = self._needed_format
         super().__post_init__()
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {name: value for name, value in super().to_dict().items() if value or name not in FORMAT_2_FIELDS}
+        return fields | {"format_version": self._needed_format}
+
+    @property
+    def _needed_format(self) -> int:
+        return 2 if any(getattr(self, name) for name in FORMAT_2_FIELDS) else 1
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _BUILT_IN and _locked.get(id(self)) is self and value != getattr(self, name):
@@ -251,6 +274,7 @@ class AdaFuseConfig(PeftConfig):
             raise ConfigError("`layers_pattern` needs `layers_to_transform`.")
         if self.expert_ranks is not None:
             self._check_filled_in(self.expert_ranks)
+            self._check_imported(self.expert_ranks)
         elif self.expert_type != "lora" and self.target_modules is not None:
             raise ConfigError(
                 f'`expert_type="{self.expert_type}"` decides where the experts go, so it takes no `target_modules`. '
@@ -261,6 +285,16 @@ class AdaFuseConfig(PeftConfig):
                 "A new adapter takes no `expert_bits` or `dropped_layers`. Train it, then call `quantize_experts` or "
                 "`adapter_drop`."
             )
+
+    def _check_imported(self, expert_ranks: dict[str, int | list[int]]) -> None:
+        for module, kinds in (self.expert_vectors or {}).items():
+            if module not in expert_ranks or not isinstance(kinds, list) or not all(kind in VECTORS for kind in kinds):
+                raise ConfigError(f"`expert_vectors` takes modules with experts, each with some of {VECTORS}.")
+        if bool(self.expert_edits) != bool(self.edits_module):
+            raise ConfigError("`expert_edits` and `edits_module` need each other.")
+        for entry in self.expert_edits or ():
+            if not _is_edit(entry, self.num_experts):
+                raise ConfigError(f"`expert_edits` holds a malformed entry: {entry!r}.")
 
     def _check_filled_in(self, expert_ranks: dict[str, int | list[int]]) -> None:
         if self.num_experts > 1 and self.router_module is None:
@@ -280,6 +314,22 @@ class AdaFuseConfig(PeftConfig):
                 check_count(name, max(ranks), MAX_RANK)
             else:
                 raise ConfigError(f"`{name}` must hold one rank, 0 or more, for each expert.")
+
+
+def _is_edit(entry: Any, experts: int) -> bool:
+    match entry:
+        case {"expert": int(expert), "kind": str(kind), "module": str(), "parameter": name, "shapes": dict(shapes)}:
+            parts = shapes.keys() - (VECTORS if kind == "lora" else ())
+            least = 2 if kind in ("lora", "product") else 0
+            sized = all(
+                isinstance(shape, list)
+                and (part in VECTORS or len(shape) >= least)
+                and all(type(size) is int and size >= 0 for size in shape)
+                for part, shape in shapes.items()
+            )
+            named = name is None if kind == "lora" else isinstance(name, str)
+            return 0 <= expert < experts and parts == _EDIT_PARTS.get(kind) and sized and named
+    return False
 
 
 def check_count(name: str, value: Any, most: int, limit_name: str = "") -> None:

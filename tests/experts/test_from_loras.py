@@ -55,10 +55,7 @@ def test_a_vision_tower_that_training_never_reached_is_passed_over(tmp_path):
     trained.save_pretrained(tmp_path)
     model = from_loras(seeing_base(), {"a": source}).eval()
     assert distance(logits(model, with_images()), logits(trained, with_images())) < 1e-5
-
-    save_lora(tmp_path, base=seeing_base(), target_modules=["q_proj"])
-    with pytest.raises(ValueError, match=r"vision_tower.*isn't a linear layer of this base model's decoder"):
-        from_loras(seeing_base(), {"a": source})
+    assert model.peft_config["default"].format_version == 1
 
 
 def test_a_bf16_base_is_as_close_to_fp32_as_stock_peft(sources):

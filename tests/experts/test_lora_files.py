@@ -3,6 +3,7 @@
 import json
 import pathlib
 import shutil
+import warnings
 
 import mock_hub
 import pytest
@@ -64,6 +65,16 @@ def rewritten(name, change):
     return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
 
 
+def only(*names):
+    def change(folder):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        for name in names:
+            (folder / name).write_text("{}")
+
+    return change
+
+
 def from_2023(folder):
     old = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": TARGETS, "alpha_pattern": {"down_proj": 3}}
     (folder / CONFIG).write_text(json.dumps({**old, "enable_lora": None, "merge_weights": True, "bias": "none"}))
@@ -114,35 +125,29 @@ class Trap:
 
 
 REFUSED = {
-    "DoRA": config(use_dora=True),
-    "bias='all'": config(bias="all"),
-    "lora_bias": config(lora_bias=True),
+    "lora_magnitude_vector` is missing": config(use_dora=True),
     "aLoRA": config(alora_invocation_tokens=[5, 6]),
     "layer_replication": config(layer_replication=[[0, 2], [1, 2]]),
-    "trainable_token_indices": config(trainable_token_indices=[3]),
-    "use_future=True": config(use_future=True),
+    "use_qalora=True": config(use_qalora=True),
     "PiSSA": config(init_lora_weights="pissa_niter_4"),
     "OLoRA": config(init_lora_weights="olora"),
     "CorDA": config(init_lora_weights="corda"),
     "LoftQ": config(init_lora_weights="loftq", loftq_config={"loftq_bits": 4}),
     "init_lora_weights='future'": config(init_lora_weights="future"),
-    "'IA3'": config(peft_type="IA3"),
+    "an IA³ adapter": config(peft_type="IA3"),
+    "a prefix-tuning adapter": config(peft_type="PREFIX_TUNING"),
+    "GGUF": only("lora-f16.gguf"),
+    "a merged model": only("config.json", "model.safetensors"),
+    "`target_parameters` must list names": config(target_parameters=7),
     "rank, 8": config(r=8),
     "`lora_alpha` holds 'sixteen'": config(lora_alpha="sixteen"),
     "`rank_pattern` is malformed": config(rank_pattern={"(": 2}),
-    "down_proj`, which its own `target_modules` leave out": config(target_modules=["q_proj"]),
-    "DoRA can't": added(f"{Q}.lora_magnitude_vector", lambda _: torch.ones(64)),
-    "biases can't": added(f"{Q}.lora_B.bias", lambda _: torch.ones(64)),
-    "embeddings or heads": added("base_model.model.lm_head.weight", lambda m: m.lm_head.weight + 0.01),
-    "[97, 64], not [96, 64]": added("base_model.model.model.embed_tokens.weight", lambda _: torch.ones(97, 64)),
-    "norm.weight` differs": added("base_model.model.model.norm.weight", lambda _: torch.zeros(64)),
-    "`base_model.model.score.weight`, which is neither": added(
-        "base_model.model.score.weight", lambda _: torch.ones(2)
-    ),
+    "no LoRA weights that fit": config(target_modules=["k_proj"]),
+    "resize_token_embeddings(97)": added("base_model.model.model.embed_tokens.weight", lambda _: torch.ones(97, 64)),
+    "[32], not [64]": added("base_model.model.model.norm.weight", lambda _: torch.zeros(32)),
     "several adapters": added(f"{Q}.lora_A.other.weight", lambda _: torch.ones(4, 64)),
     "aren't finite": added(f"{Q}.lora_A.weight", lambda _: torch.full((4, 64), torch.nan)),
     "another base model": added(f"{Q}.lora_A.weight", lambda _: torch.ones(4, 32)),
-    "layers.7.mlp.down_proj`, which isn't a linear layer": renamed("layers.1.mlp", "layers.7.mlp"),
     "q_proj.lora_B.weight` is missing": without(f"{Q}.lora_B"),
     "smaller base model": without("layers.1."),
     "no LoRA weights": without("lora"),
@@ -177,11 +182,27 @@ def test_one_bad_value_is_refused(folder, place, value):
         imported(folder)
 
 
-@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
-@pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
-def test_a_lora_on_embeddings_is_refused(tmp_path, target):
-    with pytest.raises(ValueError, match=rf"{target}.*embeddings"):
-        imported(save_lora(tmp_path, target_modules=["q_proj", target]))
+SKIPPED = {
+    "trainer_notes": config(trainer_notes={"steps": 3}),
+    "down_proj": config(target_modules=["q_proj"]),
+    "lora_magnitude_vector": added(f"{Q}.lora_magnitude_vector", lambda _: torch.ones(64)),
+    "lora_B.bias": added(f"{Q}.lora_B.bias", lambda _: torch.ones(64)),
+    "score.weight": added("base_model.model.score.weight", lambda _: torch.ones(2)),
+    "lm_head.base_layer": added("base_model.model.lm_head.base_layer.weight", lambda m: m.lm_head.weight + 1),
+    "layers.7.mlp": renamed("layers.1.mlp", "layers.7.mlp"),
+    "smaller base model": without("layers.1."),
+}
+
+
+@pytest.mark.parametrize("subject", SKIPPED)
+def test_what_peft_skips_gets_one_warning(folder, subject):
+    edit_config(folder, init_lora_weights=True, also_unknown=1)
+    SKIPPED[subject](folder)
+    with pytest.warns(UserWarning, match="also_unknown") as caught:
+        ours = imported(folder)
+    assert len(caught) == 1 and subject in str(caught[0].message)
+    with warnings.catch_warnings(action="ignore"):
+        assert distance(ours, logits(stock(folder))) < 1e-5
 
 
 def test_another_name_for_the_base_only_warns(clean, folder):

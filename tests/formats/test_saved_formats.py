@@ -1,5 +1,6 @@
 """Adapters as each format's release saved them. Never regenerate these files: migrate them in the loader."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -11,18 +12,20 @@ from transformers import AutoModelForCausalLM
 
 from peft_adafuse.config import FORMAT_VERSION
 
-KINDS = ("plain", "imported", "8-bit", "4-bit", "houlsby", "pfeiffer", "parallel")
+KINDS = {1: ("plain", "imported", "8-bit", "4-bit", "houlsby", "pfeiffer", "parallel"), 2: ("vectors", "edits")}
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.filterwarnings("ignore:An expert changes")
+@pytest.mark.parametrize(("version", "kind"), [(v, kind) for v in range(1, FORMAT_VERSION + 1) for kind in KINDS[v]])
 def test_it_loads_and_can_be_saved_again(version, kind, tmp_path):
     folder = Path(__file__).parent / str(version)
     saved = load_file(folder / "logits.safetensors")
     for source in (folder / kind, tmp_path):
         model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder / "base"), source)
-        logits = torch.stack([model(saved["tokens"], experts=experts).logits for experts in (None, "b")])
+        routes = (None, "b", "a")[: len(saved[kind])]
+        logits = torch.stack([model(saved["tokens"], experts=experts).logits for experts in routes])
         assert distance(logits, saved[kind]) < 1e-5
         with model.disable_adapter():
             assert min(distance(model(saved["tokens"]).logits, expected) for expected in saved[kind]) > 0.01
         model.save_pretrained(tmp_path)
+        assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == version

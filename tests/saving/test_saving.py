@@ -39,7 +39,8 @@ def test_format_1(tmp_path):
         "expert_ranks": {"model.layers.1.mlp.up_proj": 4},
         "early_modules": [],
     }
-    assert expected.items() <= json.loads((tmp_path / CONFIG).read_text()).items()
+    saved = json.loads((tmp_path / CONFIG).read_text())
+    assert expected.items() <= saved.items() and not saved.keys() & {"head_module", "expert_vectors", "expert_edits"}
 
 
 def weights(change):
@@ -87,7 +88,7 @@ DAMAGE = {
     "integers": (weights(lambda t: t | {BANK: t[BANK].long()}), WEIGHTS, "up_proj.*int64"),
     "wider-base": (saved_on(intermediate_size=128), WEIGHTS, r"128.*96.*another base"),
     "deeper-base": (saved_on(num_hidden_layers=3), CONFIG, r"another base.*layers\.2"),
-    "newer": (config(format_version=2, new_field=1), CONFIG, "format_version.*Upgrade"),
+    "newer": (config(format_version=99, new_field=1), CONFIG, "format_version.*Upgrade"),
     "version-as-text": (config(format_version="1"), CONFIG, "format_version.*without quotes"),
     "version-as-float": (config(format_version=1.0), CONFIG, "format_version.*whole number"),
     "cut-config": (text(lambda saved: saved[:40].encode()), CONFIG, "isn't valid JSON.*line"),
@@ -137,7 +138,7 @@ def test_a_bad_checkpoint_overwrites_no_weight_of_a_live_adapter(kind, tmp_path)
 
 def test_the_auto_class_names_the_file(tmp_path):
     saved_on()(tmp_path)
-    config(format_version=2)(tmp_path)
+    config(format_version=99)(tmp_path)
     with pytest.raises(ValueError, match=f"{CONFIG}.*format_version"):
         AutoPeftModelForCausalLM.from_pretrained(str(tmp_path))
 

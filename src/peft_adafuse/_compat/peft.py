@@ -1,10 +1,11 @@
 """What PEFT offers no public way to do."""
 
+import copy
 from enum import Enum
 from typing import Any
 
-from peft import mapping
-from torch import nn
+from peft import LoraConfig, mapping
+from torch import Tensor, nn
 
 from .patches import WEIGHT_TYING, upstream
 
@@ -33,6 +34,21 @@ def tie_modules_to_save(tuner: Any, *args: Any, **kwargs: Any) -> None:
 def pattern_key(patterns: dict[str, Any], module: str) -> str:
     """The first key of a `rank_pattern` or `alpha_pattern` that matches `module`, or else `module`."""
     return _pattern_key(patterns.keys(), module) if patterns else module
+
+
+def converted_lora_config(base: nn.Module, options: dict[str, Any]) -> LoraConfig:
+    """What PEFT makes of these options on `base`, whose mixture may have had separate layers when they were written."""
+    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+
+    convert_peft_config_for_transformers(config := LoraConfig(**copy.deepcopy(options)), base, None)
+    return config
+
+
+def converted_lora_weights(base: nn.Module, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A LoRA's weights for an earlier Transformers, renamed and fused as PEFT does it when it loads them."""
+    from peft.utils.transformers_weight_conversion import convert_peft_adapter_state_dict_for_transformers
+
+    return convert_peft_adapter_state_dict_for_transformers(base, LoraConfig(), weights)
 
 
 def set_disabled(layer: Any, disabled: bool) -> None:

@@ -22,6 +22,7 @@ from .flight import Answer, Flight
 from .request import Limits, Output, Request, Stats
 from .sampler import Draws
 from .scheduler import Part, Scheduler, Sequence
+from .unpaged import UnpagedRunner
 from .weights import checksum
 
 MODEL_CHANGED = "The model or its active adapter has changed since this manager was made. Make a new manager."
@@ -53,12 +54,11 @@ class Batcher:
         check_limits(limits)
         self._state = state = find_state(model.eval())
         self._deliver, self._weights_change, self._adapter = deliver, weights_change, state.active_adapter()
+        self._limits, self._most_tokens = limits, most_tokens
+        self._held: list[Sequence] = []  # until the runner is set up for a pool that has grown
         with state.guard.hold(exclusive=False):
-            self._inspection = inspect_model(state)
-            self._setup = setup = runner.set_up(state, self._inspection, limits, most_tokens)
-        self._scheduler = Scheduler(setup.pages, setup.step_tokens, setup.running)
-        self._shares = limits.reuses_prefixes and self.report.strategy != "off"
-        self._admission = Admission(state, self._shares, lambda *arrival: self._post(self._arrive, *arrival))
+            self._set_up()
+        self._admission = Admission(state, limits.reuses_prefixes, lambda *arrival: self._post(self._arrive, *arrival))
         self._vocabulary = state.model.config.get_text_config().vocab_size
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -69,8 +69,24 @@ class Batcher:
         self._checksum: list[int] | None = None
         self._thread: threading.Thread | None = None
         self._accepting, self._draining = True, False
-        self.capacity = setup.capacity
         self.failure: Exception | None = None
+
+    def _set_up(self) -> None:
+        state, self._revision = self._state, self._state.revision
+        self._inspection = inspect_model(state)
+        self._setup = setup = runner.set_up(state, self._inspection, self._limits, self._most_tokens)
+        self._scheduler = Scheduler(setup.pages, setup.step_tokens, setup.running)
+        self._shares = self._limits.reuses_prefixes and self.report.strategy != "off"
+        self.capacity = setup.capacity
+
+    def _follow_pool(self) -> None:
+        """Once the running requests have ended, replace a runner that can't serve the LoRAs of those that are held."""
+        counts, held, self._held = self._scheduler.counts, self._held, []
+        self._setup = self._setup._replace(runner=UnpagedRunner(self._state))  # frees the cache for the next one
+        self._set_up()
+        self._scheduler.counts.update(counts)
+        for sequence in held:
+            self._arrive(sequence.request, sequence)
 
     @property
     def report(self) -> DecodeReport:
@@ -164,7 +180,8 @@ class Batcher:
         device = self._state.model.device
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(contextlib.nullcontext() if guarded else self._state.guard.hold(exclusive=False))
+                guard = self._state.guard
+                stack.enter_context(guard.as_deputy() if guarded else guard.hold(exclusive=False))
                 stack.enter_context(torch.cuda.device(device if device.type == "cuda" else -1))
                 stack.enter_context(torch.no_grad())
                 while self._open or not self._draining:
@@ -175,7 +192,9 @@ class Batcher:
 
     def _turn(self, overlaps: bool) -> None:
         """Launch a step, then read the one before it, and then launch the sampling, which needs what was read."""
-        if not self._answers and not self._outputs and self._flight is None:
+        if self._held and not self._answers and self._flight is None:
+            self._follow_pool()
+        elif not self._answers and not self._outputs and self._flight is None:
             self._inbox.get()()
         while not self._inbox.empty():
             self._inbox.get()()
@@ -238,6 +257,9 @@ class Batcher:
             return self._fail(request, outcome)
         if request not in self._open:
             return outcome.release()
+        if self._state.residency is not None and self._revision != self._state.revision:
+            return self._held.append(outcome)
+        outcome.origin = outcome.origin if self._shares else None
         if not self._answers and not self._follow_model():
             outcome.release()
             return self._fail(request, ValueError(MODEL_CHANGED))
@@ -279,6 +301,8 @@ class Batcher:
             self._accepting, self._flight = False, None
         self._fail_all(error)
         self._admission.flush()
+        while self._held:
+            self._held.pop().release()
         while not self._inbox.empty():
             if (action := self._inbox.get()).func == self._arrive:  # type: ignore[attr-defined]
                 action()

@@ -29,6 +29,8 @@ class PackedSteps:
         self._width = MIN_WIDTH if self.adapter is None else max(MIN_WIDTH, state.config(self.adapter).top_k)
         self._routes: dict[int, Routes] = {}
         self._choices: dict[int, Choice] = {}
+        self._revision = state.revision
+        self._on_head = any(layer.is_head and layer.acts(self.adapter) for layer in state.layers)
         self._reasons = {f"Transformers' batching engine ran, because {reason}": None}
 
     @property
@@ -49,6 +51,8 @@ class PackedSteps:
         choice = Choice.pack([*choices, BASE], [*lengths, tokens - sum(lengths)])
         if not static:
             self._reasons["Transformers' engine runs without CUDA graphs (`use_cuda_graph`)"] = None
+        elif objection := self._why_not_linears():
+            self._reasons[f"steps ran without a graph, because {objection}"] = None
         elif choice.width > self._width or choice.stacked:
             self._reasons[f"steps with a `Stack`, or over {self._width} experts in a mix, ran without a graph"] = None
         elif tokens <= MOST_CAPTURED:
@@ -58,6 +62,13 @@ class PackedSteps:
         dtype = weight_dtype(self._state.model.dtype)
         with self._state.channel.driving(ForwardPass(self.adapter, choice, input_ids, None, dtype)):
             yield False
+
+    def _why_not_linears(self) -> str | None:
+        if self._revision != self._state.revision:
+            return "the pool grew for a new kind of LoRA while they ran"
+        if self._on_head:
+            return "there are experts on the head"
+        return self._state.why_ordinary_passes()
 
     @functools.cached_property
     def _linears(self) -> Linears:

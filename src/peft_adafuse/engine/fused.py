@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..tuner.layer import AdaFuseLinear
 from .cache import PagedCache
 from .families.description import Attention, Decoder, GatedMlp
 from .graphs import DeviceConstants
@@ -29,7 +30,9 @@ class FusedExecutor:
         for block, layer, cache in zip(decoder.blocks, self._layout.layers, self._cache.layers, strict=True):
             x = self._feed_forward(block.feed_forward, self._attend(block.mixer, x, step, cache, layer.window))
         x = x if step.outputs is None else torch.index_select(x, 0, step.outputs)
-        if is_kernel_linear(decoder.head, self._linears.ops, x.dtype):
+        self._linears.outputs = step.outputs
+        head = decoder.head.base_layer if isinstance(decoder.head, AdaFuseLinear) else decoder.head
+        if is_kernel_linear(head, self._linears.ops, x.dtype):
             return self._linears.fused(x, (decoder.head,), norm=decoder.norm)
         with self._constants:
             return decoder.head(self._linears.normalised(x, decoder.norm)[:, None])[:, 0]

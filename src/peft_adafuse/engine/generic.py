@@ -42,7 +42,7 @@ class GenericExecutor:
         """The logits `[outputs, vocabulary]`."""
         inputs = {"input_ids": step.tokens[None], "position_ids": step.paging.positions[None]}
         if picked := step.outputs is not None and self._picks_outputs:
-            inputs["logits_to_keep"] = step.outputs
+            inputs["logits_to_keep"] = self._linears.outputs = step.outputs
         decodes = step.outputs is None and len(step.tokens) <= SMALL_STEP
         self._attention.begin(step.paging, zip(self._layout.layers, self._cache.layers, strict=True))
         with generation.decoding_mode(self._model) if decodes else contextlib.nullcontext(), self._constants:

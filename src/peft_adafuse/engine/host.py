@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..routing.router import Router
 from ..tuner.layer import AdaFuseLinear
-from .linears import Linears
+from .linears import Linears, has_vectors
 from .routes import Routes
 
 
@@ -37,7 +37,7 @@ class HostLinears(Linears):
         if self._chosen is None or operand is None or operand.weight is None or layer in self.early:
             return super().linear(layer, x, *args, **kwargs)
         a, b = operand.a, operand.b
-        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or x.numel() > x.shape[-1]:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or x.numel() > x.shape[-1] or has_vectors(operand):
             return super().linear(layer, x, *args, **kwargs)
         if layer in self.routers:
             self.run_router(self.routers[layer], x.reshape(1, -1))

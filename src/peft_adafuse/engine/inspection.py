@@ -40,7 +40,7 @@ def inspect_model(state: State) -> Inspection:
     """It also drops what `state` keeps from before the model's tensors moved."""
     if not isinstance(watch := state.kept.watch, _Watch) or not watch.is_current():
         modules = all_modules(state.model)
-        if objection := _why_stock_loop(state.model, modules):
+        if objection := state.why_ordinary_passes() or _why_stock_loop(state.model, modules):
             state.kept.watch = None
             return Inspection(modules, objection, 0, None)
         state.kept.watch = watch = _Watch(state.model, modules)

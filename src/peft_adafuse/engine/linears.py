@@ -35,6 +35,7 @@ class Linears:
         routes: Those of the step in progress.
         counters: The memory through which the blocks of a launch meet.
         launched: Whether a CUDA kernel has been launched.
+        outputs: The tokens of the step that the head is given; `None` for all. The executor sets it.
     """
 
     strategy = "gather"
@@ -48,9 +49,12 @@ class Linears:
         self.top_k = 1 if adapter is None else state.config(adapter).top_k
         self.has_kernels, self.launched = ops is not reference, False
         own_product = {layer for layer, operand in self.operands.items() if operand.weight is None}
+        own_product -= {layer for layer, operand in self.operands.items() if has_vectors(operand) or layer.is_head}
         self._shared_inputs = SharedInputs(state.blocks, own_product - self.early)
         self.counters = ops.new_counters(self.device)
         self._arranged: dict[int, Any] = {}
+        self.outputs: Tensor | None = None
+        self._head_route: Places | None = None
         self._mlp_input: Tensor | None = None
         self._chained = self._chunked = self._large = False
 
@@ -80,6 +84,7 @@ class Linears:
                 yield
         finally:
             self._arranged.clear()
+            self.outputs = self._head_route = None
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if layer in self.routers:
@@ -98,8 +103,7 @@ class Linears:
             self.run_router(self.routers[layers[0]], self.normalised(x, norm))  # type: ignore[index]
         operands = [self.operands.get(layer) or self._without_experts(layer) for layer in layers]  # type: ignore[call-overload]
         operands = _halves(*operands) if options.get("glu") and len(operands) == 1 else operands
-        route = self.routes.pinned if self.early.intersection(layers) else self.routes.route
-        return self._launch(x, operands, route, norm=norm, **options)
+        return self._launch(x, operands, self._route_of(*layers), norm=norm, **options)
 
     def normalised(self, x: Tensor, norm: Norm | None, **options: Any) -> Tensor:
         """On the kernel, whose options these are."""
@@ -118,6 +122,15 @@ class Linears:
         else:
             fill(route, choose_by_row(routed[:, None], router.pick(router(x)), route))
         self._chained = False  # a chained kernel reads the route before the kernel ahead of it has ended
+
+    def _route_of(self, *layers: Any) -> Places:
+        if self.early.intersection(layers):
+            return self.routes.pinned
+        if self.outputs is None or layers[0] not in self.operands or not layers[0].is_head:
+            return self.routes.route
+        ids, weights = (torch.index_select(part, 0, self.outputs) for part in self.routes.route)
+        self._head_route, self._chained = (ids, weights), False  # kept, because `_arranged` goes by its `id`
+        return self._head_route
 
     def _without_experts(self, layer: nn.Module) -> Operand:
         found = kernel_weight(layer.base_layer if isinstance(layer, AdaFuseLinear) else layer, self.ops)
@@ -156,22 +169,28 @@ class Linears:
                 self._arranged[id(route)] = route[0].clamp(min=0).unique(return_inverse=True)
             used, ids = self._arranged[id(route)]
             if len(used) < operand.a.shape[0]:
-                operand, route = operand._replace(a=operand.a[used], b=operand.b[used]), (ids, route[1])
+                parts = {name: getattr(operand, name) for name in ("a", "b", "gains", "biases")}
+                operand = operand._replace(**{name: part[used] for name, part in parts.items() if part is not None})
+                route = ids, route[1]
         return reference.sgmm_linear(x, [operand], route, **options)
 
     def _adapted(self, layer: AdaFuseLinear, operand: Operand, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         flat, base, compiling = x.reshape(-1, x.shape[-1]), None, torch.compiler.is_compiling()
         if torch.is_autocast_enabled(x.device.type):
             flat = flat.to(torch.get_autocast_dtype(x.device.type))
-        route = self.routes.pinned if layer in self.early else self.routes.route
+        route, vectors = self._route_of(layer), has_vectors(operand)
         if operand.weight is None or operand.weight.dtype != flat.dtype:
-            if self._takes(flat) and not (args or kwargs or compiling or self._large):
+            if self._takes(flat, route) and not (args or kwargs or compiling or self._large or vectors):
                 experts = functools.partial(self._experts_only, flat.contiguous(), route)
                 return self._shared_inputs.output(layer, x, experts)
             base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)
-            flat, operand = flat.to(base.dtype), Operand(None, None, *operand[2:])
-        if not self._takes(flat) or (compiling and not isinstance(operand.a, Tensor)):
+            bias = None if operand.gains is None else getattr(layer.base_layer, "bias", None)  # gains leave it out
+            flat, operand = flat.to(base.dtype), Operand(None, None if bias is None else bias.to(base), *operand[2:])
+        if not self._takes(flat, route) or (compiling and (vectors or not isinstance(operand.a, Tensor))):
             y = self._in_pytorch(flat, operand, route, residual=base)
+        elif vectors and base is not None:  # the experts-only form of `sgmm_linear` takes none
+            y = self._launch_large(flat.contiguous(), [operand], route, residual=base.contiguous())
+            self.launched, self._chained = True, False
         elif compiling:
             y = compiled.sgmm_linear(flat, *operand[:6], *route, self.counters, base)
             self.launched = True
@@ -196,8 +215,12 @@ class Linears:
         self._chained = False
         return shares
 
-    def _takes(self, x: Tensor) -> bool:
-        return self.has_kernels and x.dtype in HALF_TYPES and len(x) == len(self.routes.routed)
+    def _takes(self, x: Tensor, route: Places | None = None) -> bool:
+        return self.has_kernels and x.dtype in HALF_TYPES and len(x) == len((route or self.routes.route)[0])
+
+
+def has_vectors(operand: Operand) -> bool:
+    return operand.gains is not None or operand.biases is not None
 
 
 def _operand(layer: AdaFuseLinear, adapter: Any, ops: ModuleType) -> Operand:
@@ -206,7 +229,8 @@ def _operand(layer: AdaFuseLinear, adapter: Any, ops: ModuleType) -> Operand:
     if (ranks := layer.live_ranks.get(adapter)) is None and adapter in layer.ranks:
         ranks = torch.tensor(layer.ranks[adapter], dtype=torch.int32, device=a.device)
     base = None if adapter in layer.bottlenecks else kernel_weight(layer.base_layer, ops)
-    return Operand(*base or (None, None), a, b, ranks, layer.scaling[adapter])
+    vectors: dict[str, Any] = layer.banks(adapter)[1].vectors
+    return Operand(*base or (None, None), a, b, ranks, layer.scaling[adapter])._replace(**vectors)
 
 
 def _halves(joined: Operand) -> list[Operand]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from ..ops.mixing import Factors, decompose
 from ..ops.quantized import CODE_TYPES, Quantized, Stacked
 from ..tuner.bank import Bank
+from ..tuner.edits import SavedEdits, hold_edits
 from ..tuner.keys import plain
 from ..tuner.layer import AdaFuseLinear
 from ..tuner.state import State, find_state
@@ -38,7 +39,7 @@ def quantize_experts(model: nn.Module, bits: int) -> None:
         return a, b, list(layer.true_ranks(adapter))
 
     with state.guard.hold(exclusive=True):
-        _rebuild(state, adapter, quantize)
+        _rebuild(state, adapter, quantize, list(range(config.num_experts)))
         config._record(expert_bits=bits, experts_frozen=True)
 
 
@@ -80,8 +81,9 @@ def prune_experts(
         return (Quantized.of(a, bits), Quantized.of(b, bits), ranks) if bits else (a, b, ranks)
 
     with state.guard.hold(exclusive=True):
-        _rebuild(state, adapter, prune)
+        _rebuild(state, adapter, prune, kept)
         if len(kept) < config.num_experts:
+            _keep_edits(state, adapter, kept)
             _keep_in_router(state, adapter, kept)
 
 
@@ -121,7 +123,7 @@ def _strongest_units(factors: Factors) -> Factors:
 
 
 @torch.no_grad()
-def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebuilt]) -> None:
+def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebuilt], kept: list[int]) -> None:
     """Every new bank is made before the first is put in, so that a failure loses nothing."""
     layers = {
         plain(name): layer
@@ -135,18 +137,32 @@ def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebu
             if not bank.weight.isfinite().all():
                 raise ValueError(f"The experts of `{name}` hold NaN or infinite values.")
     rebuilt = {name: rebuild(layer) for name, layer in layers.items()}
-    expert_ranks = state.config(adapter).expert_ranks
+    expert_ranks = (config := state.config(adapter)).expert_ranks
     assert expert_ranks is not None
     for name, (a, b, ranks) in rebuilt.items():
         layer = layers[name]
         if not any(ranks):  # only removed experts had weights here
             del layer.adafuse_A[adapter], layer.adafuse_B[adapter], layer.scaling[adapter], expert_ranks[name]
+            (config.expert_vectors or {}).pop(name, None)
+            config._record(head_module=None if layer.is_head else config.head_module)
             continue
-        trainable = layer.banks(adapter)[0].weight.requires_grad
+        trainable, vectors = layer.banks(adapter)[0].weight.requires_grad, layer.banks(adapter)[1].vectors
         if adapter in layer.ranks or max(ranks) != expert_ranks[name]:
             layer.ranks[adapter], expert_ranks[name] = tuple(ranks), ranks
         layer.adafuse_A[adapter], layer.adafuse_B[adapter] = Bank(a, trainable), Bank(b, trainable)
+        for kind, values in vectors.items():
+            layer.adafuse_B[adapter].register_buffer(kind, values[kept])
     state.kept.release()
+
+
+def _keep_edits(state: State, adapter: str, kept: list[int]) -> None:
+    if not isinstance(before := state.edits.get(adapter), SavedEdits):
+        return
+    every = map(before.edit, range(len(before.entries)))
+    edits = [(kept.index(expert), edit) for expert, edit in every if expert in kept]
+    config, entries = state.config(adapter), SavedEdits.describe(edits)
+    hold_edits(state, adapter, state.model.get_submodule(config.edits_module), entries).fill(edits)
+    config._record(expert_edits=entries or None, edits_module=config.edits_module if entries else None)
 
 
 @torch.no_grad()

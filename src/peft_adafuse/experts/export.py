@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from ..ops.mixing import Factors, decompose
+from ..routing.choice import Mix
 from ..saving.save import staging
 from ..tuner.keys import KEY_PREFIX, plain
 from ..tuner.layer import AdaFuseLinear
@@ -23,6 +24,13 @@ from ..tuner.state import State, find_state
 _CARRIED = (
     *("base_model_name_or_path", "revision", "modules_to_save", "trainable_token_indices", "ensure_weight_tying"),
 )
+_EDITS = {
+    "lora": "a LoRA on an embedding, or on another layer without a bank",
+    "product": "a LoRA on a parameter (`target_parameters`)",
+    "offset": "trained biases (`bias`)",
+    "whole": "an expert's own whole modules (`modules_to_save`) or embeddings",
+    "rows": "an expert's own token rows (`trainable_token_indices`)",
+}
 
 
 def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], rank: int | None = None) -> float:
@@ -43,12 +51,15 @@ def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], 
     mix = state.choose(experts).single_mix()
     if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 1):
         raise ValueError(f"`rank` must be a whole number, 1 or more; got {rank!r}.")
+    _check_exportable(state, adapter, mix)
     _check_destination(Path(folder))
     lora = {
         plain(name): layer.mixed_factors(adapter, mix)
         for name, layer in state.model.named_modules()
         if isinstance(layer, AdaFuseLinear) and adapter in layer.scaling
     }
+    if not lora:
+        raise ValueError("The adapter has no experts on linear layers, so there is no LoRA to export.")
     lora = {name: factors for name, factors in lora.items() if len(factors.a)} or lora
     lora, error = (lora, 0.0) if rank is None else _cut(lora, rank)
 
@@ -65,6 +76,18 @@ def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], 
         save_file(copies, staged / SAFETENSORS_WEIGHTS_NAME, {"format": "pt"})
         _lora_config(state, adapter, set(lora), width).save_pretrained(staged)
     return error
+
+
+def _check_exportable(state: State, adapter: str, mix: Mix) -> None:
+    cure = "Use `merge_and_unload`, or the LoRA that the expert came from."
+    for name, forward in state.edited.items():
+        for expert, edit in forward.owned(adapter):
+            if expert in dict(mix):
+                raise ValueError(f"`export_lora` can't carry {_EDITS[edit.kind]}, as the mix has at `{name}`. {cure}")
+    for layer in (layer for layer in state.layers if layer.acts(adapter)):
+        for kind, what in (("gains", "DoRA's scales"), ("biases", "trained biases (`bias`, `lora_bias`)")):
+            if layer.mixed_vector(adapter, mix, kind) is not None:
+                raise ValueError(f"`export_lora` can't carry {what}, which the mix has. {cure}")
 
 
 def _check_destination(folder: Path) -> None:

@@ -8,12 +8,12 @@ import torch
 from peft import PeftModel, get_peft_model
 from torch import nn
 
-from ..config import MAX_EXPERTS, MAX_RANK, AdaFuseConfig, ConfigError
-from ..ops.mixing import Factors
+from ..config import MAX_EXPERTS, MAX_RANK, VECTORS, AdaFuseConfig, ConfigError
 from ..tuner.checks import some
+from ..tuner.edits import Owned, SavedEdits, own_module
 from ..tuner.state import find_state
-from ..tuner.targets import Survey
-from .lora_reader import LoraReader, naming
+from ..tuner.targets import Survey, find_head
+from .lora_reader import Lora, LoraReader, naming
 from .sources import LoraError, LoraFiles, Source, check_source
 
 _OPTIONS = (
@@ -52,18 +52,15 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
         with naming(name, source):
             experts.append(reader.read(LoraFiles.find(source, token).read()))
             check_ranks(experts[-1], MAX_RANK, "the limit")
-    ranks = {
-        module: [len(expert[module].a) if module in expert else 0 for expert in experts]
-        for module in survey.usable
-        if any(module in expert for expert in experts)
-    }
-    model = get_peft_model(base, describe(settings, survey, ranks))
-    _fill_banks(base, experts)
+    model = get_peft_model(base, describe(settings, survey, experts))
+    _fill(base, experts)
     settings._lock()
-    if settings.early_modules:
+    ahead = {edit.module for expert in experts for edit in expert.edits if edit.kind == "lora" and len(experts) > 1}
+    ahead = {name for name in ahead if own_module(base, name) in survey.traced.before_blocks}
+    if early := [*ahead, *settings.early_modules]:
         warnings.warn(
-            f"{some(settings.early_modules)} run before the router, or read cached tokens again, so their experts act "
-            'only on pinned routes. `router_input="token"` routes those before the router too, but sees no context.',
+            f"{some(early)} run before the router, or read cached tokens again, so their experts act "
+            'only on pinned routes. `router_input="token"` routes those in the first block too, but sees no context.',
             stacklevel=2,
         )
     return model
@@ -83,17 +80,29 @@ def freeze_experts(model: nn.Module, frozen: bool = True) -> None:
         layer.set_requires_grad(adapter, True)
 
 
-def check_ranks(lora: dict[str, Factors], most: int, limit: str) -> None:
-    for module, factors in lora.items():
+def check_ranks(lora: Lora, most: int, limit: str) -> None:
+    for module, factors in lora.factors.items():
         if len(factors.a) > most:
             raise LoraError(f"It has rank {len(factors.a)} at `{module}`, and {limit} is {most}.")
 
 
-def describe(config: AdaFuseConfig, survey: Survey, ranks: dict[str, list[int]]) -> AdaFuseConfig:
-    """Fill in `config` for experts of these ranks, with their scales folded into B."""
+def describe(config: AdaFuseConfig, survey: Survey, experts: list[Lora]) -> AdaFuseConfig:
+    """Fill in `config` for these experts, whose scales are folded into B."""
+    head = find_head(survey.model)
+    ranks = {
+        module: [len(expert.factors[module].a) if module in expert.factors else 0 for expert in experts]
+        for module in filter(None, (*survey.usable, head))
+        if any(module in expert.factors for expert in experts)
+    }
     config.expert_ranks = dict(ranks)
-    config.target_modules = {module.rpartition(".")[2] for module in ranks}
-    config.r = config.lora_alpha = max(map(max, ranks.values()))
+    in_blocks = [module for module in ranks if module != head]  # PEFT would save the whole weight of a named head
+    config.target_modules = {module.rpartition(".")[2] for module in in_blocks or survey.usable[:1]}
+    config.r = config.lora_alpha = max(map(max, ranks.values()), default=1)
+    config.head_module = head if head in ranks else None
+    kinds = {name: [kind for kind in VECTORS if any((name, kind) in e.vectors for e in experts)] for name in ranks}
+    config.expert_vectors = {name: own for name, own in kinds.items() if own} or None
+    if edits := _edits_of(experts):
+        config.expert_edits, config.edits_module = SavedEdits.describe(edits), survey.usable[0]
     config.experts_imported = True
     if config.num_experts > 1:
         config.router_module, config.router_ready = survey.router_site(config.router_input), False
@@ -102,12 +111,21 @@ def describe(config: AdaFuseConfig, survey: Survey, ranks: dict[str, list[int]])
     return config
 
 
+def _edits_of(experts: list[Lora]) -> Owned:
+    return [(index, edit) for index, expert in enumerate(experts) for edit in expert.edits]
+
+
 @torch.no_grad()
-def _fill_banks(base: nn.Module, experts: list[dict[str, Factors]]) -> None:
-    for module in {module for expert in experts for module in expert}:
+def _fill(base: nn.Module, experts: list[Lora]) -> None:
+    for module in {module for expert in experts for module in expert.factors}:
         layer: Any = base.get_submodule(module)
         for side, banks in enumerate((layer.adafuse_A, layer.adafuse_B)):
             bank = banks["default"].weight.zero_()
             for index, expert in enumerate(experts):
-                if module in expert:
-                    bank[index, : len(expert[module][side])] = expert[module][side]
+                if (factors := expert.factors.get(module)) is not None:
+                    bank[index, : len(factors[side])] = factors[side]
+    for index, expert in enumerate(experts):
+        for (module, kind), values in expert.vectors.items():
+            base.get_buffer(f"{module}.adafuse_B.default.{kind}")[index] = values
+    if isinstance(edits := find_state(base).edits.get("default"), SavedEdits):
+        edits.fill(_edits_of(experts))

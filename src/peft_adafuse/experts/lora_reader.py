@@ -1,28 +1,53 @@
-"""Matches a LoRA's tensors to a base model. Every tensor is used, shown to change nothing, or named in an error."""
+"""Matches a LoRA's tensors to a base model. Each is used, shown to change nothing, or named in a warning or error."""
 
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from peft.utils.integrations import dequantize_module_weight
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from .._compat.peft import converted_lora_weights
+from ..ops.edits import Edit
 from ..ops.mixing import Factors
 from ..tuner.checks import is_finite, some
-from ..tuner.keys import plain
-from ..tuner.layer import linear_features
-from ..tuner.targets import Survey
+from ..tuner.edits import lora_features
+from ..tuner.keys import KEY_PREFIX, plain
+from ..tuner.layer import AdaFuseLinear, linear_features
+from ..tuner.targets import Survey, find_head
 from ..tuner.tensor_parallel import whole
+from . import mlx
 from .lora_options import LoraOptions
 from .sources import LoraContents, LoraError, Source
 
-_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<factor>[AB])(\.[^.]+)?\.weight")
-_STORED_AS = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
+_LORA_KEY = re.compile(
+    r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\.lora_(embedding_)?(?P<part>A|B|magnitude_vector)"
+    r"(\.(?!weight$|bias$)[^.]+)?(\.weight|(?P<bias>\.bias))?"
+)
+_STORED_AS = re.compile(r"\.(token_adapter|base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
+_TOKEN_ROWS = re.compile(r"(?P<module>.+?)(\.token_adapter)?\.trainable_tokens_delta(\.[^.]+)?")
 _CONTAINERS = re.compile(r"^((module|base_model|model|language_model|text_model|transformer|decoder)\.)*")
-_NOT_LORA = {"lora_magnitude_vector": "DoRA", "lora_embedding_": "changed embeddings", ".lora_B.bias": "biases"}
+Parts = dict[str, Tensor]
+"""One module's LoRA tensors: `"A"`, `"B"`, and perhaps `"bias"` and `"magnitude_vector"`."""
+
+
+class Lora(NamedTuple):
+    """A LoRA by the base's module names, on the CPU, with its scales folded into `b`.
+
+    Attributes:
+        factors: Of the layers that can hold banks.
+        vectors: Of some of those, by layer and kind: `"gains"` or `"biases"`.
+        edits: Everything else.
+    """
+
+    factors: dict[str, Factors]
+    vectors: dict[tuple[str, str], Tensor]
+    edits: list[Edit]
 
 
 @contextmanager
@@ -35,101 +60,314 @@ def naming(name: str, source: Source) -> Iterator[None]:
 
 
 class LoraReader:
-    """Reads LoRAs for one base model. Make it before the model's layers are wrapped."""
+    """Reads LoRAs for one base model. Make it before the model's layers are wrapped.
+
+    Attributes:
+        modules: The base's own modules, by name.
+        banked: The layers that can hold banks.
+        tied: Whether the head shares the embedding's weight.
+    """
 
     def __init__(self, base: Any, survey: Survey) -> None:
-        self._base, self._survey = base, survey
-        self._linears = {_bare(name): name for name in survey.linears}
-        self._modules = {_bare(name): module for name, module in base.named_modules(remove_duplicate=False)}
-        self._embeddings = (base.get_input_embeddings(), base.get_output_embeddings())
+        self.base, self.survey = base, survey
+        self.modules: dict[str, Any] = {
+            name: module.base_layer if isinstance(module, AdaFuseLinear) else module
+            for name, module in base.named_modules(remove_duplicate=False)
+        }
+        self._names = {_bare(name): name for name in self.modules}
+        self.head = find_head(base)
+        self.embedding = next(name for name, own in self.modules.items() if own is base.get_input_embeddings())
+        self.banked = {*survey.usable, *([self.head] if self.head else ())}
+        self.tied = self.head is not None and self.modules[self.head].weight is self.modules[self.embedding].weight
+        self.dtype = torch.promote_types(base.dtype, torch.float32)
 
-    def read(self, contents: LoraContents) -> dict[str, Factors]:
-        """The LoRA by the base's module names, on the CPU, with its scales folded into `b`."""
-        options = LoraOptions(contents.parse_config())
-        pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in contents.parse_weights().items():
-            if (match := _FACTOR.fullmatch(plain(key))) is None:
-                self._check_unchanged(key, tensor)
-            elif pairs[match["module"]].setdefault(match["factor"], tensor) is not tensor:
-                raise LoraError(f"It holds several adapters' weights for one module, such as `{key}`.")
-        lora: dict[str, Factors] = {}
-        for module, pair in pairs.items():
-            if (name := self._place(module, pair)) is None:
-                continue
-            if name in lora:
-                raise LoraError(f"It holds weights for `{name}` twice, under different prefixes.")
-            if not (options.targets(module) or options.targets(name)):
-                raise LoraError(f"It holds weights for `{module}`, which its own `target_modules` leave out.")
-            lora[name] = self._factors(module, name, pair, options)
-        if not lora:
-            raise LoraError("It holds no LoRA weights for the decoder blocks. Was it saved from a sharded model?")
-        if options.names_targets and (
-            missing := [n for n in self._survey.usable if options.targets(n) and n not in lora]
-        ):
-            raise LoraError(f"It targets {some(missing)}, but has no weights there. Is it for a smaller base model?")
+    def place(self, module: str) -> str | None:
+        """The base's name for a module that a file names."""
+        return module if module in self.modules else self._names.get(_bare(module))
+
+    @torch.no_grad()
+    def read(self, contents: LoraContents) -> Lora:
+        options, weights = LoraOptions(contents.parse_config()), contents.parse_weights()
+        if options.from_mlx:
+            weights = mlx.peft_weights(weights)
+        else:
+            options.follow_conversion(self.base)
+            weights = self._up_to_date(weights)
+        lora, notes = _Reading(self, options).read(weights)
+        if options.ignored:
+            notes.append(f"its configuration has the unknown keys {some(options.ignored)}")
+        if notes:
+            where = contents.files.config.parent
+            warnings.warn(f"The LoRA in {where} is used as PEFT uses it, though {'; and '.join(notes)}.", stacklevel=1)
         self._warn_about_name(options.base_name)
         return lora
 
-    def _place(self, module: str, pair: dict[str, Tensor]) -> str | None:
-        """The base's name for `module`; `None` for one outside the blocks that training never reached."""
-        if len(pair) < 2:
-            raise LoraError(f"`{module}.lora_{'B' if 'A' in pair else 'A'}.weight` is missing.")
-        if (name := self._linears.get(_bare(module))) in self._survey.unfit:
-            raise LoraError(f"It adapts `{module}`, which can't hold experts: {self._survey.unfit[name]}.")
-        if name is not None:
-            return name
-        if self._is_embedding(module):
-            raise LoraError(f"It adapts `{module}`. Changed embeddings or heads can't be imported: experts share them.")
-        in_blocks = _bare(module).startswith(f"{_bare(self._survey.prefix)}.")
-        if in_blocks or pair["B"].any():
-            raise LoraError(f"It adapts `{module}`, which isn't a linear layer of this base model's decoder blocks.")
-        return None
-
-    def _factors(self, module: str, name: str, pair: dict[str, Tensor], options: LoraOptions) -> Factors:
-        rank, scale = options.rank_and_scale(module, name)
-        inputs, outputs = linear_features(self._survey.linears[name])  # type: ignore[misc]
-        for factor, shape in (("A", [rank, inputs]), ("B", [outputs, rank])):
-            key, tensor = f"{module}.lora_{factor}.weight", pair[factor]
-            if list(tensor.shape) != shape:
-                raise LoraError(
-                    f"`{key}` has shape {list(tensor.shape)}, where this base model and the LoRA's rank, {rank}, need "
-                    f"{shape}. It is for another base model, or its two files come from different saves."
-                )
-            if not tensor.is_floating_point() or not is_finite(tensor.float()):
-                raise LoraError(f"`{key}` holds values that aren't finite floating-point numbers.")
-        dtype = torch.promote_types(self._base.dtype, torch.float32)
-        return Factors(pair["A"].to(dtype), pair["B"].T.to(dtype) * scale)
-
-    def _check_unchanged(self, key: str, tensor: Tensor) -> None:
-        """PEFT often saves embeddings and other modules whole. They are harmless if they are the base's own."""
-        for mark, feature in _NOT_LORA.items():
-            if mark in key:
-                raise LoraError(f"It holds `{key}`, and {feature} can't be imported exactly.")
-        module, _, leaf = _STORED_AS.sub("", plain(key)).rpartition(".")
-        own = getattr(self._modules.get(_bare(module)), leaf, None)
-        if not isinstance(own, Tensor):
-            raise LoraError(f"It holds `{key}`, which is neither a LoRA weight nor a weight of this base model.")
-        if own.is_meta:
-            raise LoraError(f"It holds `{key}`, which can't be compared with the base's, as that is offloaded.")
-        own = whole(own).detach().cpu()
-        narrower = min(own.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
-        if not torch.equal(own.to(narrower), tensor.to(narrower)):
-            what = "embeddings or heads" if self._is_embedding(module) else "biases" if leaf == "bias" else "modules"
-            sizes = "" if own.shape == tensor.shape else f" (shape {list(tensor.shape)}, not {list(own.shape)})"
-            raise LoraError(
-                f"Its `{key}` differs from the base's{sizes}. Changed {what} can't be imported: experts share them."
-            )
-
-    def _is_embedding(self, module: str) -> bool:
-        return (found := self._modules.get(_bare(module))) is not None and found in self._embeddings
+    def _up_to_date(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Transformers has renamed some modules, and fused a mixture's experts, since some LoRAs were saved."""
+        matches = {key: _LORA_KEY.fullmatch(plain(key)) for key in weights}
+        stray = {key for key, match in matches.items() if match and self.place(match["module"]) is None}
+        try:
+            moved = stray and converted_lora_weights(self.base, {KEY_PREFIX + plain(k): weights[k] for k in stray})
+        except (ValueError, RuntimeError, KeyError) as error:
+            raise LoraError(f"PEFT can't fit its weights for {some(stray)} to this base model: {error}") from error
+        return {key: tensor for key, tensor in weights.items() if key not in stray} | (moved or {})
 
     def _warn_about_name(self, theirs: Any) -> None:
-        if theirs and (ours := self._base.name_or_path) and str(theirs).rstrip("/") != ours.rstrip("/"):
+        if theirs and (ours := self.base.name_or_path) and str(theirs).rstrip("/") != ours.rstrip("/"):
             warnings.warn(
                 f"A LoRA names {theirs!r} as its base model, and this one is {ours!r}. Their shapes agree, so it is "
                 "used; check that their weights are the same.",
                 stacklevel=1,
             )
+
+
+class _Reading:
+    """The reading of one LoRA. A tensor is used as PEFT would use it, or skipped if PEFT would skip it."""
+
+    def __init__(self, reader: LoraReader, options: LoraOptions) -> None:
+        self._reader, self._options = reader, options
+        self._lora = Lora({}, {}, [])
+        self._skipped: list[str] = []
+        self._replaced: dict[tuple[str, str], Edit] = {}
+
+    def read(self, weights: dict[str, Tensor]) -> tuple[Lora, list[str]]:
+        """The LoRA, and what to warn of."""
+        reader, options = self._reader, self._options
+        adapted, others = self._sort(weights)
+        if options.from_mlx and self._skipped:
+            raise LoraError(f"It is MLX's, and this base model has no place for {some(self._skipped)}.")
+        if not adapted:
+            raise LoraError(
+                "It holds no LoRA weights that fit this base model and its own `target_modules`"
+                + (f", only {some(self._skipped)}." if self._skipped else ". Was it saved from a sharded model?")
+            )
+        if options.ties and reader.tied and reader.head and (shared := adapted.get((reader.embedding, 0))):
+            if (reader.head, 0) not in adapted and options.use_dora:
+                raise LoraError("It has DoRA on tied embeddings, and no magnitudes for the head.")
+            adapted.setdefault((reader.head, 0), (shared[0], {"A": shared[1]["B"].t(), "B": shared[1]["A"].t()}))
+        names = {name for name, _ in adapted}
+        for key in sorted(others, key=lambda key: (reader.head or "") in key):  # of tied weights, PEFT keeps the head's
+            self._read_other(key, others[key], names)
+        for (name, depth), (alias, parts) in adapted.items():
+            self._read_lora(name, depth, alias, parts)
+        self._add_replaced()
+
+        notes = [f"it holds {some(self._skipped)}, which have no place and are skipped"] if self._skipped else []
+        expected = reader.survey.usable if options.names_targets else ()
+        if missing := [name for name in expected if name not in names and options.targets(name)]:
+            if options.may_be_random:
+                raise LoraError(
+                    f"It targets {some(missing)}, but has no weights there. Is it for a smaller base model?"
+                )
+            notes.append(f"it has no weights for its targets {some(missing)}, as if it were for a smaller base model")
+        return self._lora, notes
+
+    def _sort(self, weights: dict[str, Tensor]) -> tuple[dict[tuple[str, int], tuple[str, Parts]], dict[str, Tensor]]:
+        """LoRA tensors by module and depth of PEFT's wrappers, with the file's name for the module; and all others."""
+        groups: dict[tuple[str, int], Parts] = defaultdict(dict)
+        others = {}
+        for key, tensor in weights.items():
+            if (match := _LORA_KEY.fullmatch(plain(key))) is None:
+                others[plain(key)] = tensor
+                continue
+            part, depth = "bias" if match["bias"] else match["part"], match["depth"].count(".")
+            if not {"bias": self._options.lora_bias, "magnitude_vector": self._options.use_dora}.get(part, True):
+                self._skipped.append(plain(key))
+            elif groups[match["module"], depth].setdefault(part, tensor) is not tensor:
+                raise LoraError(f"It holds several adapters' weights for one module, such as `{key}`.")
+        adapted = {}
+        for (alias, depth), parts in groups.items():
+            if (name := self._reader.place(alias)) is None or not self._is_target(name, depth, alias):
+                self._skipped.append(alias)
+            elif (name, depth) in adapted:
+                raise LoraError(f"It holds weights for `{name}` twice, under different prefixes.")
+            elif lacking := {"A", "B"} - parts.keys():
+                raise LoraError(f"`{alias}.lora_{min(lacking)}.weight` is missing.")
+            else:
+                adapted[name, depth] = alias, parts
+        return adapted, others
+
+    def _is_target(self, name: str, depth: int, alias: str) -> bool:
+        reader, options, module = self._reader, self._options, self._reader.modules[name]
+        if parameters := self._targeted_parameters(name):
+            return depth < len(parameters)
+        if depth or not (lora_features(module) or isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)):
+            return False
+        ends = [end for end in (reader.embedding, reader.head) if end]
+        is_inner = name not in ends and linear_features(module) is not None
+        names = (alias, name, *(ends if name in ends and options.ties and reader.tied else ()))
+        return any(options.targets(one, is_inner) for one in names)
+
+    def _targeted_parameters(self, name: str) -> list[str]:
+        """PEFT wraps the module once for each, so the last is at depth 0."""
+        own = self._reader.modules[name].named_parameters(recurse=False)
+        return [leaf for leaf, _ in own if self._options.targets_parameter(f"{name}.{leaf}")][::-1]
+
+    def _read_lora(self, name: str, depth: int, alias: str, parts: Parts) -> None:
+        module, parameters = self._reader.modules[name], self._targeted_parameters(name)
+        leaf = parameters[depth] if parameters else "weight"
+        rank, scale = self._options.rank_and_scale(*([f"{name}.{leaf}"] if parameters else [alias, name]))
+        if leaf != "weight" or (features := lora_features(module)) is None:
+            return self._read_product(name, leaf, rank, scale, parts)
+        inputs, outputs = features
+        shapes = {"A": [rank, inputs], "B": [outputs, rank]}
+        shapes |= {"magnitude_vector": [outputs]} if self._options.use_dora else {}
+        shapes |= {"bias": [outputs]} if "bias" in parts else {}
+        parts = self._checked(name, rank, parts, shapes)
+        a, b, vectors = parts["A"], parts["B"].T * scale, {}
+        if "bias" in parts:
+            vectors["biases"] = parts["bias"] * scale
+        if "magnitude_vector" in parts:
+            factor = parts["magnitude_vector"] / self._output_norms(name, a, b)
+            if not is_finite(factor):
+                raise LoraError(f"Its DoRA at `{name}` rescales an output whose weights are all zero.")
+            b, vectors["gains"] = b * factor, factor - 1
+        if name in self._reader.banked:
+            self._lora.factors[name] = Factors(a, b)
+            self._lora.vectors.update({(name, kind): values for kind, values in vectors.items()})
+        elif b.any() or any(values.any() for values in vectors.values()):  # else training never reached it
+            if "Mamba" in (reason := self._reader.survey.unfit.get(name, "")):
+                raise LoraError(f"It adapts `{name}`, which can't hold experts: {reason}.")
+            self._lora.edits.append(Edit("lora", name, None, {"a": a, "b": b, **vectors}))
+
+    def _read_product(self, name: str, leaf: str, rank: int, scale: float, parts: Parts) -> None:
+        """A LoRA on a matrix, on a stack of a mixture's matrices, or on a convolution."""
+        module = self._reader.modules[name]
+        shape = list(self._editable(name, leaf).shape)
+        if parts.keys() - {"A", "B"} or getattr(module, "groups", 1) != 1 or len(shape) < 2:
+            raise LoraError(
+                f"Its LoRA on `{name}.{leaf}` has DoRA, a bias or groups, which only linear layers may have."
+            )
+        if len(shape) == 3 and not isinstance(module, nn.Conv1d):
+            count, transposed = shape[0], getattr(module, "is_transposed", False)
+            inputs, outputs = shape[1:] if transposed else shape[:0:-1]
+            parts = self._checked(name, rank, parts, {"A": [rank * count, inputs], "B": [outputs, rank * count]})
+            a, b = parts["A"].reshape(count, rank, inputs), parts["B"].reshape(outputs, rank, count).permute(2, 1, 0)
+            left, right = (a, b) if transposed else (b, a)
+        else:
+            shapes = {"A": [rank, *shape[1:]], "B": [shape[0], rank, *[1] * len(shape[2:])]}
+            parts = self._checked(name, rank, parts, shapes)
+            left, right = parts["B"].flatten(1).T, parts["A"].flatten(1)
+        if left.any() and right.any():
+            self._lora.edits.append(Edit("product", name, leaf, {"left": left * scale, "right": right}))
+
+    def _checked(self, name: str, rank: int, parts: Parts, shapes: dict[str, list[int]]) -> Parts:
+        for part, shape in shapes.items():
+            key = f"{name}.lora_" + {"bias": "B.bias", "magnitude_vector": part}.get(part, f"{part}.weight")
+            if (tensor := parts.get(part)) is None:
+                raise LoraError(f"`{key}` is missing, which DoRA needs.")
+            if list(tensor.shape) != shape:
+                if (name, part) in ((self._reader.embedding, "A"), (self._reader.head, "B")) and rank in tensor.shape:
+                    self._check_vocabulary(key, tensor.numel() // rank)
+                raise LoraError(
+                    f"`{key}` has shape {list(tensor.shape)}, where this base model and the LoRA's rank, {rank}, need "
+                    f"{shape}. It is for another base model, or its two files come from different saves."
+                )
+            _check_values(key, tensor)
+        return {part: parts[part].to(self._reader.dtype) for part in shapes}
+
+    def _check_vocabulary(self, key: str, needed: int) -> None:
+        if needed != (size := self._reader.modules[self._reader.embedding].num_embeddings):
+            raise LoraError(
+                f"Its `{key}` needs a vocabulary of {needed} tokens, and the base has {size}. Call "
+                f"`base.resize_token_embeddings({needed})` first, and use the LoRA's tokenizer."
+            )
+
+    def _output_norms(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        """Of the adapted weight, for DoRA."""
+        module, replaced = self._reader.modules[name], self._replaced.get((name, "weight"))
+        weight = replaced.tensors["values"] if replaced else whole(dequantize_module_weight(module))
+        weight = weight.T if isinstance(module, Conv1D | nn.Embedding) else weight
+        if weight.is_meta or weight.element_size() < 2 or weight.shape != (b.shape[1], a.shape[1]):
+            raise LoraError(f"DoRA needs the weight of `{name}`, which is offloaded, or which PEFT can't dequantize.")
+        with torch.autocast(weight.device.type, enabled=False):
+            return torch.addmm(weight.to(a.dtype), b.T.to(weight.device), a.to(weight.device)).norm(dim=1).cpu()
+
+    def _read_other(self, key: str, tensor: Tensor, adapted: set[str]) -> None:
+        """A tensor of the base model's own, or token rows. PEFT often saves the embeddings, changed or not."""
+        reader = self._reader
+        if match := _TOKEN_ROWS.fullmatch(key):
+            return self._read_rows(key, reader.place(match["module"]), tensor)
+        alias, _, leaf = _STORED_AS.sub("", key).rpartition(".")
+        name = reader.place(alias) or ""
+        if not isinstance(own := getattr(reader.modules[name], leaf, None), Tensor) or not name:
+            return self._skipped.append(key)
+        if own.is_meta:
+            raise LoraError(f"It holds `{key}`, which can't be compared with the base's, as that is offloaded.")
+        ends = {reader.embedding, reader.head or ""}
+        if own.shape != tensor.shape and name in ends and own.shape[1:] == tensor.shape[1:]:
+            self._check_vocabulary(key, len(tensor))
+        narrower = min(own.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
+        if torch.equal(whole(own).detach().cpu().to(narrower), tensor.to(narrower)):
+            return None
+        if ".token_adapter." not in key and (".base_layer." in key) != (name in adapted):
+            return self._skipped.append(key)
+        if self._editable(name, leaf).shape != tensor.shape:
+            raise LoraError(
+                f"Its `{key}` has shape {list(tensor.shape)}, not {list(own.shape)}: it is for another base."
+            )
+        _check_values(key, tensor)
+
+        sharing = ends if reader.tied and name in ends and leaf == "weight" else {name}
+        copies = {one for one in sharing if self._options.saves_whole(one)}
+        copies = sharing if copies and self._options.ties else copies
+        if name in copies and ".original_module." not in key:  # PEFT loads it into its copy of the module
+            changed = sharing if self._options.ties else {name}
+        else:
+            changed = sharing - copies
+        for one in sorted(changed):
+            if leaf == "bias" and one not in copies:
+                change = tensor.to(reader.dtype) - own.detach().cpu()
+                self._replaced[one, leaf] = Edit("offset", one, leaf, {"values": change})
+            else:
+                self._replaced[one, leaf] = Edit("whole", one, leaf, {"values": tensor.to(own.dtype)})
+
+    def _read_rows(self, key: str, name: str | None, tensor: Tensor) -> None:
+        reader = self._reader
+        if name is None or (indices := self._options.token_indices(name, name == reader.embedding)) is None:
+            return None if name == reader.head and reader.tied else self._skipped.append(key)
+        weight = self._editable(name, "weight")
+        if max(indices, default=0) >= len(weight):
+            self._check_vocabulary(key, max(indices) + 1)
+        if not indices or max(indices) >= len(weight) or tensor.shape != (len(indices), weight.shape[1]):
+            raise LoraError(f"`{key}` has shape {list(tensor.shape)}, against its `trainable_token_indices`.")
+        _check_values(key, tensor)
+        names = [name]
+        if name == reader.embedding and reader.tied and reader.head:
+            names += [reader.head] if self._options.token_indices(reader.head, False) in (None, indices) else []
+        for one in names:
+            tensors = {"indices": torch.tensor(indices, device="cpu"), "values": tensor.to(weight.dtype)}
+            self._replaced[one, "rows"] = Edit("rows", one, "weight", tensors)
+
+    def _add_replaced(self) -> None:
+        """A trained bias joins its layer's bank, where it can. The kernels read vectors only of experts with a rank."""
+        lora = self._lora
+        for edit in self._replaced.values():
+            if edit.kind != "offset" or edit.module not in self._reader.banked:
+                lora.edits.append(edit)
+                continue
+            change, key = edit.tensors["values"], (edit.module, "biases")
+            zeros = (change.new_zeros(1, size) for size in lora_features(self._reader.modules[edit.module]) or ())
+            lora.factors.setdefault(edit.module, Factors(*zeros))
+            lora.vectors[key] = change + lora.vectors.get(key, 0)
+
+    def _editable(self, name: str, leaf: str) -> Tensor:
+        """The base's tensor, if running its module with another one in its place has the effect that PEFT's has."""
+        module, survey = self._reader.modules[name], self._reader.survey
+        own = getattr(module, leaf)
+        if type(own) not in (nn.Parameter, Tensor) or own.is_meta or not own.is_floating_point() or own.itemsize < 2:
+            raise LoraError(
+                f"It changes `{name}.{leaf}` itself, which is quantized, sharded or offloaded in this base."
+            )
+        always_runs = name.startswith(f"{survey.prefix}.") and ".experts." not in name
+        if always_runs and module not in survey.traced.called:
+            raise LoraError(f"It changes `{name}.{leaf}`, and this base model doesn't call that module on text.")
+        return own
+
+
+def _check_values(key: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point() or not is_finite(tensor.float()):
+        raise LoraError(f"`{key}` holds values that aren't finite floating-point numbers.")
 
 
 def _bare(name: str) -> str:

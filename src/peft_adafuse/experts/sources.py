@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pickle
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,13 @@ from ..saving.files import parse_weights, read_whole
 Source = str | os.PathLike[str]
 """A folder, or `org/repo[/subfolder][@revision]` on the Hub."""
 
-_WEIGHTS_NAMES = (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)
+MLX_WEIGHTS_NAME = "adapters.safetensors"
+_WEIGHTS_NAMES = (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, MLX_WEIGHTS_NAME)
+_GGUF = "It is in llama.cpp's GGUF format, which isn't read. Use the PEFT folder that it was converted from."
+_MERGED = (
+    "It is a whole model, perhaps with a LoRA merged in, and a merged model can't be an expert. Use the folder that "
+    f"holds the LoRA's {CONFIG_NAME}."
+)
 
 
 class LoraError(ValueError):
@@ -59,6 +66,8 @@ class LoraFiles(NamedTuple):
     def find(cls, source: Source, token: str | bool | None = None) -> "LoraFiles":
         if os.path.isdir(source):
             return cls._in_folder(Path(source))
+        if os.fspath(source).lower().endswith(".gguf"):
+            raise LoraError(_GGUF)
         if not HubPath.may_be(source):
             raise LoraError("It isn't a folder.")
         try:
@@ -66,13 +75,19 @@ class LoraFiles(NamedTuple):
         except (EntryNotFoundError, HfHubHTTPError, HFValidationError) as error:
             raise LoraError(
                 "It isn't a folder, and no LoRA could be fetched from the Hub under that name, as in "
-                f"`org/repo[/subfolder][@revision]`. A private repository needs `hf auth login` or `token=`. {error}"
+                "`org/repo[/subfolder][@revision]`. A private repository needs `hf auth login` or `token=`, and one "
+                f"with only GGUF files or a merged model holds no LoRA that can be read. {error}"
             ) from error
 
     @classmethod
     def _in_folder(cls, folder: Path) -> "LoraFiles":
+        inner = sorted(str(file.parent) for file in folder.glob(f"*/{CONFIG_NAME}"))
+        if not inner and not any((folder / name).is_file() for name in _WEIGHTS_NAMES):
+            if any(folder.glob("*.gguf")):
+                raise LoraError(_GGUF)
+            if (folder / "config.json").is_file():
+                raise LoraError(_MERGED)
         if not (folder / CONFIG_NAME).is_file():
-            inner = sorted(str(file.parent) for file in folder.glob(f"*/{CONFIG_NAME}"))
             raise LoraError(f"The folder has no {CONFIG_NAME}." + (f" These do: {inner}." if inner else ""))
         for name in _WEIGHTS_NAMES:
             if (folder / name).is_file():
@@ -84,11 +99,10 @@ class LoraFiles(NamedTuple):
         where: dict[str, Any] = {"repo_id": path.repo, "subfolder": path.subfolder, "token": token}
         config = Path(hf_hub_download(filename=CONFIG_NAME, revision=path.revision, **where))
         commit = config.parents[len(Path(path.subfolder).parts)].name  # a branch could move between the two downloads
-        try:
-            weights = hf_hub_download(filename=SAFETENSORS_WEIGHTS_NAME, revision=commit, **where)
-        except EntryNotFoundError:
-            weights = hf_hub_download(filename=WEIGHTS_NAME, revision=commit, **where)
-        return cls(config, Path(weights), commit)
+        for name in _WEIGHTS_NAMES[:-1]:
+            with suppress(EntryNotFoundError):
+                return cls(config, Path(hf_hub_download(filename=name, revision=commit, **where)), commit)
+        return cls(config, Path(hf_hub_download(filename=_WEIGHTS_NAMES[-1], revision=commit, **where)), commit)
 
     def read(self) -> "LoraContents":
         try:

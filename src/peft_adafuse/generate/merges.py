@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..engine.linears import HALF_TYPES, Linears
+from ..engine.linears import HALF_TYPES, Linears, has_vectors
 from ..engine.routes import Places, Routes
 from ..ops import reference
 from ..ops.quantized import Quantized
@@ -24,7 +24,11 @@ counts keep the sum under 1%."""
 
 
 class Merge(Linears):
-    """`"merge"`: a working copy of each weight is set to the original plus the routed experts."""
+    """`"merge"`: a working copy of each weight is set to the original plus the routed experts.
+
+    Three kinds of layer gather their experts instead: early ones; those with vectors, which are no sum of products; and
+    the head, whose weight may be the embedding's too.
+    """
 
     strategy = "merge"
     _subtracts = False
@@ -35,7 +39,8 @@ class Merge(Linears):
         self._sources: dict[AdaFuseLinear, Operand] = {}
         self._targets: dict[AdaFuseLinear, Tensor] = {}
         self._expanded: list[tuple[Quantized, Tensor]] = []
-        for layer in [layer for layer in self.operands if layer not in self.early]:
+        gathered = {layer for layer, operand in self.operands.items() if layer.is_head or has_vectors(operand)}
+        for layer in [layer for layer in self.operands if layer not in self.early and layer not in gathered]:
             base: Any = layer.base_layer
             weight, (a, b, ranks, scale) = base.weight.data, self.operands[layer][2:6]
             if isinstance(a, Quantized) and isinstance(b, Quantized):  # `sgmm_merge` reads plain banks only

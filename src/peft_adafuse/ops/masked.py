@@ -54,6 +54,18 @@ def add_up_projection(y: Tensor, hidden: Tensor, b: Tensor, scale: float, overwr
     return _cast(total.view(y.shape), y.dtype)  # autocast may have narrowed it
 
 
+def add_vectors(y: Tensor, bias: Tensor | None, gates: Tensor, vectors: dict[str, Tensor]) -> Tensor:
+    """Apply the experts' `gains` and `biases`, each `[experts, out]`, to the output `y` of a base layer with `bias`."""
+    total = rows = y.reshape(len(gates), -1, y.shape[-1])
+    for kind, values in vectors.items():
+        mixed = _cast(gates.to(values) @ values, y.dtype)
+        if kind == "gains":
+            total = torch.addcmul(total, rows if bias is None else rows - _cast(bias, y.dtype), mixed)
+        else:
+            total = total + mixed
+    return _cast(total.view(y.shape), y.dtype)
+
+
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A `to` that does nothing costs the host nearly as much as a small product."""
     return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -12,7 +12,7 @@ from ..experts.importing import check_ranks
 from ..experts.lora_reader import LoraReader
 from ..experts.sources import LoraContents, Source, check_source
 from ..tuner.state import find_state
-from ..tuner.targets import Survey
+from ..tuner.targets import Survey, find_head
 from .catalogue import Catalogue
 from .residency import Residency
 from .slots import Packed, Slots
@@ -28,7 +28,7 @@ class ExpertPool(nn.Module):
         loras: Names, and their folders or `org/repo[/subfolder][@revision]` on the Hub.
         max_resident: The number of slots, at most 1,024.
         max_rank: The largest rank that a slot holds; 64 by default.
-        target_modules: The layers with slots; every linear layer of the decoder blocks by default.
+        target_modules: The layers with slots; by default every linear layer of the decoder blocks, and the head.
         dtype: Of the slots; the base's by default.
         token: For private repositories; by default, that of `hf auth login` or `HF_TOKEN`.
     """
@@ -59,7 +59,7 @@ class ExpertPool(nn.Module):
         survey = Survey.of(base)
         self._reader, self._max_rank = LoraReader(base, survey), max_rank
         with torch.inference_mode(False):
-            self._slots = Slots(base, _targets(survey, target_modules), max_resident, max_rank, dtype or base.dtype)
+            self._slots = Slots(base, *_targets(survey, target_modules), max_resident, max_rank, dtype or base.dtype)
         self._base = base.requires_grad_(False)
         self._residency = find_state(base).residency = Residency(self._slots, self._catalogue, max_resident)
         self.eval()
@@ -98,10 +98,12 @@ class ExpertPool(nn.Module):
         return self._slots.pack(lora)
 
 
-def _targets(survey: Survey, target_modules: list[str] | str | None) -> list[str]:
+def _targets(survey: Survey, target_modules: list[str] | str | None) -> tuple[list[str], str | None]:
+    """The layers of the blocks that get slots; and the head, if it may get them later."""
+    head = find_head(survey.model)
     if target_modules in (None, "all-linear"):
-        return survey.usable
+        return survey.usable, head
     config = AdaFuseConfig(target_modules=target_modules)
     if not (names := [name for name in survey.usable if check_target_module_exists(config, name)]):
         raise ValueError(f"No linear layer of the decoder blocks matches `target_modules={target_modules!r}`.")
-    return names
+    return names, head if head and check_target_module_exists(config, head) else None

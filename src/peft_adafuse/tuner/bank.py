@@ -6,12 +6,21 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ..config import VECTORS
 from ..ops.quantized import Quantized, Stacked, expanded
 from .tensor_parallel import whole
 
 
+def keeping_dtype(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """For `_apply`: a tensor follows `model.to(...)` to another device, but keeps its dtype."""
+    return lambda tensor: moved if (moved := move(tensor)).dtype == tensor.dtype else tensor.to(moved.device)
+
+
 class Bank(nn.Module):
-    """`weight` is a parameter `[experts, rank, features]`; or if quantized, a buffer of codes beside `scales`."""
+    """`weight` is a parameter `[experts, rank, features]`; or if quantized, a buffer of codes beside `scales`.
+
+    The bank of B may also have `gains` and `biases`: fp32 `[experts, features]`, as `Operand` defines them.
+    """
 
     weight: Tensor
     scales: Tensor | None
@@ -36,6 +45,11 @@ class Bank(nn.Module):
         return bank
 
     @property
+    def vectors(self) -> dict[str, Tensor]:
+        """Those of `gains` and `biases` that it has."""
+        return {kind: self._buffers[kind] for kind in VECTORS if kind in self._buffers}  # type: ignore[misc]
+
+    @property
     def stack(self) -> Stacked:
         """The live tensors."""
         return self.weight if self.scales is None else Quantized(self.weight, self.scales, self.features)
@@ -49,12 +63,9 @@ class Bank(nn.Module):
         return product(x, self.stack)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Codes and scales follow `model.to(...)` to another device, but keep their dtypes."""
-
-        def keep_dtype(tensor: Tensor) -> Tensor:
-            return moved if (moved := fn(tensor)).dtype == tensor.dtype else tensor.to(moved.device)
-
-        return super()._apply(fn if self.scales is None else keep_dtype, recurse)
+        """Codes, scales and vectors keep their dtypes."""
+        buffers, fixed = {id(buffer) for buffer in self._buffers.values()}, keeping_dtype(fn)
+        return super()._apply(lambda tensor: (fixed if id(tensor) in buffers else fn)(tensor), recurse)
 
     def extra_repr(self) -> str:
         bits = f", bits={stack.bits}" if isinstance(stack := self.stack, Quantized) else ""

@@ -85,6 +85,10 @@ def _first_adapted_block(state: State, layers_by_block: list[list[AdaFuseLinear]
         warnings.warn("This model's blocks share keys and values, so `forward_each` runs them all.", stacklevel=3)
         return 0
     if (adapter := state.active_adapter()) is not None:
+        if any(
+            choice.needs_router or e in choice.used for one in [*state.edited.values()] for e, _ in one.owned(adapter)
+        ):
+            return 0
         for index, layers in enumerate(layers_by_block):
             for ranks in (layer.true_ranks(adapter) for layer in layers if layer.acts(adapter)):
                 if choice.needs_router or any(ranks[expert] for expert in choice.used):

@@ -17,6 +17,7 @@ class WeightGuard:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._readers: list[int] = []
+        self._deputies: set[int] = set()
         self.writer: int | None = None
         self.rewritten = False
         self.switches = 0
@@ -42,6 +43,15 @@ class WeightGuard:
                     self.writer = outer
                 self._changed.notify_all()
 
+    @contextmanager
+    def as_deputy(self) -> Iterator[None]:
+        """For a thread that does the writer's work while the writer waits for it. Its passes don't wait in turn."""
+        self._deputies.add(me := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._deputies.remove(me)
+
     def wait_for_writer(self) -> None:
         me = threading.get_ident()
         if self.writer == me and self.rewritten:
@@ -50,4 +60,4 @@ class WeightGuard:
                 'weights hold another token\'s experts. Use `adafuse_strategy="gather"`.'
             )
         with self._changed:
-            self._changed.wait_for(lambda: self.writer in (None, me))
+            self._changed.wait_for(lambda: self.writer in (None, me) or me in self._deputies)

@@ -1,5 +1,6 @@
 """A pass through the blocks in plain PyTorch: training, prefill, and the stock decoding loop."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class ForwardPass:
         logits: The router's scores `[rows, tokens, experts]`, once it has run.
         tokens: The input ids, if the decoder was given any.
         mask: The decoder's attention mask.
+        logits_to_keep: The model's argument of that name, if it lists positions.
         expects_grad: Whether a layer that runs without gradients would lose the router's.
     """
 
@@ -40,6 +42,7 @@ class ForwardPass:
         self.stacked = [route for place in choice.stacked if (route := place.pinned_route(inputs.device, dtype))]
         self.mlp_input: Tensor | None = None
         self.logits: Tensor | None = None
+        self.logits_to_keep: Tensor | None = None
         self.expects_grad = torch.is_grad_enabled()
         self.switches_seen = 0
 
@@ -60,12 +63,22 @@ class ForwardPass:
         route = self.pinned if layer.early[self.adapter] else self.route
         if route is None:
             return y
+        if layer.is_head:
+            route = replace(route, gates=self.at_logits(route.gates, y))
         if self.expects_grad:
             self._check_grad(layer.adafuse_A[self.adapter])
         serial = layer.bottlenecks.get(self.adapter) == "serial"
         for place in (route, *self.stacked):
             y = layer.add_experts(y, y if serial else x, self.adapter, place)
         return y
+
+    def at_logits(self, values: Tensor, logits: Tensor) -> Tensor:
+        """The part of `values` `[rows or 1, tokens or 1, ...]` that belongs to the tokens which have `logits`."""
+        if values.shape[1] == 1:
+            return values
+        if self.logits_to_keep is not None:
+            return values[:, self.logits_to_keep.to(values.device)]
+        return values[:, values.shape[1] - logits.shape[:-1].numel() // self.rows :]
 
     def real_tokens(self, device: torch.device) -> Tensor:
         """`[rows, tokens]`: false on padding."""

@@ -13,7 +13,7 @@ from .._compat.accelerate import offloaded_execution_device
 from .._compat.generation import replaced_forward
 from .._compat.torch import forward_hooks
 from ..config import AdaFuseConfig
-from ..ops.masked import add_up_projection, as_rows, down_projection, mask_experts
+from ..ops.masked import add_up_projection, add_vectors, as_rows, down_projection, mask_experts
 from ..ops.mixing import Factors, join_experts
 from ..ops.quantized import Stacked
 from ..routing.channel import Channel
@@ -58,14 +58,14 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         live_ranks: A pool's `ranks`, on the device, where graphs read them.
         adapters: All of the model's adapters, with or without a part here. When the active one is deleted, each layer
             picks the next from those it knows, and all must pick the same.
+        is_head: Whether the layer gives the logits, and so may be handed only some of the tokens.
     """
 
     set_adapter: Callable[..., None]
     set_requires_grad: Callable[[str, bool], None]
-    delete_adapter: Callable[[str], None]
     weight: Tensor
 
-    adapter_layer_names = ("adafuse_A", "adafuse_B", "adafuse_router")
+    adapter_layer_names: tuple[str, ...] = ("adafuse_A", "adafuse_B", "adafuse_router")
     other_param_names = (
         *("adafuse_dropout", "scaling", "ranks", "early", "bottlenecks", "opens_mlp", "dropped", "live_ranks"),
         "adapters",
@@ -88,6 +88,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         self.dropped: dict[str, None] = {}
         self.live_ranks: dict[str, Tensor] = {}
         self.adapters: dict[str, None] = {}
+        self.is_head = False
         self.merged_adapters: list[str] = []
         self.frozen_peft_weight_names: dict[str, tuple[str, ...]] = {}
 
@@ -106,6 +107,10 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             experts, bits = config.num_experts, config.expert_bits
             self.adafuse_A[adapter] = Bank.new(experts, rank, inputs, inputs**-0.5, bits)
             self.adafuse_B[adapter] = Bank.new(experts, rank, self.out_features, up_bound, bits)
+            for kind in (config.expert_vectors or {}).get(name, ()):
+                zeros = torch.zeros(experts, self.out_features, dtype=torch.float32)
+                self.adafuse_B[adapter].register_buffer(kind, zeros)
+            self.is_head |= name == config.head_module
             if config.lora_dropout:
                 self.adafuse_dropout[adapter] = nn.Dropout(config.lora_dropout)
             if isinstance(ranks, list):
@@ -115,6 +120,19 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             self.keep_frozen(adapter, config.experts_frozen)
         self._move_adapter_to_device_of_base_layer(adapter)
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
+
+    def hold_edits(self, adapter: str, edits: nn.Module) -> None:
+        """One layer of a model keeps an adapter's `SavedEdits`. The others have no table for them."""
+        if "adafuse_edits" not in self.adapter_layer_names:
+            self.adafuse_edits = nn.ModuleDict()
+            self.adapter_layer_names = (*self.adapter_layer_names, "adafuse_edits")
+        self.adafuse_edits[adapter] = edits
+        self._move_adapter_to_device_of_base_layer(adapter)
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        if adapter_name in getattr(self, "adafuse_edits", ()):
+            self.adafuse_edits[adapter_name].withdraw(adapter_name)  # type: ignore[operator]
+        super().delete_adapter(adapter_name)
 
     def acts(self, adapter: str | None) -> bool:
         """Whether the layer has experts of `adapter` that aren't dropped."""
@@ -134,7 +152,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (current := self.channel.current) is not None:
             return current.linear(self, x, *args, **kwargs)
-        if self.disable_adapters:
+        if self.disable_adapters or (self.is_head and not any(map(self.acts, self.active_adapters))):  # type: ignore[arg-type]
             return self.base_layer(x, *args, **kwargs)
         raise RuntimeError(
             "An AdaFuse layer ran outside a forward pass of its model, so it has no route. Call the model or its "
@@ -159,6 +177,8 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         if adapter in self.adafuse_dropout:
             x = self.adafuse_dropout[adapter](x)
         base = self.base_layer
+        if vectors := self.adafuse_B[adapter].vectors:
+            y = self._add_vectors(y, vectors, route)  # type: ignore[arg-type]
 
         def down(x: Tensor, bank: Stacked) -> Tensor:
             a = route.select(bank, rank)
@@ -176,6 +196,21 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         if adapter in self.bottlenecks:
             hidden = functional.gelu(hidden)
         return self.adafuse_B[adapter](hidden if route.unweighted else mask_experts(hidden, route.gates), up)
+
+    def _add_vectors(self, y: Tensor, vectors: dict[str, Tensor], route: Route) -> Tensor:
+        gates = route.gates[:, -(y.shape[:-1].numel() // len(route.gates)) :].to(y.device)
+        vectors = {kind: route.select(values[:, None], None) for kind, values in vectors.items()}
+        if y.shape[-1] != self.out_features:
+            shards = {kind: tensor_parallel.for_output_shard(self.base_layer, gates, v) for kind, v in vectors.items()}
+            gates, vectors = next(iter(shards.values()))[0], {kind: own for kind, (_, own) in shards.items()}
+        return add_vectors(y, tensor_parallel.local(getattr(self.base_layer, "bias", None)), gates, vectors)
+
+    def mixed_vector(self, adapter: str, mix: Mix, kind: str) -> Tensor | None:
+        """The `"gains"` or `"biases"` of `mix`; `None` if they change nothing."""
+        if (values := self.banks(adapter)[1].vectors.get(kind)) is None or not self.acts(adapter):
+            return None
+        total = sum((weight * values[expert] for expert, weight in mix), torch.zeros_like(values[0]))
+        return total if total.any() else None
 
     @torch.no_grad()
     def mixed_factors(self, adapter: str, mix: Mix) -> Factors:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._compat.peft import set_disabled, tie_modules_to_save
 from ..config import AdaFuseConfig
 from .checks import check_weights
+from .edits import hold_edits, set_edits
 from .keys import own_keys, plain
 from .layer import AdaFuseLinear
 from .merging import fold_into_base
@@ -40,7 +41,10 @@ class Tuner(BaseTuner):
                 if adapter_name in layer.adapters:  # a second `get_peft_model` replaces the adapter of that name
                     layer.delete_adapter(adapter_name)
             super().inject_adapter(model, adapter_name, *args, **kwargs)
-            find_state(model).drop(adapter_name, self.peft_config[adapter_name].dropped_layers)
+            state, config = find_state(model), self.peft_config[adapter_name]
+            state.drop(adapter_name, config.dropped_layers)
+            if config.expert_edits:
+                hold_edits(state, adapter_name, model.get_submodule(config.edits_module), config.expert_edits)  # type: ignore[arg-type]
         except BaseException:
             before.restore()
             del self.peft_config[adapter_name]
@@ -54,7 +58,7 @@ class Tuner(BaseTuner):
 
     @staticmethod
     def _check_target_module_exists(peft_config: AdaFuseConfig, key: str) -> Any:
-        if key == peft_config.router_module or key in (peft_config.expert_ranks or {}):
+        if key in (peft_config.router_module, peft_config.edits_module) or key in (peft_config.expert_ranks or {}):
             return True
         if key in peft_config.expert_inputs.values():
             return True
@@ -138,5 +142,7 @@ class Tuner(BaseTuner):
         state.hooks = PassHooks(state)
 
     def _remove_hooks(self, state: State) -> None:
+        for adapter in list(state.edits):
+            set_edits(state, adapter, None)
         state.hooks.remove()
         delattr(state.model, ATTRIBUTE)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._compat.threads import PerThread
 from .._compat.transformers import wrap_checkpoint_function
-from ..routing.choice import Choice
+from ..routing.choice import BASE, Choice
 from ..routing.route import Route
 from .balance import share_of_step
 from .checkpointing import RestoreRoute, RoutedCheckpoint
@@ -30,12 +30,15 @@ class _ModelCall:
     Attributes:
         choice: `experts=` of the call, until the decoder takes it.
         balance: The pass's balance loss, from the end of the blocks until the model adds it to its own.
+        running: Whether there is such a call. Its pass then lasts until the head has run.
     """
 
     tokens: Tensor | None = None
     mask: Any = None
     choice: Choice | None = None
     balance: Tensor | None = None
+    running: bool = False
+    logits_to_keep: Tensor | None = None
 
 
 class _ThisThread(PerThread):
@@ -66,14 +69,29 @@ class PassHooks:
         for block in self._bare_blocks:
             wrap_checkpoint_function(block, lambda f: f.checkpoint if isinstance(f, RoutedCheckpoint) else f)
 
+    def choice_of_call(self) -> Choice:
+        """For a module that runs ahead of the decoder, as a multimodal model's embedding and vision tower do."""
+        call, state = self._thread.call, self._state
+        if call.choice is not None:
+            return call.choice
+        if (default := state.channel.scope.default_choice) is not None:
+            return default if call.tokens is None else default.spread_over(len(call.tokens))
+        return state.choose(None) if state.residency is None else BASE
+
     def _start_call(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         if not self._state.channel.decoding:
+            self._state.channel.current = None  # a backward pass may have left one
             if kwargs.get("adapter_names") is not None and self._state.active_adapter() is not None:
                 raise ValueError(NO_ADAPTER_NAMES)
             experts = kwargs.pop("experts", None)
             choice = None if experts is None else self._state.choose(experts)
             named = dict(zip(self._model_arguments, args, strict=False)) | kwargs
-            self._thread.call = _ModelCall(named.get("input_ids"), named.get("attention_mask"), choice)
+            self._thread.call = _ModelCall(named.get("input_ids"), named.get("attention_mask"), choice, None, True)
+        if isinstance(positions := kwargs.get("logits_to_keep"), Tensor):
+            if not self._state.channel.decoding:
+                self._thread.call.logits_to_keep = positions
+            elif isinstance(driven := self._state.channel.current, ForwardPass):
+                driven.logits_to_keep = positions
         return args, kwargs
 
     def _start_pass(self, decoder: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -102,6 +120,7 @@ class PassHooks:
         channel.current = started = ForwardPass(adapter, choice, inputs, mask, dtype)
         if started.tokens is None and call.tokens is not None and call.tokens.shape == inputs.shape[:2]:
             started.tokens = call.tokens
+        started.logits_to_keep = call.logits_to_keep
         started.switches_seen = self._state.guard.switches
         if channel.scope.replay is not None and adapter is not None:
             started.route = Route.over_all(
@@ -131,7 +150,8 @@ class PassHooks:
         finished = channel.current
         if channel.decoding or not isinstance(finished, ForwardPass):
             return
-        channel.current = None
+        if not self._thread.call.running:
+            channel.current = None
         if output is None:  # the pass raised
             return
         if finished.switches_seen != self._state.guard.switches:
@@ -149,7 +169,7 @@ class PassHooks:
         channel = self._state.channel
         if channel.decoding:
             return None
-        balance, self._thread.call = self._thread.call.balance, _ModelCall()
+        balance, self._thread.call, channel.current = self._thread.call.balance, _ModelCall(), None
         if output is None or balance is None:
             return None
         if (labels := (dict(zip(self._model_arguments, args, strict=False)) | kwargs).get("labels")) is None:

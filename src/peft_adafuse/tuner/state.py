@@ -12,6 +12,7 @@ from ..routing.channel import Channel
 from ..routing.choice import BASE, Choice
 from ..routing.router import Router
 from .balance import Balance
+from .edits import EditedForward, Edits
 from .exclusive import WeightGuard
 from .kept import Kept
 from .layer import AdaFuseLinear
@@ -57,6 +58,10 @@ class State:
         last: What each thread's last `generate` or `generate_batch` used.
         residency: If the model is an `ExpertPool`'s, what puts its LoRAs into slots.
         hooks: The model's `PassHooks`.
+        edits: Of the adapters that have any.
+        edited: The modules that those change, by name.
+        revision: Rises when a pool gains vectors or a head, and when the first edit comes or the last one goes. Steps
+            that were set up before can't serve the LoRAs that come after.
     """
 
     def __init__(self, model: Any, decoder: nn.Module, blocks: nn.ModuleList) -> None:
@@ -68,7 +73,20 @@ class State:
         self.kept, self.last = Kept(), LastCall()
         self.residency: Lender | None = None
         self.hooks: Any = None
+        self.edits: dict[str, Edits] = {}
+        self.edited: dict[str, EditedForward] = {}
+        self.warned_of_edits = False
+        self.revision = 0
         setattr(model, ATTRIBUTE, self)
+
+    def revise(self) -> None:
+        self.revision += 1
+        self.kept.release()
+
+    def why_ordinary_passes(self) -> str | None:
+        """Why no step can serve the model, if an expert is the cause."""
+        name = next(iter(self.edited.copy()), None)
+        return name and f"an imported LoRA changes `{name}`, which only ordinary passes can apply"
 
     def active_adapter(self) -> str | None:
         """The adapter that a forward pass would use; `None` for the base model."""

@@ -11,9 +11,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._compat.transformers import is_pipeline_stage
-from ..config import AdaFuseConfig, ConfigError
+from ..config import FORMAT_2_FIELDS, AdaFuseConfig, ConfigError
 from .layer import AdaFuseLinear, linear_features
-from .tracing import rereading_layers, trace
+from .tracing import Trace, rereading_layers, trace
 
 _BACKBONE_ROUTERS = {"gate", "router", "shared_expert_gate"}
 _READ_BY_MAMBA_KERNELS = {"out_proj", "x_proj", "dt_proj"}
@@ -48,6 +48,12 @@ def find_decoder(model: nn.Module, blocks: str) -> nn.Module:
     return model.get_submodule(blocks)
 
 
+def find_head(model: Any) -> str | None:
+    """The name of the linear layer that gives the logits."""
+    head = model.get_output_embeddings()
+    return next((name for name, module in model.named_modules() if module is head and linear_features(head)), None)
+
+
 class Survey(NamedTuple):
     """The linear layers of a model's decoder blocks, by full name.
 
@@ -56,6 +62,7 @@ class Survey(NamedTuple):
         usable: Those that can hold experts, in the order that they run.
         unfit: Why the others can't.
         with_context: The usable ones from the first block's first that reads earlier tokens, if it has one.
+        traced: What the run that showed all this saw of other modules.
     """
 
     model: Any
@@ -64,18 +71,20 @@ class Survey(NamedTuple):
     usable: list[str]
     unfit: dict[str, str]
     with_context: list[str]
+    traced: Trace
 
     @classmethod
     def of(cls, model: Any) -> "Survey":
         prefix, blocks = find_blocks(model)
         linears = _linears(model, prefix)
         unfit = {name: reason for name in linears if (reason := _why_unfit(model, name))}
-        calls, first = trace(model, linears, blocks[0], linears.keys() - unfit.keys())
+        traced = trace(model, linears, blocks[0], linears.keys() - unfit.keys())
+        calls, first = traced.calls, traced.first_with_context
         unfit = {name: _NOT_EVERY_TOKEN for name in linears if calls.get(name) != [True]} | unfit
         order = list(calls)
         usable = [name for name in order if name not in unfit]
         with_context = [] if first is None else [name for name in order[order.index(first) :] if name not in unfit]
-        return cls(model, prefix, linears, usable, unfit, with_context)
+        return cls(model, prefix, linears, usable, unfit, with_context, traced)
 
     def router_site(self, router_input: str) -> str:
         for name in self.usable if router_input == "token" else self.with_context:
@@ -116,14 +125,17 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
     """A copy of `config` that names every module with experts, and the router's. A saved config already does."""
     config.__post_init__()  # it may have been edited since it was made
     if config.expert_ranks is not None:
-        linears = _linears(model, find_blocks(model)[0])
-        for name in filter(None, [*config.expert_ranks, *config.expert_inputs.values(), config.router_module]):
+        linears = {*_linears(model, find_blocks(model)[0]), *([find_head(model)] if config.head_module else ())}
+        hosts = (config.router_module, config.edits_module)
+        for name in filter(None, [*config.expert_ranks, *config.expert_inputs.values(), *hosts]):
             if name not in linears:
                 raise ConfigError(f"The adapter is for another base model: this one has no linear layer `{name}`.")
         _check_router_is_free(config)
+        _check_imports_are_free(model, config)
         return config
 
     config = copy.deepcopy(config)
+    config._record(**dict.fromkeys(FORMAT_2_FIELDS), format_version=1)
     survey = Survey.of(model)
     _warn_of_missing_blocks(config.layers_to_transform, len(model.get_submodule(survey.prefix)))
     usable = sites = survey.usable
@@ -209,6 +221,19 @@ def _check_named_targets(
             )
         reason = unfit.get(name, "it isn't a linear layer of the decoder blocks")
         raise ConfigError(f"`{name}` matches `target_modules`, but can't hold experts: {reason}.")
+
+
+def _check_imports_are_free(model: Any, config: AdaFuseConfig) -> None:
+    """PEFT's copy of a module that the adapter trains would hide what an imported LoRA does to that module."""
+    names = [config.head_module, config.edits_module, *(entry["module"] for entry in config.expert_edits or ())]
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    trains_ends = config.trainable_token_indices or (config.ensure_weight_tying and config.modules_to_save)
+    for name in filter(None, names):
+        saved = any(re.search(rf"(^|\.){saved}($|\.)", name) for saved in config.modules_to_save or ())
+        if saved or (trains_ends and dict(model.named_modules()).get(name) in ends):
+            raise ConfigError(
+                f"An imported LoRA needs `{name}`, so `modules_to_save` and `trainable_token_indices` can't train it."
+            )
 
 
 def _check_router_is_free(config: AdaFuseConfig) -> None:

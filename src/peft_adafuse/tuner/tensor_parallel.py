@@ -45,6 +45,11 @@ def for_output_shard(base: nn.Module, hidden: Tensor, b: Tensor) -> tuple[Tensor
     return summed, _own_columns(base, b)
 
 
+def local(weight: Any) -> Any:
+    """This rank's part of a weight that may be sharded."""
+    return weight.to_local() if isinstance(weight, DTensor) else weight
+
+
 def _own_columns(base: nn.Module, bank: Tensor) -> Tensor:
     return DTensor.from_local(bank, _mesh(base), [Replicate()]).redistribute(placements=[Shard(1)]).to_local()
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from .._compat.generation import CACHE
 from .._compat.peft import set_disabled
+from .._compat.torch import own_tensors
 from .layer import AdaFuseLinear, linear_features
 
 _TOKENS = [[1, 3, 5], [2, 4, 5]]
@@ -27,10 +28,14 @@ class Trace(NamedTuple):
     Attributes:
         calls: For each layer, in the order of their first calls: whether each call was given every token.
         first_with_context: The first layer of the first block whose input depends on earlier tokens.
+        before_blocks: The modules with tensors of their own that had run when the first block began.
+        called: All such modules that ran.
     """
 
     calls: dict[str, list[bool]]
     first_with_context: str | None
+    before_blocks: set[nn.Module]
+    called: set[nn.Module]
 
 
 def trace(model: Any, linears: dict[str, nn.Module], first_block: nn.Module, candidates: set[str]) -> Trace:
@@ -39,12 +44,18 @@ def trace(model: Any, linears: dict[str, nn.Module], first_block: nn.Module, can
     names = {module: name for name, module in linears.items()}
     dye = _Dye({module for module in first_block.modules() if names.get(module) in candidates})
 
+    called: set[nn.Module] = set()
+    before_blocks: set[nn.Module] = set()
+
     def note(module: nn.Module, args: tuple, output: Any) -> None:
         calls[names[module]].append(_has_every_token(output))
 
     with _probing(model, linears) as run, ExitStack() as hooks:
         for module in names:
             hooks.enter_context(module.register_forward_hook(note))
+        hooks.enter_context(first_block.register_forward_pre_hook(lambda *_: before_blocks.update(called)))
+        for module in (module for module in model.modules() if own_tensors(module)):
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
         dye.attach(model, first_block, hooks)
         try:
             run(_TOKENS, use_cache=False)
@@ -55,7 +66,7 @@ def trace(model: Any, linears: dict[str, nn.Module], first_block: nn.Module, can
                 f"AdaFuse runs a model on a few `input_ids` to find its layers, and {type(model).__name__} failed on "
                 f"them: {type(error).__name__}: {error}"
             ) from error
-    return Trace(dict(calls), None if dye.reached is None else names[dye.reached])
+    return Trace(dict(calls), None if dye.reached is None else names[dye.reached], before_blocks, called)
 
 
 def rereading_layers(model: Any, linears: dict[str, nn.Module]) -> set[str]:
