@@ -134,6 +134,7 @@ inline u32 narrow(float value) {
 }  // namespace emulator
 
 inline float __uint_as_float(u32 bits) { return emulator::bits_as<float>(bits); }
+inline u32 __float_as_uint(float value) { return emulator::bits_as<u32>(value); }
 inline float rsqrtf(float value) { return 1.f / sqrtf(value); }
 inline int __ffsll(u64 bits) { return __builtin_ffsll(bits); }
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
@@ -218,6 +219,8 @@ inline void load_matrices(u32 (&parts)[4], const void* row) {
   }
   emulator::sync_warp();
 }
+inline u32 look_up(const u32* column, u32 word, int i) { return column[32 * (word >> 8 * i & 255)]; }
+inline u32 mask_and_set(u32 a, u32 mask, u32 b) { return a & mask | b; }
 inline float power_of_two(float exponent) { return exp2f(exponent); }
 inline u32 round_to_tf32(float value) { return (emulator::bits_as<u32>(value) + 0x1000) & ~0x1fffu; }
 

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from packed_cases import FORMATS
 from sgmm_cases import BF16, FP16, FP32
 
 from peft_adafuse.ops.paged import Paging
@@ -49,6 +50,10 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
     square, wide = layer(hidden, hidden), layer(hidden, inner)
     sgmm.sgmm_linear(x, [wide, wide], route, counters, norm=(empty(hidden), 1e-6, 0), glu="silu")
     sgmm.sgmm_linear(x, [square], route, counters, residual=x)
+    for name in {(1, BF16): ("nested", "int4"), (1, FP16): ("fp8",)}.get((tokens, dtype), ("table",)):
+        packed = layer(1024, 256)._replace(weight=FORMATS[name](256, 1024, "cpu")[0])
+        sgmm.sgmm_linear(empty(tokens, 1024), [packed], route, counters, norm=(empty(1024), 1e-6, 0))
+        sgmm.unpack(packed.weight, empty(tokens, 1024))
     if tokens == 1:
         sgmm.sgmm_linear(x, [square._replace(weight=None)], route, counters, residual=x)
         codes = Quantized.zeros(8, 16, hidden, 8 if dtype == BF16 else 4)
@@ -95,11 +100,22 @@ def random_problem(sgmm, draw):
     return sgmm.tiling.Problem(True, tokens, inputs, outputs, *alignment, *options, *banks, ragged=draw.random() < 0.5)
 
 
-def test_any_shape_gets_tiles_that_fit_and_compile(sgmm, nvrtc):
+def with_packed_weights(sgmm, problem, draw):
+    inputs, kind = -(-problem.inputs // 64) * 64, draw.choice(["nf4", "fp8", "int4"])
+    group = {"nf4": (1, 64), "fp8": (128, 128), "int4": (1, draw.choice([32, 128]))}[kind]
+    packing = sgmm.packed.Packing(
+        kind, group, -(-inputs // 128) * 128 if kind == "int4" else inputs, nested=kind == "nf4"
+    )
+    return problem._replace(base=True, inputs=inputs, in_aligned=True, packing=packing)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_any_shape_gets_tiles_that_fit_and_compile(sgmm, nvrtc, packed):
     draw = random.Random(0)
     for index in range(3000):
         capability = draw.choice(list(CARDS))
         problem, limits = random_problem(sgmm, draw), sgmm.driver.Limits(capability, *CARDS[capability])
+        problem = with_packed_weights(sgmm, problem, draw) if packed else problem
         kernel, *_ = sgmm.linear._specialise.__wrapped__(problem, limits)
         assert kernel.shared_bytes <= limits.shared_bytes, problem
         if index < 12:  # the source asserts that the tiles suit it

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from packed_cases import FORMATS
 from sgmm_cases import (
     BF16,
     FP16,
@@ -35,9 +36,10 @@ class Case:
     bank: torch.dtype = FP32
     options: str = ""
     bits: int = 0
+    packed: str = ""
 
     def __str__(self):
-        return f"{self.tokens}x{self.inputs}x{self.outputs}-{self.options}-{self.bits}".replace(" ", "")
+        return f"{self.tokens}x{self.inputs}x{self.outputs}-{self.options}-{self.bits}{self.packed}".replace(" ", "")
 
     def run(self, sgmm, device):
         """The kernel's output, a function that computes it again, and the float64 answer."""
@@ -55,6 +57,10 @@ class Case:
         stored = layers
         if self.bits:
             stored, layers = zip(*(quantized_layer(layer, self.bits) for layer in layers), strict=True)
+        if self.packed:
+            weights = [FORMATS[self.packed](out, self.inputs, device) for out in self.outputs]
+            stored = [layer._replace(weight=pair[0]) for layer, pair in zip(stored, weights, strict=True)]
+            layers = [layer._replace(weight=pair[1].to(device)) for layer, pair in zip(layers, weights, strict=True)]
         x = randn(self.tokens, self.inputs, dtype=self.dtype, device=device, std=3 if "norm" in flags else 1)
         route = random_route(self.tokens, self.width, self.experts, device, "holes" in flags)
         if "same" in flags:
@@ -67,7 +73,7 @@ class Case:
         parts = [expected_output(layer, normed, route) for layer in layers]
         if "joined" in flags:
             (layer,), half, parts = stored, self.outputs[0] // 2, parts[0].chunk(2, -1)
-            halves = zip(layer.weight.chunk(2), layer.bias.chunk(2), (0, half), strict=True)
+            halves = zip((layer.weight[:half], layer.weight[half:]), layer.bias.chunk(2), (0, half), strict=True)
             stored = [layer._replace(weight=weight, bias=bias, b_first=first) for weight, bias, first in halves]
         gate = functools.partial(functional.gelu, approximate="tanh") if "tanh" in flags else functional.silu
         expected = gate(parts[0]) * parts[1] if "glu" in flags else torch.cat(parts, -1)
@@ -123,6 +129,17 @@ SMALL = [
     Case(3, 72, (144,), ranks=(5,), options="joined glu bias", bits=4),
     Case(16, 72, (80,), ranks=(5,), experts=20, options="joined glu bias by_token"),
 ]
+PACKED = [
+    Case(1, 4672, (70, 40, 19), ranks=(4, 0, 9), options="norm bias", packed="nested"),
+    Case(2, 576, (208,), ranks=(5,), dtype=FP16, options="norm offset joined glu bias vectors", packed="nested256"),
+    Case(13, 1344, (101,), ranks=(0,), options="residual", packed="table"),
+    Case(70, 320, (50, 50), ranks=(4, 4), options="norm glu holes", bits=4, packed="nested"),
+    Case(1, 2624, (300,), options="residual", packed="fp8"),
+    Case(5, 192, (80,), ranks=(5,), options="norm joined glu bias", packed="fp8_small_blocks"),
+    Case(16, 704, (53, 9), ranks=(9, 5), experts=20, dtype=FP16, options="norm by_token", packed="fp8_rows"),
+    Case(1, 4416, (77, 24), options="norm offset", packed="int4"),
+    Case(20, 1088, (144,), ranks=(5,), options="norm joined glu bias", packed="int4_32"),
+]
 GROUPED = [
     Case(19, 72, (40, 24, 8, 5), ranks=(4, 4, 9, 3), options="grouped bias vectors holes"),
     Case(19, 72, (144,), ranks=(5,), options="grouped joined glu tanh bias vectors"),
@@ -145,12 +162,15 @@ LARGE = [
     Case(128, 4096, (4096, 1024, 1024), options="grouped"),
     Case(700, 4096, (11008, 11008), options="grouped glu holes"),
     Case(200, 11008, (4096,), ranks=(64,), experts=32, width=1, bank=BF16, options="grouped residual ragged narrow"),
+    *(Case(1, 4096, (4096, 1024, 1024), options="norm", packed=name) for name in ("nested", "fp8", "int4")),
+    *(Case(16, 4096, (2752, 2752), options="norm glu", packed=name) for name in ("nested", "fp8_rows", "int4_256")),
+    *(Case(40, 11008, (1024,), options="residual", packed=name) for name in ("table", "fp8", "int4")),
     Case(1, 4099, (4097,), ranks=(300,), options="bias ragged"),
     Case(33, 2048, (8200,), ranks=(64,), experts=256, width=1, bank=BF16, options="ragged"),
 ]
 
 
-@pytest.mark.parametrize("case", SMALL, ids=str)
+@pytest.mark.parametrize("case", SMALL + PACKED, ids=str)
 def test_matches_float64_on_odd_shapes(sgmm, device, case):
     with mock.patch.object(sgmm.driver, "launch", wraps=sgmm.driver.launch) as launch:
         y, again, expected = case.run(sgmm, device)
@@ -164,6 +184,36 @@ def test_the_kernels_of_large_steps_match_float64(sgmm, device, case):
     y, again, expected = case.run(sgmm, device)
     assert distance(y, expected) < TOLERANCE[case.dtype]
     assert torch.equal(again(), y)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("nested", BF16), ("table", FP16), ("fp8", BF16), ("fp8_tensor", FP16), ("int4_32", BF16)],
+    ids=str,
+)
+def test_unpacking_rounds_each_value_once(sgmm, device, name, dtype):
+    packed, values = FORMATS[name](45, 1088, device)
+    unpacked = sgmm.unpack(packed[8:], torch.empty(1, 1088, dtype=dtype, device=device))
+    torch.testing.assert_close(unpacked.cpu().float(), values[8:], rtol=0.501 * torch.finfo(dtype).eps, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda weight: [dataclasses.replace(weight, scales=weight.scales[1:])],
+        lambda weight: [dataclasses.replace(weight, nested=None)],
+        lambda weight: [dataclasses.replace(weight, first_row=8)],
+        lambda weight: [dataclasses.replace(weight, group=(1, 32))],
+        lambda weight: [dataclasses.replace(weight, shape=(8, 128))],
+        lambda weight: [weight, dataclasses.replace(weight, format="fp4")],
+        lambda weight: [weight, torch.ones(16, 64, dtype=BF16)],
+    ],
+)
+def test_packed_weights_that_would_be_misread_are_refused(sgmm, monkeypatch, spoil):
+    monkeypatch.setattr(sgmm.driver, "launch", None)
+    layers = [reference.Operand(weight, None) for weight in spoil(FORMATS["nested"](16, 64, "cpu")[0])]
+    with pytest.raises(ValueError, match=r"Expected|quantized alike"):
+        sgmm.sgmm_linear(torch.ones(1, 64, dtype=BF16), layers, None, sgmm.new_counters("cpu"))
 
 
 def test_a_token_that_overflows_spoils_no_other_in_a_large_step(sgmm, device):
@@ -182,7 +232,7 @@ def test_matches_float64_on_real_shapes_with_the_same_bits_every_time(sgmm, case
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", LARGE[:4] + LARGE[-2:], ids=str)
+@pytest.mark.parametrize("case", LARGE[:4] + LARGE[-2:] + PACKED[::4], ids=str)
 def test_the_code_and_the_tiles_for_older_cards(sgmm, monkeypatch, case):
     """As for an A10: 99 KB of shared memory, and none of sm_90's instructions."""
     sources = {name: text.replace(b">= 900", b">= 9000") for name, text in sgmm.compiler._sources().items()}

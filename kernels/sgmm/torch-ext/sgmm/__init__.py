@@ -12,6 +12,7 @@ from .linear import sgmm_linear
 from .merge import SegmentTable, sgmm_merge
 from .norm import rms_norm
 from .operands import new_counters
+from .packed import unpack
 from .route import route
 
 __all__ = [
@@ -27,4 +28,5 @@ __all__ = [
     "sgmm_linear",
     "sgmm_merge",
     "sgmm_shrink",
+    "unpack",
 ]

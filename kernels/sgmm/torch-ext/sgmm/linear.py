@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import driver, tiling
+from . import driver, packed, tiling
 from .operands import (
     COUNTERS,
     GATES,
@@ -29,6 +29,7 @@ from .operands import (
 from .tiling import Problem
 
 MAX_TOKENS = 64
+MAX_PACKED_TOKENS = 32
 MAX_PLACES = 1024
 """More tokens, or more places of all tokens together, take several launches."""
 
@@ -36,7 +37,7 @@ _Layer = structure("weight bias a b ranks gains biases", "rank b_first b_feature
 _Args = structure(
     *("x gain residual y ids weights partials counters", "tokens", "eps factor"),
     first=[("layers", _Layer * MAX_LAYERS)],
-    last=[("scales", ctypes.c_void_p * 2 * MAX_LAYERS)],
+    last=[("scales", ctypes.c_void_p * 2 * MAX_LAYERS), ("packed", packed.Addresses * MAX_LAYERS)],
 )
 
 
@@ -55,7 +56,8 @@ def sgmm_linear(
 ) -> Tensor:
     """The outputs of one to four layers, side by side: `W x + bias + scale * sum_j weights_j B[ids_j] A[ids_j] x`.
 
-    Layers without a `weight` give the experts-only form: pass the base layer's output as `residual`.
+    Layers without a `weight` give the experts-only form: pass the base layer's output as `residual`. Weights may be
+    `Packed`, if all are packed alike.
 
     Args:
         x: `[tokens, in]`.
@@ -73,6 +75,9 @@ def sgmm_linear(
     problem = problem._replace(gelu=gelu, gain_offset=offset, vectors=has_vectors(layers))
     if problem.vectors and not problem.base:
         raise ValueError("The experts-only form takes no `gains` or `biases`. `sgmm_expand` does.")
+    bias_type = next((layer.bias.dtype for layer in layers if layer.bias is not None), x.dtype)
+    if problem.packing and bias_type != x.dtype:
+        problem = problem._replace(bias=TYPE_NAMES[bias_type])
     args = _Args(counters=address(counters, x, [COUNTERS], torch.int32), gain=address(gain, x, x.shape[1:]), eps=eps)
     args.factor = factor
     first_bank = next((layer.a for layer in layers if layer.a is not None), None)
@@ -80,9 +85,11 @@ def sgmm_linear(
         _, rank, features = (0, 0, out) if layer.b is None else layer.b.shape
         a, args.scales[i][0] = bank_addresses(layer.a, x, [problem.experts, rank, problem.inputs], first_bank)
         b, args.scales[i][1] = bank_addresses(layer.b, x, [problem.experts, rank, features], first_bank)
+        if problem.packing:
+            args.packed[i] = packed.addresses(layer.weight, x)  # type: ignore[arg-type]
         args.layers[i] = _Layer(
-            address(layer.weight, x, [out, problem.inputs]),
-            address(layer.bias, x, [out]),
+            None if problem.packing else address(layer.weight, x, [out, problem.inputs]),
+            address(layer.bias, x, [out], bias_type if problem.packing else None),
             a,
             b,
             address(layer.ranks, x, [problem.experts], torch.int32),
@@ -127,12 +134,19 @@ def _describe(
     outputs = tuple(len(layer.weight) if base else layer.b.shape[-1] for layer in layers)  # type: ignore
     if glu and (len(outputs) != 2 or outputs[0] != outputs[1]):
         raise ValueError(f"`glu` takes two layers of one size; got {outputs}.")
+    packings = {packed.packing_of(layer.weight) for layer in layers}
+    if len(packings) > 1:
+        raise ValueError("The weights of one launch must all be quantized alike, or none of them.")
+    packing = packings.pop()
+    if packing and not aligned([x, gain, *banks]):
+        raise ValueError("With packed weights, the input, the gain and the banks must start at multiples of 16 bytes.")
+    most_tokens = MAX_PACKED_TOKENS if packing else MAX_TOKENS
     return Problem(
         bf16=is_bf16(x),
-        tokens=min(MAX_TOKENS, 1 << (len(x) - 1).bit_length(), MAX_PLACES >> max(0, width - 1).bit_length()),
+        tokens=min(most_tokens, 1 << (len(x) - 1).bit_length(), MAX_PLACES >> max(0, width - 1).bit_length()),
         inputs=x.shape[1],
         outputs=outputs,
-        in_aligned=aligned([x, gain, *banks, *(layer.weight for layer in layers)]),
+        in_aligned=bool(packing) or aligned([x, gain, *banks, *(layer.weight for layer in layers)]),
         out_aligned=aligned(layer.b for layer in layers)
         and all(out % 8 == 0 for layer, out in zip(layers, outputs) if layer.b is not None),
         base=base,
@@ -145,6 +159,7 @@ def _describe(
         rank=ceil_div(max((bank.shape[1] for bank in banks), default=0), 8) * 8,
         width=width,
         ragged=any(layer.ranks is not None for layer in layers),
+        packing=packing,
     )
 
 
@@ -172,6 +187,7 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         GLU=problem.glu,
         RESIDUAL=problem.residual,
         GELU=problem.gelu,
+        BIAS=problem.bias,
         BANK=problem.bank,
         BITS=problem.bits,
         EXPERTS=problem.experts,
@@ -181,6 +197,7 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         WIDTH=problem.width,
         BLOCKS_PER_SM=1 if problem.base else 2,
         JOB_BLOCKS=tiling.job_blocks(tiles, problem, limits),
+        **(problem.packing.macros() if problem.packing else {"FORMAT": 0}),
         **{name.upper(): value for name, value in dataclasses.asdict(tiles).items()},
     )
     return kernel, problem.blocks(tiles.tiles * tiles.rows), tiles.splits

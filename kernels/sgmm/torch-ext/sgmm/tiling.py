@@ -1,10 +1,14 @@
 """How `sgmm_linear` divides its work. docs/kernels.md has the measurements behind the constants."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from .driver import Limits
 from .operands import ceil_div
+from .packed import Packing
 
 MAX_SPLITS = 16
 RAGGED_SPLITS = 4
@@ -24,6 +28,8 @@ class Problem(NamedTuple):
         glu: The gate's activation, by its number; 0 for none.
         vectors: Whether experts have `gains` or `biases`.
         ragged: Whether experts come with true ranks, which only the device knows.
+        packing: How the base weights are quantized, if they are.
+        bias: The type of the biases. bitsandbytes casts them to its own compute dtype.
     """
 
     bf16: bool
@@ -45,6 +51,8 @@ class Problem(NamedTuple):
     ragged: bool = False
     gain_offset: int = 0
     vectors: bool = False
+    packing: Packing | None = None
+    bias: str = "Element"
 
     @property
     def in_use(self) -> int:
@@ -85,13 +93,21 @@ class Tiling:
     patience: int = 1 << 15
     by_token: bool = False
 
+    def stage_bytes(self, problem: Problem) -> int:
+        inputs, packing = problem.tokens + problem.norm, problem.packing
+        if packing is None:
+            return (self.rows + inputs) * (self.stage_columns + 32) * 2
+        codes = self.rows * (self.stage_columns * packing.bits // 8 + packing.padding)
+        scales = 4 * (self.stage_columns // packing.scale_columns) * (self.rows + 2)
+        return codes + inputs * (self.stage_columns + 8) * 2 + ceil_div(scales, 16) * 16
+
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Shared` in csrc/linear.cu."""
         tokens, block_rows = problem.tokens, self.tiles * self.rows
-        stages = self.stages * (self.rows + tokens + problem.norm) * (self.stage_columns + 32) * 2
+        stages = self.stages * self.stage_bytes(problem)
         sums = 4 * self.column_warps * tokens * (block_rows + 5)
         base = (max(stages, sums) if self.tiles == 1 else stages + sums) + 16 * self.stages
-        size = base * problem.base + 4 * block_rows + 64
+        size = base * problem.base + 4 * block_rows + 64 + (problem.packing.table_bytes if problem.packing else 0)
         if problem.width:
             span, chunk = block_rows // (2 if problem.glu else 1), 4 if problem.bank == "float" else 8
             b = self.terms * (ceil_div(span, 4 * chunk) * 64 + 16)
@@ -102,7 +118,13 @@ class Tiling:
 
 
 def choose_tiling(problem: Problem, limits: Limits) -> Tiling:
-    tiling = _fit(_spread(_preferred(problem, limits), problem, limits), problem, limits)
+    if problem.packing:
+        fitting = (one for one in _for_packed(problem, limits) if one.shared_bytes(problem) <= limits.shared_bytes)
+        return _with_splits(next(fitting), problem, limits)
+    return _with_splits(_fit(_spread(_preferred(problem, limits), problem, limits), problem, limits), problem, limits)
+
+
+def _with_splits(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
     if not problem.width:
         return tiling
     row_groups = len(problem.outputs) * problem.in_use * problem.rank // 8
@@ -139,9 +161,13 @@ def _spread(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
     fits = (n for n in range(1, most_tiles + 1) if problem.blocks(n * tiling.rows) <= waves * limits.multiprocessors)
     while tiling.stage_columns >= 2 * problem.inputs and tiling.stage_columns > 128:
         tiling = replace(tiling, stage_columns=tiling.stage_columns // 2)
+    return _with_terms(replace(tiling, tiles=next(fits)), problem)
+
+
+def _with_terms(tiling: Tiling, problem: Problem) -> Tiling:
     by_token = problem.tokens >= 16 and not problem.bits and 0 < problem.tokens * problem.width <= 2 * problem.experts
     terms = 8 if by_token else min(tiling.terms, problem.in_use * problem.rank)
-    return replace(tiling, tiles=next(fits), terms=terms, by_token=by_token)
+    return replace(tiling, terms=terms, by_token=by_token)
 
 
 def _fit(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
@@ -158,3 +184,22 @@ def _fit(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
         else:
             return Tiling(32, 64, 2, 2, 2, loader_warps=2, terms=min(tiling.terms, 32), by_token=tiling.by_token)
     return tiling
+
+
+def _for_packed(problem: Problem, limits: Limits) -> Iterator[Tiling]:
+    """The best first. x is a large share of a stage of codes, so a block has few tall tiles. See docs/quantized.md."""
+    assert problem.packing is not None
+    few, bits = problem.tokens <= 8, problem.packing.bits
+    warp_rows = 96 if problem.tokens <= 16 and problem.packing.table_bytes else 48  # more would spill registers
+    for tallest in (768, 192, 32) if few else (192, 96, 32):
+        waves = ceil_div(problem.blocks(tallest), limits.multiprocessors)
+        span = next(n for n in range(16, tallest + 1, 16) if problem.blocks(n) <= waves * limits.multiprocessors)
+        tiles = ceil_div(span, 384 // bits) if few else 1
+        row_warps = 1 if few or span <= 32 else 2 if span <= 2 * warp_rows else 4
+        rows, column_warps = ceil_div(span, 16 * row_warps * tiles) * 16 * row_warps, 8 // row_warps
+        for stages, terms in ((4, 128), (3, 128), (3, 64), (2, 64)):
+            tiling = Tiling(rows, 64 * column_warps, stages, row_warps, column_warps, stages, tiles=tiles)
+            yield _with_terms(replace(tiling, terms=terms), problem)
+    yield _with_terms(Tiling(32, 128, 2, 2, 2, loader_warps=2, terms=32), problem)
+    strips = 2 if problem.packing.format == "int4" else 1
+    yield _with_terms(Tiling(16, 64 * strips, 1, 1, strips, loader_warps=1, terms=8), problem)

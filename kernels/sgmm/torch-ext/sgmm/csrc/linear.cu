@@ -75,7 +75,7 @@ DEVICE void stage_bias(const Args& p, Shared& shared) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < BLOCK_ROWS; i += MULTIPLIERS) {
     Span span = own_span(i / SPAN);
-    const Element* bias = p.layers[span.layer].bias;
+    const BIAS* bias = p.layers[span.layer].bias;
     shared.bias[i] = bias && i % SPAN < span.rows() ? to_float(bias[span.first + i % SPAN]) : 0.f;
   }
 }
@@ -113,6 +113,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) sgmm_linear
 #endif
   Residuals residuals = {};
   if (threadIdx.x < MULTIPLIERS) {
+#if BASE
+    prepare_to_multiply(p, shared.base);
+#endif
     stage_bias(p, shared);
     await_earlier_kernels();
     residuals = load_residuals(p);  // now, to keep that wait off the end

@@ -1,6 +1,9 @@
 // The arguments of `sgmm_linear`, and the part of the output that a block owns. linear.py defines the macros.
 #pragma once
 #include "common.cuh"
+#if FORMAT
+#include "packed.cuh"
+#endif
 
 // BANK is the type of an expert's values: in memory, or for quantized banks once they are expanded.
 #if BITS
@@ -12,7 +15,7 @@ using Stored = BANK;
 
 struct Layer {
   const Element* weight;  // [out, IN]
-  const Element* bias;    // [out], or null
+  const BIAS* bias;       // [out], or null
   const Stored* a;        // [EXPERTS, rank, IN], or null for a layer without experts
   const Stored* b;        // [EXPERTS, rank, b_features], whose columns from `b_first` are this layer's
   const int* ranks;       // [EXPERTS]: true ranks, or null if all are `rank`
@@ -34,8 +37,11 @@ struct Args {
   int* counters;            // [2], zero before and after
   int tokens;
   float eps, factor;
-#if BITS
+#if BITS || FORMAT
   const Bf16* scales[4][2];  // of each layer's A and B
+#endif
+#if FORMAT
+  Packed packed[4];  // in place of each layer's `weight`
 #endif
 };
 

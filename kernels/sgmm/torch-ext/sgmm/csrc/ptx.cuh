@@ -77,6 +77,22 @@ DEVICE void load_matrices(u32 (&parts)[4], const void* row) {
   else LOAD_MATRICES("");
 }
 
+// column[32 * byte `i` of word], in shared memory that no longer changes. One dot product of bytes gives the address.
+DEVICE u32 look_up(const u32* column, u32 word, int i) {
+  u32 entry;
+  asm("{ .reg .u32 at; dp4a.u32.u32 at, %1, %2, %3; ld.shared.u32 %0, [at]; }"
+      : "=r"(entry)
+      : "r"(word), "r"(128u << 8 * i), "r"(shared_address(column)));
+  return entry;
+}
+
+// (a & mask) | b, in one instruction even if two of them are constants.
+DEVICE u32 mask_and_set(u32 a, u32 mask, u32 b) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(a), "r"(mask), "r"(b));
+  return bits;
+}
+
 DEVICE float power_of_two(float exponent) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
