@@ -22,6 +22,8 @@ class Case:
     cap: float | None = None
     page: int = 16
     dtype: torch.dtype = BF16
+    parts: int = 2
+    odd: bool = False  # gates, a norm on the values, boosted queries, and two rows of frequencies
 
     def __str__(self):
         return f"{self.runs[:3]}-{self.query_heads}x{self.key_heads}x{self.dim}-{self.window}".replace(" ", "")
@@ -35,7 +37,7 @@ class Case:
         for number, (cached, new) in enumerate(self.runs):
             own = pages[sum(counts[:number]) :][: counts[number]]
             self.locations.append((own[:, None] * self.page + torch.arange(self.page)).flatten()[: cached + new])
-            seen = self.locations[-1][max(0, cached + 1 - (self.window or cached + 1)) : cached]
+            seen = self.locations[-1][max(0, cached + 1 - (self.window or cached + 1)) : cached if self.parts else None]
             cache[:, :, seen] = torch.randn(2, self.key_heads, len(seen), self.dim).to(self.dtype)
             tiles += [part for at in range(0, new, 64) for part in (len(indices) + at, min(64, new - at))]
             firsts += [sum(counts[:number])] * new
@@ -46,38 +48,56 @@ class Case:
         )
         chunked, longest = len(indices) > len(self.runs), max(map(sum, self.runs))
         paging = Paging(self.page, pages, firsts, indices, indices.long() + 1000, tiles if chunked else None, longest)
-        qkv = randn(len(indices), (self.query_heads + 2 * self.key_heads) * self.dim, dtype=self.dtype, device=device)
+        qkv = randn(
+            len(indices),
+            ((1 + self.odd) * self.query_heads + self.parts * self.key_heads) * self.dim,
+            dtype=self.dtype,
+            device=device,
+        )
         options = {"scale": self.dim**-0.5, "window": self.window, "cap": self.cap}
         if turning := (self.dim if self.rotary is None else self.rotary) // 2:
             options["rotary"] = (1e4 ** -torch.linspace(0, 1, turning, device=device), 1.1)
         if self.normed:
             gains = [1 + randn(self.dim, dtype=self.dtype, device=device, std=0.2) for _ in range(2)]
-            options["head_norm"] = (*gains, 0.1)
+            options["head_norm"] = (*gains, 0.1, int(self.odd))
+        if self.odd:
+            options["rotary"] = (torch.stack([options["rotary"][0], options["rotary"][0] / 3]), 1.1)
+            options |= {"gated": True, "value_norm": True, "boost": (0.2, 510), "second_row": indices % 2 == 1}
+        options |= {} if self.parts == 2 else {"cached_parts": self.parts}
         return qkv, cache.to(device), paging, options
 
     def split(self, qkv):
-        return qkv.view(len(qkv), -1, self.dim).split([self.query_heads, self.key_heads, self.key_heads], 1)
+        queries, others = qkv.view(len(qkv), -1, self.dim).tensor_split([(1 + self.odd) * self.query_heads], 1)
+        self.gates = queries[:, 1::2].sigmoid().flatten(1) if self.odd else 1
+        return queries[:, :: 1 + self.odd], others[:, : self.key_heads].clone(), others[:, -self.key_heads :]
 
     def expect(self, qkv, cache, paging, options):
         """The output, and the cache afterwards."""
         (q, k, v), cache, outputs, done = self.split(qkv.double()), cache.double(), [], 0
         if self.normed:
-            q, k = (rms_norm(part, gain, 0.1) for part, gain in zip((q, k), options["head_norm"], strict=False))
+            q, k = (
+                rms_norm(part, gain.double() + self.odd, 0.1)
+                for part, gain in zip((q, k), options["head_norm"], strict=False)
+            )
+        if self.odd:
+            q, v = q * (1 + 0.2 * (1 + paging.positions // 510).log())[:, None, None], rms_norm(v, v.new_ones(()), 0.1)
         if "rotary" in options:
-            turn = 1.1 * torch.exp(1j * (paging.positions[:, None, None].float() * options["rotary"][0]).double())
+            frequency = options["rotary"][0][options["second_row"].long(), None] if self.odd else options["rotary"][0]
+            turn = 1.1 * torch.exp(1j * (paging.positions[:, None, None].float() * frequency).double())
             for part in (q, k):
                 turned = torch.complex(*part[..., : 2 * turn.shape[-1]].chunk(2, -1)) * turn
                 part[..., : 2 * turn.shape[-1]] = torch.cat([turned.real, turned.imag], -1)
         for (cached, new), locations in zip(self.runs, self.locations, strict=True):
             own, done = slice(done, done + new), done + new
-            cache[:, :, locations[cached:]] = torch.stack([k[own], v[own]]).transpose(1, 2)
+            if self.parts:
+                cache[:, :, locations[cached:]] = torch.stack([k[own], v[own]]).transpose(1, 2)
             keys, values = cache[:, :, locations].nan_to_num().repeat_interleave(self.query_heads // self.key_heads, 1)
             scores = torch.einsum("thd,hsd->hts", q[own], keys) * self.dim**-0.5
             scores = self.cap * (scores / self.cap).tanh() if self.cap else scores
             age = paging.indices[own, None] - torch.arange(cached + new, device=qkv.device)
             scores = scores.masked_fill((age < 0) | (age >= (self.window or 1 << 30)), -torch.inf)
             outputs.append(torch.einsum("hts,hsd->thd", scores.softmax(-1), values).flatten(1))
-        return torch.cat(outputs), cache
+        return torch.cat(outputs) * self.gates, cache
 
     def check(self, sgmm, device):
         qkv, cache, paging, options = self.prepare(device)
@@ -103,6 +123,15 @@ SMALL = [
     Case(((100, 67), (9, 1), (0, 2)), 6, 2, 24, window=37, rotary=16, normed=True, page=48),
     Case(((33, 40), (0, 1)), 2, 1, 256, rotary=0, cap=1.5, dtype=FP16),
 ]
+ODD = [
+    Case(runs, *sizes, **options)
+    for runs in (((600, 1), (3, 1)), ((30, 35), (3, 1)))
+    for sizes, options in [
+        ((4, 2, 32), {"normed": True, "odd": True, "rotary": 16}),
+        ((4, 1, 512), {"normed": True, "parts": 0}),
+        ((2, 2, 24), {"normed": True, "odd": True, "parts": 1, "window": 20}),
+    ]
+]
 LARGE = [
     Case(((8192, 1),), 32, 32, 128),
     Case(((5000, 1),), 32, 8, 128, window=4096),
@@ -111,7 +140,7 @@ LARGE = [
 ]
 
 
-@pytest.mark.parametrize("case", SMALL, ids=str)
+@pytest.mark.parametrize("case", SMALL + ODD, ids=str)
 def test_matches_float64(sgmm, device, case):
     case.check(sgmm, device)
 

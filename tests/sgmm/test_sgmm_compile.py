@@ -68,6 +68,14 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
             dim = 128 if dtype == BF16 else 256
             paging, rotary = Paging(16, index, index, index, index.long(), tiles, 1), (empty(48, dtype=FP32), 1.0)
             sgmm.attend(empty(1, 48 * dim), empty(2, 8, 64, dim), paging, counters, rotary=rotary, scale=1.0)
+    if tokens == 1 and dtype == BF16:
+        sgmm.attend(empty(1, 12 * 512), empty(2, 2, 64, 512), paging._replace(tiles=None), counters, scale=1.0)
+        sgmm.attend(empty(1, 12 * 512), empty(2, 2, 64, 512), paging, counters, scale=1.0)
+        memory, rates = (empty(1, 32, 384, 4), empty(1, 32, 128, 128, dtype=FP32)), (empty(32, dtype=FP32),) * 2
+        options = {"taps": empty(8192, 1, 4), "decay": rates, "norm": (empty(128), 1e-6)}
+        sgmm.gated_delta(empty(1, 12352), memory, index, index, None, **options)
+        options = {"norm": (empty(hidden), 1e-6, 0), "top_k": 8, "normalised": True}
+        sgmm.mixture(x, empty(1, 16), empty(16, 128, hidden), empty(16, hidden, 64), **options)
     sgmm.rms_norm(x, empty(hidden), 1e-6)
     groups = sgmm.group_tokens((torch.zeros(8 * tokens, 1, dtype=torch.int32), torch.ones(8 * tokens, 1)), 8)
     shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups), groups

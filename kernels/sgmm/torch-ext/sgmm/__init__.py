@@ -6,10 +6,12 @@ route and the cache meanwhile: so the first launch after anything that writes th
 """
 
 from .attend import attend
+from .delta import gated_delta
 from .driver import KernelError, check_device
 from .grouped import group_tokens, sgmm_expand, sgmm_shrink
 from .linear import sgmm_linear
 from .merge import SegmentTable, sgmm_merge
+from .mixture import mixture
 from .norm import rms_norm
 from .operands import new_counters
 from .packed import unpack
@@ -20,7 +22,9 @@ __all__ = [
     "SegmentTable",
     "attend",
     "check_device",
+    "gated_delta",
     "group_tokens",
+    "mixture",
     "new_counters",
     "rms_norm",
     "route",

@@ -11,9 +11,10 @@ from . import driver
 from .operands import COUNTERS, address, ceil_div, is_bf16, structure
 
 _Args = structure(
-    "qkv keys values pages first_pages indices positions tiles frequency query_gain key_gain out partials counters",
+    "qkv keys values pages first_pages indices positions tiles frequency second_row query_gain key_gain out partials "
+    "counters",
     "capacity window",
-    "scale cap rotary_scale eps",
+    "scale cap rotary_scale eps gain_offset boost boost_period",
 )
 
 SPLIT_KEYS = 512
@@ -63,45 +64,61 @@ def attend(
     window: int | None = None,
     cap: float | None = None,
     rotary: tuple[Tensor, float] | None = None,
-    head_norm: tuple[Tensor, Tensor, float] | None = None,
+    second_row: Tensor | None = None,
+    head_norm: tuple[Tensor, Tensor | None, float, int] | None = None,
+    value_norm: bool = False,
+    boost: tuple[float, int] | None = None,
+    gated: bool = False,
+    cached_parts: int = 2,
     chained: bool = False,
 ) -> Tensor:
     """Rotate the tokens of a step, write them to the cache, and have each attend to its sequence up to itself.
 
     Args:
-        qkv: `[tokens, (query_heads + 2 * key_heads) * dim]`; `dim` is a multiple of 8, at most 256. It may be changed.
-        cache: Keys and values, `[2, key_heads, capacity, dim]`.
+        qkv: For each token its query heads, key heads and value heads. It may be changed.
+        cache: Keys and values, `[2, key_heads, capacity, dim]`. `dim` is a multiple of 8 up to 256, or 512.
         window: How many tokens one sees, itself included.
         cap: Scores become `cap * tanh(score / cap)`.
         rotary: fp32 inverse frequencies, one for each pair of dimensions that turns; and the factor on their sines and
             cosines.
-        head_norm: The gains of an RMS norm on each query and key head, and its epsilon.
+        second_row: bool `[tokens]`, if the frequencies have two rows: which tokens take the second.
+        head_norm: The gains of an RMS norm on each query and key head, its epsilon, and what is added to the gains.
+        value_norm: Give each value head that norm too, without a gain.
+        boost: `(b, n)` multiplies the queries by `1 + b * log(1 + position // n)`.
+        gated: Each query head is followed by as many gates, whose sigmoids multiply its output.
+        cached_parts: 1 if the key heads are also the values, and 0 if another layer has cached both for this step.
 
     Returns:
         `[tokens, query_heads * dim]`.
     """
     tokens, (_, key_heads, capacity, dim) = len(qkv), cache.shape
-    query_heads, turning = qkv.shape[1] // dim - 2 * key_heads, 0 if rotary is None else len(rotary[0])
-    if dim % 8 or not 2 * turning <= dim <= 256 or query_heads < 1 or query_heads % key_heads:
+    query_heads = (qkv.shape[1] // dim - cached_parts * key_heads) // (1 + gated)
+    turning = 0 if rotary is None else rotary[0].shape[-1]
+    if dim % 8 or (dim > 256 and dim != 512) or 2 * turning > dim or query_heads < 1 or query_heads % key_heads:
         raise ValueError(f"Can't attend with {query_heads} query heads and {key_heads} key heads of size {dim}.")
     out = qkv.new_empty(tokens, query_heads * dim)
-    (frequency, rotary_scale), (query_gain, key_gain, eps) = rotary or (None, 1.0), head_norm or (None, None, 0.0)
+    (frequency, rotary_scale), (query_gain, key_gain, eps, offset) = (
+        rotary or (None, 1),
+        head_norm or (None, None, 0, 0),
+    )
     args = _Args(
-        address(qkv, qkv, [tokens, (query_heads + 2 * key_heads) * dim]),
+        address(qkv, qkv, [tokens, ((1 + gated) * query_heads + cached_parts * key_heads) * dim]),
         *(address(part, qkv, [key_heads, capacity, dim]) for part in cache),
         address(paging.pages, qkv, paging.pages.shape, torch.int32),
         *(address(part, qkv, [tokens], torch.int32) for part in (paging.first_pages, paging.indices)),
         address(paging.positions, qkv, [tokens], torch.int64),
         None if paging.tiles is None else address(paging.tiles, qkv, paging.tiles.shape, torch.int32),
-        address(frequency, qkv, [turning], torch.float32),
+        address(frequency, qkv, [turning] if second_row is None else [2, turning], torch.float32),
+        address(second_row, qkv, [tokens], torch.bool),
         *(address(gain, qkv, [dim]) for gain in (query_gain, key_gain)),
         out.data_ptr(),
         None,
         address(counters[_FIRST_COUNTER:], qkv, [COUNTERS - _FIRST_COUNTER], torch.int32),
-        *(capacity, min(window or capacity, capacity), scale, cap or 0.0, rotary_scale, eps),
+        *(capacity, window or 1 << 30, scale, cap or 0.0, rotary_scale, eps, offset, *(boost or (0, 1))),
     )
     macros = {"IS_BF16": is_bf16(qkv), "DIM": dim, "QUERY_HEADS": query_heads, "KEY_HEADS": key_heads}
-    macros |= {"PAGE": paging.page_size, "CAPPED": bool(cap), "ROTARY": 2 * turning, "HEAD_NORM": bool(head_norm)}
+    macros |= {"PAGE": paging.page_size, "CAPPED": bool(cap), "GATED": gated, "CACHED_PARTS": cached_parts}
+    macros |= {"ROTARY": 2 * turning, "HEAD_NORM": bool(head_norm), "VALUE_NORM": value_norm, "BOOSTED": bool(boost)}
     if paging.tiles is None:
         _attend_new_tokens(qkv, args, macros, chained)
     else:
@@ -116,7 +133,8 @@ def _attend_new_tokens(qkv: Tensor, args: Any, macros: dict[str, Any], chained: 
     splits = max(1, min(MAX_SPLITS, min(resident, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
     warps, stages = (4, 3) if rows * blocks <= resident else (2, 2)  # many small blocks overlap better
     tile_bytes = 32 * (ceil_div(dim, 64) * 128 + 40)
-    other_bytes = 2 * (heads + 3) * dim + 8 * (warps + 1) * heads + 32
+    warps = warps if warps * tile_bytes < limits.shared_bytes - 16384 else 2
+    other_bytes = 2 * (heads + 2) * dim + 8 * (warps + 1) * heads + 32
     stages = max(1, min(stages, (limits.shared_bytes // 2 - 512 - other_bytes) // (warps * tile_bytes)))
     partials = qkv.new_empty(rows, query_heads, splits, dim + 2, dtype=torch.float32)
     args.partials = partials.data_ptr()
@@ -129,11 +147,13 @@ def _attend_new_tokens(qkv: Tensor, args: Any, macros: dict[str, Any], chained: 
 def _attend_chunks(qkv: Tensor, args: Any, macros: dict[str, Any], most_tiles: int, chained: bool) -> None:
     query_heads, dim, warps, batch = macros["QUERY_HEADS"], macros["DIM"], 4, 4
     store = driver.Kernel.of("store", "store_tokens", 32 * warps, 0, **macros | {"CAPPED": False}, BATCH=batch)
-    grid = (len(qkv), ceil_div(query_heads + macros["KEY_HEADS"], warps * batch), 1)
+    grid = (len(qkv), ceil_div(query_heads + 2 * macros["KEY_HEADS"] * bool(macros["CACHED_PARTS"]), warps * batch), 1)
     driver.launch(store, grid, args, qkv.device, chained)
 
-    keys = 64 if dim <= 128 else 32
-    macros = macros | {"ROTARY": 0, "HEAD_NORM": False, "KEYS": keys}
-    kernel = driver.Kernel.of("chunks", "attend_chunks", 128, 8 * keys * (ceil_div(dim, 16) * 16 + 8), **macros)
-    blocks = min(most_tiles * query_heads, 8 * driver.limits(qkv.device).multiprocessors)  # each takes several in turn
+    keys, value_dim = 64 if dim <= 128 else 32, dim if dim <= 256 else 128
+    macros = macros | dict.fromkeys(("ROTARY", "HEAD_NORM", "VALUE_NORM", "BOOSTED"), 0)
+    shared_bytes = 4 * keys * sum(ceil_div(size, 16) * 16 + 8 for size in (dim, value_dim))
+    kernel = driver.Kernel.of("chunks", "attend_chunks", 128, shared_bytes, **macros, KEYS=keys, VALUE_DIM=value_dim)
+    items = most_tiles * query_heads * dim // value_dim
+    blocks = min(items, 8 * driver.limits(qkv.device).multiprocessors)  # each takes several in turn
     driver.launch(kernel, (blocks, 1, 1), args, qkv.device, chained=True)

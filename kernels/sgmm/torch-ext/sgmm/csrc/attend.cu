@@ -19,8 +19,8 @@ struct Shared {
     Tile tiles[WARPS][STAGES];
     float weighted[WARPS][HEADS][DIM];
   };
-  Element rotated[HEADS + 1][DIM];  // the queries, then the new key
-  float new_value[DIM], top[WARPS + 1][HEADS], sum[WARPS + 1][HEADS];
+  Element rotated[HEADS + 2][DIM];  // the queries, then the new key and value
+  float top[WARPS + 1][HEADS], sum[WARPS + 1][HEADS];
   bool is_last;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "attend.py must allow for the whole of Shared");
@@ -117,7 +117,7 @@ DEVICE void publish(const Softmax& softmax, Shared& shared) {
 }
 
 // Adds up the blocks' results for each head, always in the same order.
-DEVICE void join_splits(const float* partials, Element* out, int splits) {
+DEVICE void join_splits(const float* partials, const Element* queries, Element* out, int splits) {
 #pragma unroll 1
   for (int i = threadIdx.x; i < HEADS * DIM; i += THREADS) {
     const float* parts = partials + i / DIM * SPLITS * (DIM + 2);
@@ -131,7 +131,7 @@ DEVICE void join_splits(const float* partials, Element* out, int splits) {
       weighted = weighted * decay + __ldcg(part + i % DIM) * share;
       top = new_top;
     }
-    out[i] = to_element(weighted / sum);
+    out[i] = to_element(gated(weighted / sum, queries + i / DIM * QUERY_PITCH + i % DIM));
   }
 }
 
@@ -155,21 +155,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
 
   await_earlier_kernels();
   const Element* queries = p.qkv + i64(row) * QKV;
-  const Element *new_key = queries + (QUERY_HEADS + key_head) * DIM, *new_value = new_key + KEY_HEADS * DIM;
-  int own_dims = threadIdx.x * 8;
-  Octet value = load<8, true, FRESH>(new_value + own_dims, DIM - own_dims);
-  for (int head = warp; head <= HEADS; head += WARPS)
-    store_rotated(p, load_head(head < HEADS ? queries + (first_head + head) * DIM : new_key),
-                  head < HEADS ? p.query_gain : p.key_gain, angles, shared.rotated[head]);
+  const Element* new_key = CACHED_PARTS ? queries + key_column(key_head) : p.keys + own_offset;
+  const Element* new_value = CACHED_PARTS ? queries + value_column(key_head) : p.values + own_offset;
+  queries += first_head * QUERY_PITCH;
+  Head heads[ceil_div(HEADS + 2, WARPS)];
+#pragma unroll
+  for (int i = 0, head = warp; i < ceil_div(HEADS + 2, WARPS); i++, head += WARPS)
+    heads[i] = load_head(head < HEADS ? queries + head * QUERY_PITCH : head == HEADS ? new_key : new_value);
+#pragma unroll
+  for (int i = 0, head = warp; i < ceil_div(HEADS + 2, WARPS); i++, head += WARPS) {
+    if (head >= HEADS + 2) continue;
+    if (head >= HEADS && !CACHED_PARTS) store_scaled(heads[i], 1.f, shared.rotated[head]);
+    else if (head > HEADS) store_value(p, heads[i], shared.rotated[head]);
+    else
+      store_rotated(p, heads[i], head < HEADS ? p.query_gain : p.key_gain, angles, head < HEADS ? angles.boost : 1.f,
+                    shared.rotated[head]);
+  }
   __syncthreads();
 
-  if (own_dims < DIM) {
-#pragma unroll
-    for (int i = 0; i < 8; i++) shared.new_value[own_dims + i] = split ? 0.f : value[i];
-    if (split == 0 && blockIdx.x % BLOCKS_PER_KEY_HEAD == 0) {
-      store<true>(p.keys + own_offset + own_dims, load<8, true>(&shared.rotated[HEADS][own_dims], 8), 8);
-      store<true>(p.values + own_offset + own_dims, value, 8);
-    }
+  if (int d = threadIdx.x * 8; CACHED_PARTS && d < DIM && split == 0 && blockIdx.x % BLOCKS_PER_KEY_HEAD == 0) {
+    store<true>(p.keys + own_offset + d, load<8, true>(&shared.rotated[HEADS][d], 8), 8);
+    store<true>(p.values + own_offset + d, load<8, true>(&shared.rotated[HEADS + 1][d], 8), 8);
   }
   for (int head = warp; head < HEADS; head += WARPS) {
     float product = 0.f;
@@ -212,10 +218,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
     for (int part = 0; part <= WARPS; part++) {
       float share = __expf(shared.top[part][head] - top);
       sum += share * shared.sum[part][head];
-      weighted += share * (part < WARPS ? shared.weighted[part % WARPS][head][d] : shared.new_value[d]);
+      weighted += share * (part < WARPS ? shared.weighted[part % WARPS][head][d]
+                           : split      ? 0.f
+                                        : to_float(shared.rotated[HEADS + 1][d]));
     }
     if (splits == 1) {
-      out[i] = to_element(weighted / sum);
+      out[i] = to_element(gated(weighted / sum, queries + head * QUERY_PITCH + d));
     } else {
       float* part = partials + (head * SPLITS + split) * (DIM + 2);
       part[d] = weighted;
@@ -233,5 +241,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) attend(const BY_CONST_R
     if (shared.is_last) *counter = 0;
   }
   __syncthreads();
-  if (shared.is_last) join_splits(partials, out, splits);
+  if (shared.is_last) join_splits(partials, queries, out, splits);
 }

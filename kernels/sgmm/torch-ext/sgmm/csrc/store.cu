@@ -4,7 +4,7 @@
 #include "paged.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) store_tokens(const BY_CONST_REFERENCE Args p) {
-  constexpr int ROTATED = QUERY_HEADS + KEY_HEADS;
+  constexpr int HEADS = QUERY_HEADS + (CACHED_PARTS ? 2 * KEY_HEADS : 0);
   let_next_kernel_start();
   int token = blockIdx.x, first = (blockIdx.y * WARPS + threadIdx.x / 32) * BATCH, index = p.indices[token];
   int page = p.pages[p.first_pages[token] + index / PAGE];
@@ -14,15 +14,20 @@ extern "C" __global__ void __launch_bounds__(THREADS) store_tokens(const BY_CONS
 
   Head heads[BATCH];
 #pragma unroll
-  for (int i = 0; i < BATCH; i++) heads[i] = load_head(qkv + least(first + i, ROTATED) * DIM);
-  for (int i = (blockIdx.y * THREADS + threadIdx.x) * 8; i < KEY_HEADS * DIM; i += gridDim.y * THREADS * 8)
-    store<true>(p.values + offset_of(p, i / DIM, page, index) + i % DIM,
-                load<8, true, FRESH>(qkv + ROTATED * DIM + i, 8), 8);
+  for (int i = 0; i < BATCH; i++) {
+    int head = first + i, other = head - QUERY_HEADS;
+    if (head >= HEADS) continue;
+    heads[i] = load_head(qkv + (other < 0           ? head * QUERY_PITCH
+                                : other < KEY_HEADS ? key_column(other)
+                                                    : value_column(other - KEY_HEADS)));
+  }
 #pragma unroll
   for (int i = 0; i < BATCH; i++) {
-    int head = first + i;
-    if (head < QUERY_HEADS) store_rotated(p, heads[i], p.query_gain, angles, qkv + head * DIM);
-    else if (head < ROTATED)
-      store_rotated(p, heads[i], p.key_gain, angles, p.keys + offset_of(p, head - QUERY_HEADS, page, index));
+    int head = first + i, other = head - QUERY_HEADS;
+    if (head >= HEADS) continue;
+    if (other < 0) store_rotated(p, heads[i], p.query_gain, angles, angles.boost, qkv + head * QUERY_PITCH);
+    else if (other < KEY_HEADS)
+      store_rotated(p, heads[i], p.key_gain, angles, 1.f, p.keys + offset_of(p, other, page, index));
+    else store_value(p, heads[i], p.values + offset_of(p, other - KEY_HEADS, page, index));
   }
 }
