@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from peft_adafuse.batching.pages import Pages, extend_keys
 from peft_adafuse.batching.request import Request
 from peft_adafuse.batching.scheduler import Scheduler, Sequence
+from peft_adafuse.batching.sliding import SlidingPages
 from peft_adafuse.routing.choice import BASE
 
 
@@ -19,8 +20,10 @@ def next_token(origin, tokens):
 class Toy:
     """Runs steps as the batcher does, with one in flight while the next is scheduled."""
 
-    def __init__(self, pages, size, step_tokens, running):
-        self.scheduler = Scheduler(Pages(pages, size), step_tokens, running)
+    def __init__(self, pages, size, step_tokens, running, window=None, sliding_pages=0, rotary_limit=None):
+        sliding = window and SlidingPages(Pages(sliding_pages, size), window)
+        self.scheduler = Scheduler(Pages(pages, size), step_tokens, running, sliding, rotary_limit)
+        self.window, self.rotary_limit = window, rotary_limit
         self.size, self.step_tokens, self.running = size, step_tokens, running
         self.cells, self.flight, self.open, self.done = {}, [], {}, []
         self.released, self.computed = collections.Counter(), 0
@@ -53,15 +56,22 @@ class Toy:
         self.flight = results
 
     def compute(self, part, tokens):
-        run, origin = part.run, part.sequence.origin
+        run, origin = part.run, (part.sequence.origin, part.run.long)
         cells = [(run.pages[index // self.size], index % self.size) for index in range(run.start + len(tokens))]
         text = [self.cells[cell][1][-1] for cell in cells[: run.start]] + list(tokens)
         for index, cell in enumerate(cells):
             if index >= run.start:
                 self.cells[cell] = (origin, text[: index + 1])
             assert self.cells[cell] == (origin, text[: index + 1]), "the cell is another prefix's"
+        for index in range(max(0, run.start + 1 - self.window), len(text)) if self.window else ():
+            cell = ("sliding", run.sliding_pages[index // self.size], index % self.size)
+            if index >= run.start:
+                self.cells[cell] = (origin, text[: index + 1])
+            assert cell[1] != 0 and self.cells[cell] == (origin, text[: index + 1])
+        assert not part.picks or run.long == (len(text) > (self.rotary_limit or len(text)))
+        assert len({one.state for one in self.scheduler.running} - {0}) == len(self.scheduler.running)
         self.computed += len(tokens)
-        return next_token(origin, text)
+        return next_token(origin[0], text)
 
     def finish(self, most=5000):
         for _ in range(most):
@@ -73,6 +83,7 @@ class Toy:
             for _ in range(sequence.request.max_new_tokens):
                 expected.append(next_token(sequence.origin, expected))
             assert sequence.tokens == expected
+        assert not self.window or self.scheduler.sliding.pages.used == 0
         assert self.scheduler.pages.used == 0 and set(self.released.values()) <= {1}
 
 
@@ -82,10 +93,21 @@ ARRIVAL = st.tuples(
 EVENTS = st.lists(st.one_of(ARRIVAL, st.tuples(st.just("cancel"), st.integers(0, 9)), st.just(("turn",))), max_size=60)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
-@given(EVENTS, st.integers(1, 4), st.integers(0, 8), st.integers(1, 12), st.integers(1, 6))
-def test_any_arrivals_and_cancellations_give_each_its_own_answer(events, size, spare, step_tokens, running):
-    toy, added = Toy(-(-20 // size) + spare, size, step_tokens, running), 0
+@settings(max_examples=400, deadline=None, derandomize=True, database=None)
+@given(
+    EVENTS,
+    st.integers(1, 4),
+    st.integers(0, 8),
+    st.integers(1, 12),
+    st.integers(1, 6),
+    st.sampled_from([None, 1, 2, 5]),
+    st.sampled_from([None, None, 7]),
+)
+def test_any_arrivals_and_cancellations_give_each_its_own_answer(
+    events, size, spare, step_tokens, running, window, limit
+):
+    sliding_pages = -(-(window or 0) // size) + 2 + spare // 2
+    toy, added = Toy(-(-20 // size) + spare, size, step_tokens, running, window, sliding_pages, limit), 0
     for kind, *details in events:
         if kind == "add":
             toy.add(*details)
@@ -123,6 +145,18 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once():
     sequences = [toy.add([7] * 40 + [index], 1) for index in range(5)] + [toy.add([7] * 41, 1, origin="other")]
     toy.finish()
     assert [sequence.reused for sequence in sequences] == [0, 40, 40, 40, 40, 0] and toy.computed == 41 + 4 + 41
+
+
+def test_sliding_layers_give_pages_back_and_still_share_a_prefix():
+    toy = Toy(pages=99, size=4, step_tokens=64, running=4, window=8, sliding_pages=30)
+    toy.add([7] * 41, 100)
+    for _ in range(90):
+        toy.turn()
+    assert toy.scheduler.sliding.pages.used <= 4 and toy.scheduler.pages.used >= 32
+    toy.finish()
+    first, second = toy.add([5] * 41, 2), toy.add([5] * 40 + [1], 2)
+    toy.finish()
+    assert (first.reused, second.reused) == (0, 40)
 
 
 def test_a_cancelled_request_frees_its_pages_and_slots_at_once():

@@ -18,7 +18,7 @@ FUSED, GENERIC = ("gather", True, True, True), ("gather", True, True, False)
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 8}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-OTHER_DENSE = ["gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox", "opt", "falcon"]
+OTHER_DENSE = ["gemma2", "gpt2", "gpt_neox", "opt", "falcon"]
 
 
 def model_on(device, family="llama", dtype=BF16, config=None, **overrides):
@@ -99,17 +99,16 @@ def test_layers_with_their_own_product_share_a_launch_of_the_experts(sgmm, devic
 
 
 @pytest.mark.parametrize("images", [False, True])
-def test_multimodal_gemma_uses_the_kernels_in_a_graph(device, images):
+def test_multimodal_gemma_gets_the_fused_step(device, images):
     inputs = with_images() if images else batch(3, padded=True)
     inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-    assert_as_exact_as_stock(adapt(seeing_base().to(device, BF16)), inputs, GENERIC)
+    assert_as_exact_as_stock(adapt(seeing_base().to(device, BF16)), inputs, FUSED)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
-def test_mixture_of_experts_bases_in_16_bits(family):
+def test_a_mixture_of_experts_base_without_a_description():
     """With every backbone expert active, so that none of the base model's own choices can flip."""
-    model = model_on("cuda", family, num_experts_per_tok=4)
+    model = model_on("cuda", "qwen2_moe", num_experts_per_tok=4)
     assert_as_exact_as_stock(model, batch(3, device="cuda", padded=True), GENERIC)
 
 
@@ -214,7 +213,7 @@ def test_compile_config_is_honoured_and_disable_compile_keeps_the_graph(device):
         compiled.append(graph.code)
         return torch._inductor.compile(graph, example_inputs) if device.type == "cuda" else graph
 
-    model, inputs = model_on(device, "phi3"), batch(3, device=device)
+    model, inputs = model_on(device, "gpt_neox"), batch(3, device=device)
     config = CompileConfig(backend=backend, fullgraph=True)
     generate(model, inputs, compile_config=config, disable_compile=True)
     assert ran(model) == GENERIC and not compiled

@@ -133,7 +133,7 @@ def test_users_hooks_go_to_the_stock_loop_and_libraries_hooks_do_not(model, inpu
 
 def test_a_huge_max_length_allocates_nothing_up_front(model, inputs):
     generate(model, inputs, 10**9, eos_token_id=generate(model, inputs).sequences[:, -1].tolist())
-    assert ran(model) == GRAPH and [engine.cache.pages for engine in idle_engines(model)] == [64]
+    assert ran(model) == GRAPH and [engine.cache.sizes.pages for engine in idle_engines(model)] == [64]
 
 
 def test_what_is_kept_is_capped_and_can_be_freed(graph_device, monkeypatch):
@@ -173,10 +173,10 @@ def test_out_of_memory_falls_back_and_is_not_held_against_later_calls(model, gra
     inputs, grow = batch(2, length=490, device=graph_device, padded=True), cache.PagedCache.grow
     with monkeypatch.context() as patch:
 
-        def grow_until_full(self, pages):
-            if pages > (64 if growths else 3):
+        def grow_until_full(self, sizes):
+            if sizes.pages > (64 if growths else 3):
                 raise torch.OutOfMemoryError
-            grow(self, pages)
+            grow(self, sizes)
 
         patch.setattr(paged, "HEADROOM", 1)
         patch.setattr(cache.PagedCache, "grow", grow_until_full)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from paths import assert_as_exact_as_stock, generate, ran
 from tiny import adapt, base_model, batch
+from transformers.utils import is_kernels_available
 
 from peft_adafuse import last_decode
 from peft_adafuse.ops import build
@@ -50,18 +51,18 @@ def repo(tmp_path_factory):
 
 def kernelized(repo, device, family):
     base = base_model(family, torch.bfloat16, device)
-    assert hasattr(base.model.norm, "kernel_layer_name"), "Transformers should accept the installed `kernels`"
+    assert is_kernels_available(), "Transformers should accept the installed `kernels`"
     mapping = {name: {device.type: kernels.LocalLayerRepository(repo, layer_name=name)} for name in NAMES}
     with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         return adapt(kernels.kernelize(base, mode=kernels.Mode.INFERENCE, device=device.type))
 
 
-@pytest.mark.parametrize(("family", "fused"), [("llama", True), ("qwen3", True), ("phi3", False)])
+@pytest.mark.parametrize(("family", "fused"), [("llama", True), ("qwen3", True), ("gemma2", False)])
 def test_hub_kernels_keep_the_fast_path(repo, device, family, fused):
     model, calls = kernelized(repo, device, family), kernels.get_local_kernel(repo).layers.calls
     calls.clear()
     assert_as_exact_as_stock(model, batch(3, device=device, padded=True), ("gather", True, True, fused))
-    assert calls >= (NAMES if fused else {"RMSNorm", "SiLU"})
+    assert calls >= (NAMES if fused else {"rotary_pos_emb"})
 
 
 def test_a_forward_put_over_a_hub_kernel_still_counts_as_replaced(repo, graph_device):

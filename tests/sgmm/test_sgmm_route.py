@@ -36,7 +36,7 @@ def test_rms_norm_matches_float64(sgmm, device, features, dtype):
     wide, residual = (randn(3, size, dtype=dtype, device=device, std=2) for size in (features + 24, features))
     x, gain, rest = wide[:, :features], randn(features, dtype=dtype, device=device), wide[:, features:].clone()
     expected = rms_norm(x, gain.double() + 1, 0.5)
-    added = sgmm.rms_norm(x, gain, 0.5, 1.0, factor=0.3, residual=residual)
-    assert distance(added, residual + 0.3 * expected) < TOLERANCE[dtype]
+    added = sgmm.rms_norm(x, gain, 0.5, 1.0, factor=0.3, residual=residual, scalar=x.new_full((1,), -2))
+    assert distance(added, -2 * (residual + 0.3 * expected)) < TOLERANCE[dtype]
     sgmm.rms_norm(x, gain, 0.5, 1.0, in_place=True)
     assert distance(x, expected) < TOLERANCE[dtype] and torch.equal(wide[:, features:], rest)

@@ -95,6 +95,19 @@ def holds_cache(model_kwargs: dict[str, Any]) -> bool:
     return any(model_kwargs.get(name) is not None for name in (CACHE, "cache_params", "state"))
 
 
+def states_of(layer: Any) -> tuple[Tensor, Tensor]:
+    """A recurrent layer of Transformers' cache: its convolution's last inputs, and its matrices."""
+    return layer.conv_states[0], layer.recurrent_states[0]
+
+
+def set_states(layer: Any, history: Tensor, matrices: Tensor, length: int) -> None:
+    """The reverse. Later releases also count the tokens."""
+    layer.update_conv_state(history, conv_kernel_size=history.shape[-1])
+    layer.update_recurrent_state(matrices)
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.fill_(length)
+
+
 def first_inputs(model: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> dict[str, Any]:
     return model.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **model_kwargs)
 

@@ -21,7 +21,7 @@ from .checks import check_limits, check_request
 from .flight import Answer, Flight
 from .request import Limits, Output, Request, Stats
 from .sampler import Draws
-from .scheduler import Part, Scheduler, Sequence
+from .scheduler import Part, Sequence
 from .unpaged import UnpagedRunner
 from .weights import checksum
 
@@ -73,11 +73,9 @@ class Batcher:
 
     def _set_up(self) -> None:
         state, self._revision = self._state, self._state.revision
-        self._inspection = inspect_model(state)
-        self._setup = setup = runner.set_up(state, self._inspection, self._limits, self._most_tokens)
-        self._scheduler = Scheduler(setup.pages, setup.step_tokens, setup.running)
-        self._shares = self._limits.reuses_prefixes and self.report.strategy != "off"
-        self.capacity = setup.capacity
+        self._setup = setup = runner.set_up(state, inspect_model(state), self._limits, self._most_tokens)
+        self._inspection = inspect_model(state)  # a first pass may leave new buffers in a rotary embedding
+        self._scheduler, self._shares, self.capacity = setup.scheduler, setup.shares, setup.capacity
 
     def _follow_pool(self) -> None:
         """Once the running requests have ended, replace a runner that can't serve the LoRAs of those that are held."""
@@ -94,7 +92,8 @@ class Batcher:
 
     def fits_model(self) -> bool:
         """Whether the model is still the one that the batcher was made for, but for the values of its weights."""
-        return inspect_model(self._state)[1:] == self._inspection[1:] and self._state.active_adapter() == self._adapter
+        same = self.report.strategy == "off" or inspect_model(self._state)[1:] == self._inspection[1:]
+        return same and self._state.active_adapter() == self._adapter
 
     def warm_up(self) -> None:
         """Compile and capture now what steps would otherwise wait for. Call it before `start`."""
@@ -276,9 +275,7 @@ class Batcher:
             return False
         if self._shares and (now := checksum(self._state, self._inspection)) != self._checksum:
             self._checksum = now
-            self._scheduler.pages.forget_prefixes()
-            for sequence in self._scheduler.running:
-                sequence.origin, sequence.keys = None, []
+            self._scheduler.forget_prefixes()
         return True
 
     def _close(self, request: Request) -> None:

@@ -12,9 +12,10 @@ from .._compat import batching
 from .._compat.patches import STOCK_BATCHING, patch
 from .._compat.wrapping import PendingCall
 from ..engine.inspection import inspect_model
+from ..engine.layout import empty_cache, why_not_plain
 from ..tuner.state import State, optional_state
 from .admission import selections_of
-from .manager import Manager
+from .manager import Manager, Workload
 from .runner import find_path
 from .settings import why_not_our_sampler
 from .stock_manager import RoutedManager
@@ -38,7 +39,7 @@ def _init_manager(call: PendingCall) -> Any:
 
 
 def _manager(
-    state: State, config: Any, batching_config: Any, stock: Callable[[], Any], most_tokens: int | None = None
+    state: State, config: Any, batching_config: Any, stock: Callable[[], Any], workload: Workload | None = None
 ) -> Manager | RoutedManager:
     """The model's kept manager, or a new one: ours where the engine can run, and else Transformers' with routes."""
     model = state.model.eval()
@@ -51,10 +52,10 @@ def _manager(
     batching_config = batching_config or transformers.ContinuousBatchingConfig()
     with state.guard.hold(exclusive=False):
         found = why_not_our_sampler(config) or find_path(state, inspect_model(state))
-    if not isinstance(found, str):
+    if not isinstance(found, str) or why_not_plain(empty_cache(model)):  # Transformers' engine packs no states
         if config.min_new_tokens or config.min_length:
             warnings.warn("Continuous batching ignores `min_new_tokens` and `min_length`.", stacklevel=2)
-        return Manager(state, config, batching_config, most_tokens)
+        return Manager(state, config, batching_config, workload)
     STOCK_BATCHING.require()
     return RoutedManager.take_over(stock(), state, found)
 
@@ -70,7 +71,8 @@ def _generate_batch(call: PendingCall) -> Any:
     config, batching_config = call["generation_config"] or model.generation_config, call["continuous_batching_config"]
     new = config.max_new_tokens if call["max_new_tokens"] is None else call["max_new_tokens"]
     copies = config.num_return_sequences or 1
-    known = None if keeps or new is None else copies * sum(len(prompt) + new for prompt in prompts)
+    tokens = None if new is None else copies * sum(len(prompt) + new for prompt in prompts)
+    known = None if keeps else Workload(copies * len(prompts), tokens)
 
     def stock() -> Any:
         workload = (max(map(len, prompts)), new or 0, copies * len(prompts))

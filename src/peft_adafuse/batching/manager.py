@@ -8,7 +8,7 @@ import queue
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._compat import batching
 from .._compat.batching import ContinuousBatchingManager, GenerationOutput, RequestStatus
@@ -19,6 +19,13 @@ from .admission import loading_order, selections_of
 from .batcher import Batcher
 from .request import Output, Request
 from .settings import limits_of, sampling_of
+
+
+class Workload(NamedTuple):
+    """All that a manager will be asked for, which spares it memory and graphs. `tokens` may be unknown."""
+
+    requests: int
+    tokens: int | None
 
 
 @dataclasses.dataclass
@@ -36,19 +43,20 @@ class Manager(ContinuousBatchingManager):
     It is a subclass so that Transformers recognises it. It shares no code with its base class.
     """
 
-    def __init__(self, state: State, generation_config: Any, batching_config: Any, most_tokens: int | None) -> None:
+    def __init__(self, state: State, generation_config: Any, batching_config: Any, workload: Workload | None) -> None:
         self.model, self.generation_config, self.continuous_batching_config = (
             state.model,
             generation_config,
             batching_config,
         )
         self.num_return_sequences = generation_config.num_return_sequences or 1
-        self.warmed_up = most_tokens is not None  # one known workload needs only some of the graphs
+        self.warmed_up = workload is not None  # one known workload needs only some of the graphs
         self._state, self._numbers = state, itertools.count()
         self._results: dict[Request, _Result] = {}
         self._queue: queue.Queue[Any] = queue.Queue()
         self._handlers: dict[str, tuple[Callable[[Any], None], asyncio.AbstractEventLoop]] = {}
-        limits = limits_of(batching_config)
+        limits, most_tokens = limits_of(batching_config), workload and workload.tokens
+        limits = dataclasses.replace(limits, running=min(limits.running, workload.requests)) if workload else limits
         self._batcher: Batcher | None = Batcher(state.model, limits, self._deliver, most_tokens=most_tokens)
         self._last_report = self._batcher.report
 

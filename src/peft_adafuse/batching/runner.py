@@ -6,10 +6,11 @@ import psutil
 import torch
 
 from .._compat.patches import FAST_DECODING
-from ..engine.cache import PAGE_MULTIPLE, token_bytes
+from ..engine.cache import PAGE_MULTIPLE, Sizes, unit_bytes
 from ..engine.engine import LEAST_CHUNKED, Engine, Result, bucket
 from ..engine.graphs import lasting_tensors
 from ..engine.inspection import Inspection
+from ..engine.layout import Layout
 from ..engine.plan import Path, Plan
 from ..engine.step import SPARE_PAGE, Run, Step
 from ..routing.choice import BASE
@@ -17,6 +18,8 @@ from ..tuner.report import DecodeReport
 from ..tuner.state import State
 from .pages import Pages
 from .request import Limits
+from .scheduler import Scheduler
+from .sliding import SlidingPages
 from .unpaged import UnpagedRunner
 
 MEMORY_SHARES = {"cuda": 0.8, "other": 0.1}
@@ -35,18 +38,18 @@ class Runner(Protocol):
 
 
 class Setup(NamedTuple):
-    """A runner and its limits.
+    """A runner, and a scheduler that fits its cache.
 
     Attributes:
         capacity: The most tokens of one request.
+        shares: Whether requests can share prefixes.
         reasons: Why there is no faster runner.
     """
 
     runner: Runner
-    pages: Pages
+    scheduler: Scheduler
     capacity: int
-    step_tokens: int
-    running: int
+    shares: bool
     reasons: list[str]
 
 
@@ -66,25 +69,40 @@ def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: in
     if isinstance(found := find_path(state, inspection), str):
         running = min(limits.running, MOST_UNPAGED)
         reasons = [f"{found}, so the requests of a step run one by one"]
-        return Setup(UnpagedRunner(state), Pages(2 * running, context), context, running * context, running, reasons)
+        scheduler = Scheduler(Pages(2 * running, context), running * context, running)
+        return Setup(UnpagedRunner(state), scheduler, context, False, reasons)
     plan, path = found
-    assert plan.layout is not None
+    layout = plan.layout
+    assert layout is not None
     size = -(-limits.page_size // PAGE_MULTIPLE) * PAGE_MULTIPLE
-    if limits.pages is not None:
-        count = -(-limits.pages * limits.page_size // size)
-    else:
-        share = limits.memory_share or MEMORY_SHARES["cuda" if plan.device.type == "cuda" else "other"]
-        count = int(share * _free_bytes(state)) // (size * token_bytes(plan.layout.layers))
-        count = min(count, (most_tokens or 2 * limits.running * context) // size + 2 * limits.running)
-    if count < 1:
-        raise MemoryError("No page of the cache fits into the device's free memory.")
-    if plan.has_graphs and not limits.graphs:
-        plan.reasons.append("CUDA graphs were turned off")
+    sizes = _cache_sizes(state, layout, limits, size, most_tokens or 2 * limits.running * context)
+    plan.allows("CUDA graphs were turned off" if plan.has_graphs and not limits.graphs else None)
     with lasting_tensors():
         engine = plan.new_engine(path, plan.new_linears(path.ops), size, limits.graphs)
-    engine.reserve(1 + count)
-    engine.least_outputs = running = min(limits.running, limits.step_tokens)
-    return Setup(engine, Pages(count, size), min(context, count * size), limits.step_tokens, running, plan.reasons)
+    engine.reserve(Sizes(*(1 + count for count in sizes)))
+    engine.least_outputs = sizes.states
+    sliding = None if layout.window is None else SlidingPages(Pages(sizes.sliding_pages, size), layout.window)
+    scheduler = Scheduler(Pages(sizes.pages, size), limits.step_tokens, sizes.states, sliding, layout.rotary_limit)
+    slides_for_ever = sliding is None or sizes.sliding_pages >= sliding.least(context) + 1
+    capacity = min(context, size * (sizes.pages if slides_for_ever else min(sizes[:2])))
+    return Setup(engine, scheduler, capacity, limits.reuses_prefixes and not layout.is_recurrent, plan.reasons)
+
+
+def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_tokens: int) -> Sizes:
+    """States take up to half of the memory. There is one for each running request, whether it takes memory or not."""
+    unit, running = unit_bytes(layout.layers, size), min(limits.running, limits.step_tokens)
+    share = limits.memory_share or MEMORY_SHARES["cuda" if state.model.device.type == "cuda" else "other"]
+    budget = int(share * _free_bytes(state))
+    running = max(1, min(running, budget // 2 // (unit.states or 1)))
+    budget, most = budget - running * unit.states, most_tokens // size + 2 * running
+    even = min(most, budget // (unit.pages + unit.sliding_pages or 1))
+    if limits.pages is not None:
+        return Sizes(*[-(-limits.pages * limits.page_size // size)] * 2, running)
+    if even < 1:
+        raise MemoryError("No page of the cache fits into the device's free memory.")
+    window, step = (layout.window or 0) // size + 2, limits.step_tokens // size
+    sliding = min(even, running * window + 2 * step, max(window + step, even if even == most else even * 3 // 4))
+    return Sizes(min(most, (budget - sliding * unit.sliding_pages) // (unit.pages or 1)), sliding, running)
 
 
 def warm_up(setup: Setup) -> None:
@@ -92,9 +110,11 @@ def warm_up(setup: Setup) -> None:
     if not isinstance(engine := setup.runner, Engine) or engine.graphs is None:
         return
     if engine.executor.attends_on_kernels:
-        for tokens in sorted({bucket(max(n, LEAST_CHUNKED)) for n in range(1, setup.step_tokens + 1)}, reverse=True):
+        for tokens in sorted(
+            {bucket(max(n, LEAST_CHUNKED)) for n in range(1, setup.scheduler.step_tokens + 1)}, reverse=True
+        ):
             engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE, outputs=0)]), least_tokens=tokens)
-    for tokens in sorted({bucket(n) for n in range(1, setup.running + 1)}, reverse=True):
+    for tokens in sorted({bucket(n) for n in range(1, setup.scheduler.most_running + 1)}, reverse=True):
         engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE)]), least_tokens=tokens)
 
 

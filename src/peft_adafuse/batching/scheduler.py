@@ -10,6 +10,7 @@ from ..engine.step import Run
 from ..routing.choice import Choice
 from .pages import Pages, PrefixKey, extend_keys
 from .request import Request
+from .sliding import SlidingPages, Window
 
 MOST_SCORED = 256
 """The most tokens of prompts that a step gives logits for, unless more requests than that may run."""
@@ -27,6 +28,9 @@ class Sequence:
         tokens: The prompt, and the answer as far as the host knows it.
         pending: How many of its tokens the steps in flight are picking.
         cached: The tokens whose keys and values are in `pages`, once the steps in flight have run.
+        window: Its pages in the layers with a sliding window.
+        state: Its recurrent state, while it runs.
+        long: Whether it is past the length at which the rotary frequencies change.
         published: Its first pages that others may share.
         reused: The tokens of its prompt that it found in shared pages.
     """
@@ -37,6 +41,9 @@ class Sequence:
     release: Callable[[], None]
     tokens: list[int] = field(init=False)
     pages: array = field(default_factory=lambda: array("i"))
+    window: Window = field(default_factory=Window)
+    state: int = 0
+    long: bool = False
     keys: list[PrefixKey] = field(default_factory=list)
     pending: int = 0
     cached: int = 0
@@ -67,8 +74,16 @@ class Part(NamedTuple):
 class Scheduler:
     """First come, first served. `running` is in order of arrival, so the oldest request always gets its pages."""
 
-    def __init__(self, pages: Pages, step_tokens: int, most_running: int) -> None:
-        self.pages, self._step_tokens, self._most_running = pages, step_tokens, min(most_running, step_tokens)
+    def __init__(
+        self,
+        pages: Pages,
+        step_tokens: int,
+        most_running: int,
+        sliding: SlidingPages | None = None,
+        rotary_limit: int | None = None,
+    ) -> None:
+        self.sliding, self._rotary_limit, self._free_states = sliding, rotary_limit, list(range(most_running, 0, -1))
+        self.pages, self.step_tokens, self.most_running = pages, step_tokens, min(most_running, step_tokens)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         self.counts: Counter[str] = Counter()
@@ -91,9 +106,9 @@ class Scheduler:
         active = [one for one in self.running if one.written < max(1, one.request.max_new_tokens)]
         active.sort(key=lambda one: (not one.pending, len(one.tokens) - one.cached > 1))
         parts: list[Part] = []
-        tokens, outputs, queue = self._step_tokens, max(self._most_running, MOST_SCORED), iter(active)
+        tokens, outputs, queue = self.step_tokens, max(self.most_running, MOST_SCORED), iter(active)
         while tokens and outputs and (sequence := next(queue, None) or self._admit()):
-            parts.append(part := _advance(sequence, tokens, outputs))
+            parts.append(part := self._advance(sequence, tokens, outputs))
             tokens, outputs = tokens - len(part.run.tokens), outputs - part.run.outputs
         return parts
 
@@ -102,48 +117,95 @@ class Scheduler:
         sequence, size = part.sequence, self.pages.size
         sequence.tokens.append(token)
         sequence.pending -= 1
-        if sequence.origin is not None and part.run.pages is sequence.pages:  # or it was set aside meanwhile
-            full = (part.run.start + len(part.run.tokens)) // size
-            if full > sequence.published:
-                extend_keys(sequence.keys, sequence.origin, sequence.tokens, size)
-                for index in range(sequence.published, full):
-                    self.pages.publish(sequence.pages[index], sequence.keys[index])
-                sequence.published = full
+        if part.run.pages is not sequence.pages:  # it was set aside meanwhile
+            return
+        cached = part.run.start + len(part.run.tokens)
+        if sequence.origin is not None and cached // size > sequence.published:
+            extend_keys(sequence.keys, (sequence.origin, sequence.long), sequence.tokens, size)
+            for index in range(sequence.published, cached // size):
+                self.pages.publish(sequence.pages[index], sequence.keys[index])
+                if self.sliding is not None and index >= sequence.window.dropped:
+                    self.sliding.pages.publish(sequence.window.pages[index], sequence.keys[index])
+            sequence.published = cached // size
+        if self.sliding is not None:
+            self.sliding.trim(sequence.window, cached)
+
+    def forget_prefixes(self) -> None:
+        """For when the weights have changed. What running sequences hold is never shared from then on."""
+        self.pages.forget_prefixes()
+        if self.sliding is not None:
+            self.sliding.pages.forget_prefixes()
+        for sequence in self.running:
+            sequence.origin, sequence.keys = None, []
 
     def _make_room(self) -> None:
-        """For each running answer's next token. When pages run out, the newest requests are set aside."""
+        """For each running sequence's next token. When pages run out, the newest requests are set aside."""
+        size, sliding = self.pages.size, self.sliding
         for sequence in list(self.running):
-            grows = len(sequence.tokens) + sequence.pending > len(sequence.pages) * self.pages.size
-            if not grows or sequence.written >= sequence.request.max_new_tokens:
+            if sequence not in self.running or sequence.written >= max(1, sequence.request.max_new_tokens):
                 continue
-            while sequence in self.running and not self.pages.available:
-                self._stop(newest := next(reversed(self.running)))
-                self.waiting.appendleft(newest)
-                self.counts["set_aside"] += 1
-            if sequence in self.running:
-                sequence.pages.append(self.pages.take())
+            if sequence.long != self._is_long(sequence):  # its keys were rotated by other frequencies
+                self._set_aside(sequence)
+                continue
+            if sliding is not None and not sequence.pending:
+                sliding.trim(sequence.window, sequence.cached)
+            lists = [(self.pages, sequence.pages), *([(sliding.pages, sequence.window.pages)] if sliding else ())]
+            for source, own in lists:
+                while sequence.cached == len(own) * size and sequence in self.running:
+                    own.append(source.take()) if source.available else self._set_aside(next(reversed(self.running)))
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self._most_running or (sequence := self.waiting[0]).pending:
+        if not self.waiting or len(self.running) >= self.most_running or (sequence := self.waiting[0]).pending:
             return None
-        pages, shared = self.pages, []
+        if sequence.long != self._is_long(sequence):
+            sequence.long, sequence.keys = True, []
+        pages, sliding, length, shared, window = self.pages, self.sliding, len(sequence.tokens), [], Window()
         if sequence.origin is not None and not sequence.scores_prompt:
-            extend_keys(sequence.keys, sequence.origin, sequence.tokens, pages.size)
-            keys = sequence.keys[: (len(sequence.tokens) - 1) // pages.size]  # the last token must give logits
+            extend_keys(sequence.keys, (sequence.origin, sequence.long), sequence.tokens, pages.size)
+            keys = sequence.keys[: (length - 1) // pages.size]  # the last token must give logits
             shared = pages.find(keys)
             if len(shared) < len(keys) and self._is_being_read(len(shared), keys[len(shared)]):
                 return None
-        own = pages.needed_for(len(sequence.tokens)) - len(shared)
-        if pages.available - pages.count_idle(shared) < own + len(self.running):  # each may soon need one more
-            return None
+            if sliding is not None:
+                window = sliding.find(keys[: len(shared)])
+                shared = shared[: len(window.pages)]
+        needs = [(pages, shared, pages.needed_for(length) - len(shared))]
+        if sliding is not None:
+            held = window.pages[window.dropped :].tolist()
+            needs.append((sliding.pages, held, max(1, sliding.least(length) - len(held))))
+        if any(source.available - source.count_idle(held) < more + len(self.running) for source, held, more in needs):
+            return None  # each running sequence may soon need one more page
         self.running[self.waiting.popleft()] = None
-        pages.share(shared)
-        sequence.pages.extend([*shared, *(pages.take() for _ in range(own))])
+        for source, held, _ in needs:
+            source.share(held)
+        sequence.pages.extend([*shared, *(pages.take() for _ in range(needs[0][2]))])
+        sequence.window, sequence.state = window, self._free_states.pop()
         sequence.published, sequence.cached = len(shared), len(shared) * pages.size
         if sequence.reused is None:
             sequence.reused = sequence.cached
-            self.counts.update(prompt_tokens=len(sequence.tokens), cached_tokens=sequence.cached)
+            self.counts.update(prompt_tokens=length, cached_tokens=sequence.cached)
         return sequence
+
+    def _advance(self, sequence: Sequence, most_tokens: int, most_outputs: int) -> Part:
+        start, known, scores, sliding = sequence.cached, len(sequence.tokens), sequence.scores_prompt, self.sliding
+        end = start + (min(most_tokens, most_outputs) if scores else most_tokens)
+        end = end if sliding is None else min(end, sliding.room(sequence.window, spared=len(self.running) - 1))
+        tokens = [UNKNOWN] if sequence.pending else sequence.tokens[start:end]
+        sequence.cached += len(tokens)
+        sequence.pending += (picks := sequence.cached >= known)
+        if sliding is not None:
+            sliding.grow(sequence.window, sequence.cached)
+        outputs, sliding_pages = len(tokens) if scores else int(picks), sliding and sequence.window.pages
+        own = {"sliding_pages": sliding_pages, "state": sequence.state, "long": sequence.long, "owner": sequence}
+        return Part(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, **own), picks)  # type: ignore
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return self._rotary_limit is not None and len(sequence.tokens) + sequence.pending > self._rotary_limit
+
+    def _set_aside(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
+        self.counts["set_aside"] += 1
 
     def _is_being_read(self, index: int, key: PrefixKey) -> bool:
         """Whether a running request is about to publish this page, which is then worth the wait of a step or two."""
@@ -152,17 +214,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         del self.running[sequence]
         self.pages.release(sequence.pages)
-        sequence.pages = array("i")
-
-
-def _advance(sequence: Sequence, most_tokens: int, most_outputs: int) -> Part:
-    start, known, scores = sequence.cached, len(sequence.tokens), sequence.scores_prompt
-    if sequence.pending:
-        tokens = [UNKNOWN]
-    else:
-        tokens = sequence.tokens[start : start + (min(most_tokens, most_outputs) if scores else most_tokens)]
-    sequence.cached += len(tokens)
-    picks = sequence.cached >= known
-    sequence.pending += picks
-    outputs = len(tokens) if scores else int(picks)
-    return Part(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, owner=sequence), picks)
+        if self.sliding is not None:
+            self.sliding.pages.release(sequence.window.pages[sequence.window.dropped :])
+        self._free_states.append(sequence.state)
+        sequence.pages, sequence.window = array("i"), Window()

@@ -1,7 +1,8 @@
-"""The keys and values of all sequences, in pages."""
+"""The keys and values of all sequences, in pages, and their recurrent states."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,43 +11,100 @@ PAGE_MULTIPLE = 16
 """The kernels read 16 keys at a time, from one page."""
 
 
-class LayerLayout(NamedTuple):
-    """What one attention layer caches, and how many tokens it sees, the token itself included."""
+class PagedLayer(NamedTuple):
+    """What an attention layer caches, and how many tokens it sees, the token itself included."""
 
     key_heads: int
     dim: int
     dtype: torch.dtype
     window: int | None
 
+    @property
+    def nbytes(self) -> int:
+        """For one token."""
+        return 2 * self.key_heads * self.dim * self.dtype.itemsize
 
-def token_bytes(layers: Sequence[LayerLayout]) -> int:
-    return sum(2 * layer.key_heads * layer.dim * layer.dtype.itemsize for layer in layers)
 
+class RecurrentLayer(NamedTuple):
+    """What a Gated DeltaNet layer keeps: its convolution's last inputs, and a matrix for each value head."""
 
-class PagedCache:
-    """Pages that every graph of an engine shares. They start with arbitrary contents, and are never wiped.
+    channels: int
+    taps: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    dtype: torch.dtype
+    window = None  # type: ignore[misc]
 
-    Attributes:
-        layers: Keys and values, `[2, key_heads, pages * page_size, dim]`.
-        pages: How many there are, the spare one included.
-    """
-
-    def __init__(self, layout: Sequence[LayerLayout], page_size: int, device: torch.device) -> None:
-        self.page_size, self.pages = page_size, 0
-        self.layers = [torch.empty(2, one.key_heads, 0, one.dim, dtype=one.dtype, device=device) for one in layout]
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of one state, as the `gated_delta` kernel lays it out."""
+        return (self.heads, 2 * self.key_dim + self.value_dim, self.taps), (self.heads, self.value_dim, self.key_dim)
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        """For one sequence."""
+        return math.prod(self.shapes[0]) * self.dtype.itemsize + math.prod(self.shapes[1]) * 4
 
-    def grow(self, pages: int) -> None:
+    def columns(self, device: torch.device) -> Tensor:
+        """`[heads, 2 * key_dim + value_dim]`: the convolution's channels that each head reads."""
+        keys = (self.channels - self.heads * self.value_dim) // 2
+        parts = torch.arange(self.channels, device=device).split([keys, keys, self.heads * self.value_dim])
+        shared = [
+            part.view(-1, self.key_dim).repeat_interleave(self.heads * self.key_dim // keys, 0) for part in parts[:2]
+        ]
+        return torch.cat([*shared, parts[2].view(self.heads, -1)], 1)
+
+
+class Sizes(NamedTuple):
+    """A number for each kind of layer. Those with a window have pages of their own, as they need fewer."""
+
+    pages: int = 0
+    sliding_pages: int = 0
+    states: int = 0
+
+
+def kind_of(layer: PagedLayer | RecurrentLayer) -> int:
+    """Its index in `Sizes`."""
+    return 2 if isinstance(layer, RecurrentLayer) else int(layer.window is not None)
+
+
+def unit_bytes(layers: Sequence[PagedLayer | RecurrentLayer], page_size: int) -> Sizes:
+    """The bytes of one page of each kind, and of one state."""
+    page, sliding_page, state = (sum(one.nbytes for one in layers if kind_of(one) == kind) for kind in range(3))
+    return Sizes(page * page_size, sliding_page * page_size, state)
+
+
+class PagedCache:
+    """Memory that every graph of an engine shares. It starts with arbitrary contents, and is never wiped.
+
+    Attributes:
+        layers: Keys and values, `[2, key_heads, pages * page_size, dim]`; or for a recurrent layer a pair of tensors
+            `[states, ...]`.
+        sizes: With the spare page and the spare state.
+    """
+
+    def __init__(self, layout: Sequence[PagedLayer | RecurrentLayer], page_size: int, device: torch.device) -> None:
+        self.layout, self.page_size, self.sizes, self._device = layout, page_size, Sizes(), device
+        self.layers: list[Any] = [self._allocate(layer, 0) for layer in layout]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            count * size for count, size in zip(self.sizes, unit_bytes(self.layout, self.page_size), strict=True)
+        )
+
+    def grow(self, sizes: Sizes) -> None:
         """One layer at a time, so that the old cache and the new are never both whole in memory."""
-        kept = self.pages * self.page_size
-        for index, old in enumerate(self.layers):
-            new = old.new_empty(*old.shape[:2], pages * self.page_size, old.shape[3])
-            new[:, :, :kept] = old[:, :, :kept]
-            self.layers[index] = new
-        self.pages = pages
+        for index, layer in enumerate(self.layout):
+            if (kept := self.sizes[kind_of(layer)]) < (count := sizes[kind_of(layer)]):
+                old, new = self.layers[index], self._allocate(layer, count)
+                if isinstance(layer, RecurrentLayer):
+                    new[0][:kept], new[1][:kept] = old[0][:kept], old[1][:kept]
+                else:
+                    new[:, :, : kept * self.page_size] = old[:, :, : kept * self.page_size]
+                self.layers[index] = new
+        self.sizes = sizes
 
     def read(self, layer: int, locations: Tensor) -> Tensor:
         """Keys and values `[2, rows, key_heads, tokens, dim]` at `locations`, `[rows, tokens]`."""
@@ -56,3 +114,24 @@ class PagedCache:
         """The reverse of `read`."""
         target = self.layers[layer]
         target[:, :, locations] = torch.stack([keys, values]).transpose(1, 2).to(target.dtype)
+
+    def read_states(self, layer: int, states: slice) -> tuple[Tensor, Tensor]:
+        """As Transformers keeps them: `[rows, channels, taps]`, and `[rows, heads, key_dim, value_dim]`."""
+        own, (histories, matrices) = self.layout[layer], (part[states] for part in self.layers[layer])
+        assert isinstance(own, RecurrentLayer)
+        joined = histories.new_empty(len(histories), own.channels, own.taps)
+        joined[:, own.columns(self._device)] = histories
+        return joined, matrices.mT.clone(memory_format=torch.contiguous_format)
+
+    def write_states(self, layer: int, states: slice, histories: Tensor, matrices: Tensor) -> None:
+        """The reverse of `read_states`."""
+        own, targets = self.layout[layer], self.layers[layer]
+        assert isinstance(own, RecurrentLayer)
+        targets[0][states], targets[1][states] = histories[:, own.columns(self._device)], matrices.mT
+
+    def _allocate(self, layer: PagedLayer | RecurrentLayer, count: int) -> Any:
+        if isinstance(layer, PagedLayer):
+            shape = (2, layer.key_heads, count * self.page_size, layer.dim)
+            return torch.empty(shape, dtype=layer.dtype, device=self._device)
+        parts = zip(layer.shapes, (layer.dtype, torch.float32), strict=True)
+        return tuple(torch.empty(count, *shape, dtype=dtype, device=self._device) for shape, dtype in parts)

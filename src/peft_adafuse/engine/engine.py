@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..tuner.kept import Kept
 from ..tuner.report import DecodeReport, joined
-from .cache import PagedCache
+from .cache import PagedCache, Sizes
 from .graphs import CaptureError, Graphs, lasting_tensors, uncached_autocast
 from .linears import SMALL_STEP, Linears
 from .routes import Routes, weight_dtype, width_for
@@ -63,7 +63,8 @@ class Engine:
         self._buffer = StepBuffer(linears.device, cache.page_size, weight_dtype(linears.state.model.dtype))
         self._views: dict[Shape, StepTensors] = {}
         self._logits: dict[int, Tensor] = {}
-        self._uncapturable: dict[bool, str] = {}  # why, for steps with and without prompts
+        self._uncapturable: dict[int, str] = {}  # why, by the bucket of a step without prompts; 0 for those with
+        self._decodes_in_graph = True
 
     @property
     def nbytes(self) -> int:
@@ -71,22 +72,24 @@ class Engine:
 
     def report(self, reasons: list[str]) -> DecodeReport:
         """`reasons` say why this engine was built, rather than a faster one."""
-        graph = self.graphs is not None and False not in self._uncapturable
+        graph = self.graphs is not None and self._decodes_in_graph
         reason = joined([*reasons, *self._uncapturable.values()])
         return DecodeReport(self.linears.strategy, self.linears.launched, graph, self.executor.fused, reason)
 
-    def reserve(self, pages: int) -> None:
-        """Have at least this many pages. Growing moves the cache, so every step is captured again."""
-        if pages > self.cache.pages:
+    def reserve(self, sizes: Sizes) -> None:
+        """Have at least so many pages and states. Growing moves the cache, so every step is captured again."""
+        if (sizes := Sizes(*map(max, sizes, self.cache.sizes))) != self.cache.sizes:
             self._forget_graphs()
             with lasting_tensors():
-                self.cache.grow(pages)
+                self.cache.grow(sizes)
 
     def run(self, step: Step, least_tokens: int = 0) -> Result:
         """Launch the step, without waiting for the device. It is padded to `least_tokens` if it has fewer."""
         tokens, outputs = sum(len(run.tokens) for run in step.runs), sum(run.outputs for run in step.runs)
         chunked = not tokens == outputs == len(step.runs)
-        graphs = None if chunked in self._uncapturable else self.graphs
+        kind = 0 if chunked else bucket(max(tokens, least_tokens))
+        graphs = None if kind in self._uncapturable else self.graphs
+        self._decodes_in_graph = self._decodes_in_graph if chunked else graphs is not None
         graphs = graphs if self.executor.attends_on_kernels or not chunked else None
         shape = self._shape(step, max(tokens, least_tokens), outputs, chunked, padded=graphs is not None)
         with lasting_tensors():
@@ -101,7 +104,8 @@ class Engine:
             try:
                 graphs.run(shape, functools.partial(self._execute_in_place, self._views[shape]))
             except CaptureError as error:
-                self._uncapturable[chunked] = reason = failure("captured", error.__cause__)
+                self._decodes_in_graph &= chunked
+                self._uncapturable[kind] = reason = failure("captured", error.__cause__)
                 self._kept.warn_once(reason)
         return Result(self._logits[shape.outputs][:outputs], self._views[shape].routes)
 

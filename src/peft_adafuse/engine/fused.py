@@ -1,20 +1,23 @@
 """The executor for the families that we can describe: our kernels over the model's tensors, and none of its code."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ..ops.reference import Operand
 from ..tuner.layer import AdaFuseLinear
 from .cache import PagedCache
-from .families.description import Attention, Decoder, GatedMlp
+from .families.description import Attention, Decoder, GatedDelta, GatedMlp, LayerInput, Layers, Mixture, Norm, Part
 from .graphs import DeviceConstants
 from .layout import Layout
-from .linears import Linears
+from .linears import SMALL_STEP, Linears
 from .step import StepTensors
 from .weights import is_kernel_linear
 
 
 class FusedExecutor:
-    """A small step takes five launches a block. In a large one, `Linears` hands the base products to cuBLAS."""
+    """A small step of a Llama takes five launches a block. In a large one, `Linears` hands the products to cuBLAS."""
 
     fused = attends_on_kernels = True
 
@@ -24,31 +27,77 @@ class FusedExecutor:
 
     def run(self, step: StepTensors) -> Tensor:
         """The logits `[outputs, vocabulary]`."""
-        decoder = self._decoder
+        decoder, linears = self._decoder, self._linears
         with self._constants:
-            x = decoder.embedding(step.tokens[:, None])[:, 0].to(decoder.norm.gain.dtype).contiguous()
-        for block, layer, cache in zip(decoder.blocks, self._layout.layers, self._cache.layers, strict=True):
-            x = self._feed_forward(block.feed_forward, self._attend(block.mixer, x, step, cache, layer.window))
-        x = x if step.outputs is None else torch.index_select(x, 0, step.outputs)
-        self._linears.outputs = step.outputs
-        head = decoder.head.base_layer if isinstance(decoder.head, AdaFuseLinear) else decoder.head
-        if is_kernel_linear(head, self._linears.ops, x.dtype):
-            return self._linears.fused(x, (decoder.head,), norm=decoder.norm)
-        with self._constants:
-            return decoder.head(self._linears.normalised(x, decoder.norm)[:, None])[:, 0]
+            embedded, for_blocks = decoder.embed(step.tokens[:, None])
+        x = embedded[:, 0].to(decoder.norm.gain.dtype).contiguous()
+        for index, block in enumerate(decoder.blocks):
+            for part in block.parts:
+                scalar = block.scalar if part is block.parts[-1] else None
+                if isinstance(part.body, Mixture):
+                    x = self._mixture(part.body, part.before, x, small=step.outputs is None and len(x) <= SMALL_STEP)
+                    continue
+                inner, last = self._inner(part, x, step, index, for_blocks)
+                if part.after is None:
+                    x = linears.fused(inner, last, residual=x, factor=part.factor)
+                else:
+                    added = linears.fused(inner, last)
+                    x = linears.normalised(added, part.after, residual=x, factor=part.factor, scalar=scalar)
+        linears.outputs = step.outputs
+        logits = self._head(x if step.outputs is None else torch.index_select(x, 0, step.outputs))
+        return logits if not decoder.logit_cap else (logits / decoder.logit_cap).tanh_().mul_(decoder.logit_cap)
 
-    def _attend(self, part: Attention, x: Tensor, step: StepTensors, cache: Tensor, window: int | None) -> Tensor:
-        qkv, norms = self._linears.fused(x, part.qkv, norm=part.norm), part.head_norms
-        attended = self._linears.attend(
-            *(qkv, cache, step.paging),
-            scale=part.scale,
-            window=window,
-            rotary=(part.rotary[0].float(), part.rotary[1]),
-            head_norm=None if norms is None else (norms[0].gain, norms[1].gain, norms[0].eps),
-            chained=part.rotary[0].dtype == torch.float32,
+    def _inner(
+        self, part: Part, x: Tensor, step: StepTensors, index: int, for_blocks: Tensor | None
+    ) -> tuple[Tensor, Layers]:
+        """A part up to its last linear layer: that layer's input, and the layer."""
+        body, linears = part.body, self._linears
+        if isinstance(body, Attention):
+            return self._attend(body, linears.fused(x, body.qkv, norm=part.before), step, index), (body.output,)
+        if isinstance(body, GatedDelta):
+            decay = tuple(tensor.float() for tensor in body.decay)  # ahead of the linears, to keep the chain whole
+            inputs, memory = linears.fused(x, body.inputs, norm=part.before), self._cache.layers[index]
+            where, options = (step.states, step.paging.indices, step.runs), {"taps": body.taps, "norm": body.norm[:2]}
+            return linears.ops.gated_delta(inputs, memory, *where, decay=decay, chained=True, **options), (body.output,)
+        if isinstance(body, GatedMlp):
+            return linears.fused(x, body.gate_and_up, norm=part.before, glu=body.activation), (body.down,)
+        assert isinstance(body, LayerInput) and for_blocks is not None
+        return body.activation(linears.fused(x, (body.gate,))).mul_(for_blocks[:, 0, index]), (body.projection,)
+
+    def _attend(self, body: Attention, qkv: Tensor, step: StepTensors, index: int) -> Tensor:
+        start, options, source = 0, dict(body.options), self._layout.sources[index]
+        for norm in body.wide_norms or ():
+            self._linears.normalised(qkv[:, start : (start := start + len(norm.gain))], norm, in_place=True)
+        if (rotary := options["rotary"]) is not None:
+            options |= {
+                "rotary": (rotary[0].float(), rotary[1]),
+                "second_row": step.long if rotary[0].ndim > 1 else None,
+            }
+        chained = rotary is None or rotary[0].dtype == torch.float32  # or the kernel would read the cast too early
+        window: Any = self._layout.layers[source].window
+        cache: Any = self._cache.layers[source]
+        return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=chained, **options)
+
+    def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor, small: bool) -> Tensor:
+        """The kernels read an expert once for each token that chose it. The stock module groups tokens by expert."""
+        linears, shared = self._linears, None
+        if not small or len(x) * body.top_k > len(body.down):
+            with self._constants:
+                return x + body.module(linears.normalised(x, norm)[None])[0]
+        if body.shared is not None:
+            gated = linears.fused(x, body.shared.gate_and_up, norm=norm, glu=body.shared.activation)
+            shared = linears.fused(gated, (body.shared.down,))
+        logits = linears.ops.sgmm_linear(
+            x, [*map(Operand, body.gates)], None, linears.counters, norm=norm, chained=True
         )
-        return self._linears.fused(attended, (part.output,), residual=x)
+        options = {"norm": norm, "top_k": body.top_k, "normalised": body.normalised, "shared": shared}
+        return linears.ops.mixture(x, logits, body.gate_up, body.down, chained=True, **options)
 
-    def _feed_forward(self, part: GatedMlp, x: Tensor) -> Tensor:
-        gated = self._linears.fused(x, part.gate_and_up, norm=part.norm, glu="silu")
-        return self._linears.fused(gated, (part.down,), residual=x)
+    def _head(self, x: Tensor) -> Tensor:
+        decoder, linears = self._decoder, self._linears
+        head = decoder.head.base_layer if isinstance(decoder.head, AdaFuseLinear) else decoder.head
+        if is_kernel_linear(head, linears.ops, x.dtype):
+            return linears.fused(x, (decoder.head,), norm=decoder.norm, factor=decoder.logit_factor)
+        with self._constants:
+            logits = decoder.head(linears.normalised(x, decoder.norm)[:, None])[:, 0]
+        return logits if decoder.logit_factor == 1 else logits * decoder.logit_factor

@@ -1,6 +1,7 @@
 """The executor for any model that can be paged: its own modules, with our attention and our experts."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,17 +9,22 @@ import torch
 from torch import Tensor
 
 from .._compat import generation
-from ..ops.paged import PagedAttention, Paging
-from .cache import LayerLayout, PagedCache
+from ..ops.paged import PagedAttention
+from .cache import PagedCache, PagedLayer
 from .graphs import DeviceConstants
 from .layout import Layout
 from .linears import HALF_TYPES, SMALL_STEP, Linears
 from .step import StepTensors
 from .twin import twin_of
 
+_HEAD_SIZES = (*range(8, 257, 8), 512)
+
 
 def kernels_can_attend(layout: Layout) -> bool:
-    return all(layer.dtype in HALF_TYPES and layer.dim % 8 == 0 and layer.dim <= 256 for layer in layout.layers)
+    return all(
+        isinstance(layer, PagedLayer) and layer.dtype in HALF_TYPES and layer.dim in _HEAD_SIZES
+        for layer in layout.layers
+    )
 
 
 class GenericExecutor:
@@ -44,29 +50,29 @@ class GenericExecutor:
         if picked := step.outputs is not None and self._picks_outputs:
             inputs["logits_to_keep"] = self._linears.outputs = step.outputs
         decodes = step.outputs is None and len(step.tokens) <= SMALL_STEP
-        self._attention.begin(step.paging, zip(self._layout.layers, self._cache.layers, strict=True))
+        self._attention.begin(step, ((self._layout.layers[at], self._cache.layers[at]) for at in self._layout.sources))
         with generation.decoding_mode(self._model) if decodes else contextlib.nullcontext(), self._constants:
             logits = self._twin(**inputs, use_cache=False, return_dict=True).logits[0]
         return logits if picked or step.outputs is None else logits[step.outputs]
 
 
 class _Attention:
-    """The twin's attention. The layers call it in order, and each gets the next layer of the cache."""
+    """The twin's attention. The layers call it in order, and each gets its layer of the cache."""
 
     def __init__(self, model: Any, linears: Linears, on_kernels: bool) -> None:
         self._linears, self.on_kernels = linears, on_kernels
         stock = generation.attention_implementation(model.config.get_text_config())
         self._caps = stock != "sdpa"  # Transformers' `sdpa` ignores a model's soft cap
 
-    def begin(self, paging: Paging, layers: Iterator[tuple[LayerLayout, Tensor]]) -> None:
-        self._paging, self._layers = paging, layers
-        self._reference = None if self.on_kernels else PagedAttention(paging)
+    def begin(self, step: StepTensors, layers: Iterator[tuple[Any, Tensor]]) -> None:
+        self._step, self._layers = step, layers
+        self._references = functools.cache(lambda window: PagedAttention(step.paging_for(window)))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: None, given: dict[str, Any]) -> Tensor:
         (layer, cache), scale = next(self._layers), given.get("scaling")
         options = {"scale": layer.dim**-0.5 if scale is None else float(scale), "window": layer.window}
         options["cap"] = given.get("softcap") if self._caps else None
-        if self._reference is not None:
-            return self._reference(q, k, v, cache, **options).to(v.dtype)  # type: ignore[arg-type]
+        if not self.on_kernels:
+            return self._references(layer.window)(q, k, v, cache, **options).to(v.dtype)  # type: ignore[arg-type]
         qkv = torch.cat([q, k, v], 1).flatten(1).to(layer.dtype)
-        return self._linears.attend(qkv, cache, self._paging, **options).view(q.shape)
+        return self._linears.attend(qkv, cache, self._step.paging_for(layer.window), **options).view(q.shape)

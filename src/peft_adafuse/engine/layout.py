@@ -1,15 +1,16 @@
 """Finds out whether a model's attention can run on a paged cache, and what each layer keeps there."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from .._compat import generation
 from ..tuner.state import State
-from .cache import LayerLayout
+from .cache import PagedLayer, RecurrentLayer
 from .twin import twin_of
 
 _PROBE_TOKENS = 2
@@ -17,29 +18,57 @@ _KNOWN_TENSORS = {"position_ids", "cache_position"}
 
 
 class Layout(NamedTuple):
-    """A model's cache. Its windows are those of Transformers' own cache, which decide what a decoding step sees.
+    """A model's cache, layer by layer as Transformers has it. Its windows decide what a decoding step sees.
 
     Attributes:
+        sources: For each block, the layer that it reads. Blocks that share keys and values read an earlier one's.
         prompt_limit: Set if the cache slides where the attention doesn't, as with a stray `sliding_window` in a Llama's
             configuration. A longer prompt then sees more than a decoding step does, so the stock model must read it.
+        rotary_limit: The length past which LongRoPE takes other frequencies, for which a sequence is read again.
     """
 
-    layers: tuple[LayerLayout, ...]
+    layers: tuple[PagedLayer | RecurrentLayer, ...]
+    sources: tuple[int, ...]
     prompt_limit: int | None
+    rotary_limit: int | None
+
+    @property
+    def window(self) -> int | None:
+        """The longest."""
+        return max((layer.window for layer in self.layers if layer.window), default=None)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer, RecurrentLayer) for layer in self.layers)
+
+    @property
+    def needs_fusing(self) -> bool:
+        """The stock modules would mix up packed sequences."""
+        return self.is_recurrent or self.rotary_limit is not None
 
 
 class _Unpageable(Exception):
     """Carries the reason out of the model's forward pass."""
 
 
+def held_layers(cache: Any) -> list[Any]:
+    """Without the stand-ins that follow them, for blocks that read an earlier block's keys and values."""
+    stand_ins = itertools.takewhile(lambda layer: type(layer).__name__ == "DummyLayer", reversed(cache.layers))
+    return cache.layers[: len(cache.layers) - len(list(stand_ins))]
+
+
 def windows_of(cache: Any) -> list[int | None]:
-    return [layer.sliding_window if layer.is_sliding else None for layer in cache.layers]
+    return [layer.sliding_window if getattr(layer, "is_sliding", False) else None for layer in held_layers(cache)]
 
 
-def why_not_plain(cache: Any) -> str | None:
-    """A plain cache holds keys and values, and nothing else."""
-    for layer in cache.layers:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+def empty_cache(model: Any) -> DynamicCache:
+    return DynamicCache(config=model.config.get_text_config(decoder=True))
+
+
+def why_not_plain(cache: Any, recurrent: bool = False) -> str | None:
+    """A plain cache holds keys and values and nothing else, or with `recurrent` also states and stand-ins."""
+    for layer in held_layers(cache) if recurrent else cache.layers:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer, *[LinearAttentionLayer] * recurrent):
             return f"its cache has a {type(layer).__name__}"
     return None
 
@@ -53,32 +82,42 @@ def has_chunked_attention(model: Any) -> bool:
     return "chunked_attention" in (getattr(model.config.get_text_config(), "layer_types", None) or ())
 
 
-def find_layout(state: State) -> Layout | str:
-    """The layout, or why there is none. It runs the model on two tokens, and watches what its attention is given."""
-    model = state.model
-    cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-    if objection := why_not_plain(cache) or why_rotary_varies(model):
+def find_layout(state: State, described: bool) -> Layout | str:
+    """The layout, or why there is none. It runs the model on two tokens, and watches what its attention is given.
+
+    Args:
+        described: Whether the fused executor knows the model, and so its recurrent layers and its LongRoPE.
+    """
+    model, cache = state.model, empty_cache(state.model)
+    rotary = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    limit = rotary["original_max_position_embeddings"] if described and rotary.get("rope_type") == "longrope" else None
+    if objection := why_not_plain(cache, recurrent=described) or (None if limit else why_rotary_varies(model)):
         return objection
     if has_chunked_attention(model):
         return "its attention works in chunks"
-    if not model.is_backend_compatible() or not generation.takes(model, "position_ids"):
+    if not (described or model.is_backend_compatible()) or not generation.takes(model, "position_ids"):
         return f"{type(model).__name__} has an attention of its own"
     try:
-        seen = _watch_attention(state)
+        seen, calls = _watch_attention(state)
+        states = _watch_states(state) if LinearAttentionLayer in map(type, cache.layers) else {}
     except _Unpageable as reason:
         return str(reason)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # models differ in what they expect of a cache, a mask and their inputs
         return f"{type(model).__name__} can't run with another attention ({type(error).__name__}: {error})"
-    windows = windows_of(cache)
-    if not seen or len(seen) != len(windows):
+    windows = {index: window for index, window in enumerate(windows_of(cache)) if index not in states}
+    if len(seen) != len(windows) or not cache.layers:
         return "its attention layers don't each have a layer of the cache"
-    differing = [(own.window, window) for own, window in zip(seen, windows, strict=True) if own.window != window]
+    paged = dict(zip(windows, seen, strict=True))
+    differing = [(paged[index].window, window) for index, window in windows.items() if paged[index].window != window]
     if any(own is not None for own, _ in differing):
         return "its attention's window differs from its cache's"
-    layers = tuple(layer._replace(window=window) for layer, window in zip(seen, windows, strict=True))
-    return Layout(layers, min((window for _, window in differing if window), default=None))
+    layers = tuple(
+        states.get(index) or paged[index]._replace(window=windows[index]) for index in range(len(held_layers(cache)))
+    )
+    sources = tuple(range(len(layers)) if states else calls)
+    return Layout(layers, sources, min((window for _, window in differing if window), default=None), limit)
 
 
 class _NoExperts:
@@ -88,8 +127,11 @@ class _NoExperts:
         return layer.base_layer(x, *args, **kwargs)
 
 
-def _watch_attention(state: State) -> list[LayerLayout]:
-    seen: list[LayerLayout] = []
+def _watch_attention(state: State) -> tuple[list[PagedLayer], list[int]]:
+    """The layers with keys of their own, and for each call of the attention the one among them that it reads."""
+    seen: list[PagedLayer] = []
+    keys: list[Tensor] = []
+    calls: list[int] = []
 
     def note(q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
         extras = [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]
@@ -97,10 +139,26 @@ def _watch_attention(state: State) -> list[LayerLayout]:
             raise _Unpageable(f"its attention takes {f'`{extras[0]}`' if extras else 'a mask of its own'}")
         if k.shape != v.shape or len(k) != _PROBE_TOKENS or q.shape[1] % k.shape[1]:
             raise _Unpageable("its keys and values differ in shape")
-        seen.append(LayerLayout(k.shape[1], k.shape[2], v.dtype, options.get("sliding_window") or None))
+        calls.append(next((index for index, other in enumerate(keys) if other.data_ptr() == k.data_ptr()), len(keys)))
+        if calls[-1] == len(keys):
+            keys.append(k)
+            seen.append(PagedLayer(k.shape[1], k.shape[2], v.dtype, options.get("sliding_window") or None))
         return torch.zeros_like(q, dtype=v.dtype)
 
+    _probe(state, twin_of(state.model, note), use_cache=False)
+    return seen, calls
+
+
+def _watch_states(state: State) -> dict[int, RecurrentLayer]:
+    layers = {}
+    for index, layer in enumerate(_probe(state, state.model, use_cache=True)[generation.CACHE].layers):
+        if isinstance(layer, LinearAttentionLayer):
+            history, matrix = generation.states_of(layer)
+            layers[index] = RecurrentLayer(*history.shape[1:], *matrix.shape[1:], history.dtype)  # type: ignore
+    return layers
+
+
+def _probe(state: State, model: Any, use_cache: bool) -> Any:
     tokens = torch.arange(_PROBE_TOKENS, device=state.model.device)[None]
     with torch.no_grad(), state.channel.driving(_NoExperts()):
-        twin_of(state.model, note)(input_ids=tokens, position_ids=tokens, use_cache=False)
-    return seen
+        return model(input_ids=tokens, position_ids=tokens, use_cache=use_cache, return_dict=True)

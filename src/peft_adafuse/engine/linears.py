@@ -20,7 +20,7 @@ from ..tuner.state import State
 from .families.description import Layers, Norm
 from .routes import Places, Routes, fill
 from .shared_input import Group, SharedInputs
-from .weights import kernel_weight, large_product
+from .weights import can_multiply, kernel_weight, large_product
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 SMALL_STEP = 64
@@ -179,7 +179,7 @@ class Linears:
         if torch.is_autocast_enabled(x.device.type):
             flat = flat.to(torch.get_autocast_dtype(x.device.type))
         route, vectors = self._route_of(layer), has_vectors(operand)
-        if operand.weight is None or operand.weight.dtype != flat.dtype:
+        if not can_multiply(operand.weight, operand.bias, flat.dtype, self._takes(flat, route) and not compiling):
             if self._takes(flat, route) and not (args or kwargs or compiling or self._large or vectors):
                 experts = functools.partial(self._experts_only, flat.contiguous(), route)
                 return self._shared_inputs.output(layer, x, experts)

@@ -14,7 +14,7 @@ from .cache import PAGE_MULTIPLE, PagedCache
 from .check import check_engine
 from .engine import Engine, Executor, bucket, failure
 from .families.description import Decoder
-from .families.recognise import describe
+from .families.reader import describe
 from .fused import FusedExecutor
 from .generic import GenericExecutor
 from .host import HostLinears
@@ -65,14 +65,14 @@ class Plan:
     @functools.cached_property
     def layout(self) -> Layout | None:
         """`None` if the model can't be paged."""
-        found = self.finding("layout", lambda: find_layout(self.state))
+        found = self.finding("layout", functools.partial(find_layout, self.state, self._description is not None))
         return found if self.allows(found if isinstance(found, str) else None) else None
 
     @functools.cached_property
     def _description(self) -> Decoder | None:
-        assert self.layout is not None
-        arguments = (self.state.model, self.adapter, self.dtype, self.layout.layers[0].dtype)
-        found = self.finding("description", lambda: describe(*arguments))
+        if self.ops is reference:
+            return None
+        found = self.finding("description", lambda: describe(self.state, self.ops, self.dtype))
         return found if self.allows(found if isinstance(found, str) else None) else None
 
     @property
@@ -84,8 +84,9 @@ class Plan:
         """The fastest that agrees with the stock model when `rows` sequences decode; `None` if none does."""
         if (layout := self.layout) is None:
             return None
-        paths = [Path(ops) for ops in self.all_ops]
-        if self.ops is not reference and self._description is not None:
+        paths = [] if layout.needs_fusing else [Path(ops) for ops in self.all_ops]
+        other = next((layer.dtype for layer in layout.layers if layer.dtype != self.dtype), None)
+        if self._description is not None and self.allows(other and f"its cache is in {other}, not {self.dtype}"):
             paths.insert(0, Path(self.ops, fused=True))
         for path in paths:
             size = 1 if path.ops is reference else bucket(min(rows, SMALL_STEP + 1))  # each has kernels of its own

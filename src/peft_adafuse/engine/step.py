@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -15,7 +15,7 @@ from ..routing.choice import Choice, Mix
 from .routes import Routes
 
 SPARE_PAGE = 0
-"""Padding tokens write here. No sequence is given this page."""
+"""Padding tokens write to this page and to this state. No sequence is given either."""
 
 
 class Run(NamedTuple):
@@ -28,6 +28,9 @@ class Run(NamedTuple):
         outputs: How many of the last tokens need logits.
         positions: For the model; by default the tokens count on from `start`.
         route: Ids and weights `[tokens, width]` on the CPU, to use in place of the router's.
+        sliding_pages: For the layers with a window, if they differ from `pages`.
+        state: The sequence's recurrent state.
+        long: Whether it takes a rotary embedding's frequencies for long sequences.
         owner: Stands for the sequence, from its first step to its last.
     """
 
@@ -38,6 +41,9 @@ class Run(NamedTuple):
     outputs: int = 1
     positions: Sequence[int] | None = None
     route: tuple[Tensor, Tensor] | None = None
+    sliding_pages: Sequence[int] | None = None
+    state: int = SPARE_PAGE
+    long: bool = False
     owner: object = None
 
 
@@ -71,12 +77,25 @@ class Shape(NamedTuple):
 
 
 class StepTensors(NamedTuple):
-    """A step on the device. `outputs` lists the tokens that need logits; `None` means all."""
+    """A step on the device.
+
+    Attributes:
+        outputs: The tokens that need logits; `None` means all.
+        runs: The number of sequences, then each one's first token and length; `None` if each token is one.
+        states: For each token, as are `long` and `first_sliding_pages`.
+    """
 
     tokens: Tensor
     paging: Paging
     routes: Routes
     outputs: Tensor | None
+    runs: Tensor | None
+    states: Tensor
+    long: Tensor
+    first_sliding_pages: Tensor
+
+    def paging_for(self, window: int | None) -> Paging:
+        return self.paging if window is None else self.paging._replace(first_pages=self.first_sliding_pages)
 
 
 class _Field(NamedTuple):
@@ -96,7 +115,8 @@ class StepBuffer:
     def write(self, step: Step, shape: Shape) -> bool:
         """Returns whether the buffer had to move, which ends every graph that reads it."""
         fields, size = _lay_out(shape._replace(longest=0), self._weight_dtype)
-        pages = numpy.concatenate([(SPARE_PAGE,), *(run.pages for run in step.runs)], dtype=numpy.int32)
+        lists = (own for run in step.runs for own in (run.pages, run.sliding_pages) if own is not None)
+        pages = numpy.concatenate([(SPARE_PAGE,), *lists], dtype=numpy.int32)
         host = torch.zeros(size + pages.nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._memory.is_cuda)
         data = host.numpy()
         data[size:] = pages.view(numpy.uint8)
@@ -117,7 +137,8 @@ class StepBuffer:
         where = (self._memory[size:].view(torch.int32), part["first_pages"], part["indices"], part["positions"])
         paging = Paging(self._page_size, *where, part.get("tiles"), shape.longest)
         route, pinned, *stacked = ((part[f"ids{n}"], part[f"weights{n}"]) for n in range(2 + shape.depth))
-        return StepTensors(part["tokens"], paging, Routes(route, pinned, stacked, part["routed"]), part.get("outputs"))
+        routes, others = Routes(route, pinned, stacked, part["routed"]), map(part.get, StepTensors._fields[3:])
+        return StepTensors(part["tokens"], paging, routes, *others)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(256)
@@ -125,11 +146,15 @@ def _lay_out(shape: Shape, weight_dtype: str) -> tuple[dict[str, _Field], int]:
     """Each field's bytes, and where the pages follow. Route 0 is the step's, 1 its pinned part, the rest stacked."""
     count = shape.tokens
     parts: dict[str, tuple[str, tuple[int, ...]]] = {"tokens": ("int64", (count,)), "positions": ("int64", (count,))}
-    parts |= {"indices": ("int32", (count,)), "first_pages": ("int32", (count,)), "routed": ("bool", (count,))}
+    parts |= dict.fromkeys(("indices", "first_pages", "first_sliding_pages", "states"), ("int32", (count,)))
+    parts |= dict.fromkeys(("routed", "long"), ("bool", (count,)))
     for number, width in enumerate([shape.width] * 2 + [1] * shape.depth):
         parts |= {f"ids{number}": ("int32", (count, width)), f"weights{number}": (weight_dtype, (count, width))}
     if shape.chunked:
-        parts |= {"outputs": ("int64", (shape.outputs,)), "tiles": ("int32", (1 + 2 * count,))}
+        parts |= {
+            "outputs": ("int64", (shape.outputs,)),
+            **dict.fromkeys(("tiles", "runs"), ("int32", (1 + 2 * count,))),
+        }
     fields, start = {}, 0
     for name, (dtype, sizes) in parts.items():
         fields[name] = _Field(start, start + numpy.dtype(dtype).itemsize * math.prod(sizes), dtype, sizes)
@@ -142,7 +167,7 @@ def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: S
     tokens: list[int] = []
     positions: list[int] = []
     indices: list[int] = []
-    first_pages: list[int] = []
+    sequences: list[tuple[int, ...]] = []
     outputs: list[int] = []
     tiles: list[tuple[int, int, int]] = []
     first_page = 1
@@ -152,13 +177,18 @@ def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: S
         tokens += run.tokens
         positions += own if run.positions is None else run.positions
         indices += own
-        first_pages += [first_page] * count
-        first_page += len(run.pages)
+        first_sliding_page = first_page if run.sliding_pages is None else first_page + len(run.pages)
+        sequences.append((first, count, first_page, first_sliding_page, run.state, run.long))
+        first_page += len(run.pages) + len(run.sliding_pages or ())
         if shape.chunked:
             outputs += range(first + count - run.outputs, first + count)
             tiles += [(own[at], first + at, min(TILE_TOKENS, count - at)) for at in range(0, count, TILE_TOKENS)]
-    lists = {"tokens": tokens, "positions": positions, "indices": indices, "first_pages": first_pages}
+    table = numpy.array(sequences)
+    lists: dict[str, Any] = {"tokens": tokens, "positions": positions, "indices": indices}
+    by_token = table[:, 2:].repeat(table[:, 1], axis=0).T
+    lists |= zip(("first_pages", "first_sliding_pages", "states", "long"), by_token, strict=True)
     if shape.chunked:
+        lists["runs"] = [len(runs), *table[:, :2].flat]
         tiles += [(0, token, 1) for token in range(len(tokens), shape.tokens)]
         tiles.sort(reverse=True)  # the tiles with the most keys start first
         lists |= {"outputs": outputs, "tiles": [len(tiles), *(part for tile in tiles for part in tile[1:])]}

@@ -9,6 +9,7 @@ import torch
 
 from .._compat import generation
 from ..engine.graphs import lasting_tensors
+from ..engine.layout import windows_of
 from ..engine.linears import Linears
 from ..engine.plan import Plan
 from ..engine.routes import Routes, width_for
@@ -18,13 +19,15 @@ from .dense import DenseRows
 from .eager import EagerRows
 from .eligibility import why_not_dense, why_not_paged, why_not_plain_inputs, why_own_cache
 from .merges import Merge, MergeInPlace
-from .paged import PagedRows, Prompt
+from .paged import PagedRows, Prompt, Start
 
 
 class Chooser:
     """Builds the rows of one call, or takes idle ones over. `plan.reasons` collects why faster ones are missing."""
 
-    def __init__(self, call: GenerateCall, config: Any, rows: int, most_steps: int) -> None:
+    def __init__(self, call: GenerateCall, config: Any, rows: int, most_steps: int, cache: Any, seen: bool) -> None:
+        """`seen` says whether the caller can see `cache`, which is Transformers'."""
+        self._keeps_all, self._seen = seen and not any(windows_of(cache)), seen
         self.plan = Plan(call.state, call.inspection, call.strategy)
         self.choice = call.choice.spread_over(rows)
         self._call, self._state, self._rows, self._most_steps = call, call.state, rows, most_steps
@@ -60,7 +63,7 @@ class Chooser:
                 f'choose for each of {self._rows} rows. Pin `experts=`, or use "gather".'
             )
         plan, cache, mask = self.plan, inputs.get(generation.CACHE), inputs.get("attention_mask")
-        if not plan.allows(why_own_cache(self._state.model, inputs)):
+        if not plan.allows(why_own_cache(inputs)):
             return None
         if plan.layout is not None and plan.allows(why_not_paged(plan.layout, inputs)):
             shape = (self._rows, cache.get_seq_length())  # type: ignore[union-attr]
@@ -81,15 +84,17 @@ class Chooser:
         plan, layout = self.plan, self.plan.layout
         assert layout is not None
         slides = any(layer.window and layer.window <= real.shape[1] + self._most_steps for layer in layout.layers)
-        if slides and (real[:, :-1] & ~real[:, 1:]).any():  # the window counts that padding, and pages hold none
-            plan.allows("its prompts have padding between their tokens, and its attention slides")
+        if (slides or layout.is_recurrent) and (real[:, :-1] & ~real[:, 1:]).any():  # the engine skips padding
+            plan.allows("its prompts have padding between their tokens, which its windows or its states count")
             return None
         if (path := plan.path(self._rows)) is None or (self._compile_options is not None and not path.fused):
             return None
         if (engine := self._state.kept.take(key := (plan.key, path, self._strategy_key))) is None:
             with lasting_tensors():
                 engine = plan.new_engine(path, self._new_linears(path.ops))
-        return PagedRows(engine, key, self.choice, real, positions, self._most_steps)
+        window = None if self._keeps_all else layout.window
+        start = Start(self.choice, real, positions, self._most_steps, window, not (self._seen and layout.is_recurrent))
+        return PagedRows(engine, key, layout, start)
 
     def _dense(self, ops: ModuleType, inputs: dict[str, Any]) -> DenseRows | None:
         shapes = tuple((one.keys.shape[:2], one.keys.dtype, one.is_sliding) for one in inputs[generation.CACHE].layers)

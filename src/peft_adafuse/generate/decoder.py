@@ -32,13 +32,15 @@ class Decoder:
         self._call, self._config, self._kwargs = call, config, model_kwargs
         self._model, self._scope = call.state.model, call.state.channel.scope
         self._replay = None if call.adapter is None else self._scope.replay
-        self._chooser = Chooser(call, config, len(input_ids), max(1, config.max_length - input_ids.shape[1] - 1))
         self.cache = model_kwargs[generation.CACHE]
         self._cache_is_seen = config.return_dict_in_generate or generation.is_callers_cache(self.cache)
+        most_steps = max(1, config.max_length - input_ids.shape[1] - 1)
+        self._chooser = Chooser(call, config, len(input_ids), most_steps, self.cache, self._cache_is_seen)
         self._position_limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         self._exits = contextlib.ExitStack()
         self._rows: PagedRows | DenseRows | EagerRows | None = None
         self._out_of_memory = False
+        self._lent = False  # to the model's own code, for one step
         self._columns = 0  # that the cache holds, padding included
         self._kwargs_behind = 0  # tokens that `_kwargs` has not been extended by
 
@@ -69,7 +71,15 @@ class Decoder:
 
     def step(self, input_ids: Tensor) -> Tensor:
         """The logits after the last token of `input_ids`."""
+        if self._lent and isinstance(self._rows, EagerRows):
+            self._rows.linears.finish()
+            self._kwargs, self._kwargs_behind, self._rows, self._lent = self._rows.model_kwargs, 0, None, False
         rows = self._rows or self._start(input_ids)
+        if isinstance(rows, PagedRows) and rows.may_read_again:
+            rows.linears.finish()
+            rows.append_to(self.cache, self._columns)
+            rows.keep()
+            rows, self._lent = self._begin(self._eager()), True
         if not isinstance(rows, EagerRows):
             try:
                 rows.make_room()
@@ -123,8 +133,9 @@ class Decoder:
         self._exits.enter_context(generation.decoding_mode(self._model))
         inputs = generation.next_inputs(self._model, input_ids, self._kwargs)
         if (rows := self._unless_out_of_memory(lambda: self._chooser.after_prompt(inputs))) is None:
+            self._lent = inputs.get(generation.CACHE) is None and self._chooser.plan.layout is not None
             return self._begin(self._eager())
-        self._columns = self.cache.get_seq_length()
+        self._columns = int(self.cache.get_seq_length())
         if not self._cache_is_seen:
             empty_out(self.cache)
         return self._begin(rows)

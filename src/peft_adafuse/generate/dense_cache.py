@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
-from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import CacheLayerMixin, DynamicSlidingWindowLayer
 
 
 def capacity_for(columns: int) -> int:
@@ -99,10 +99,11 @@ class DenseCache(Cache):
 
 def empty_out(cache: DynamicCache) -> None:
     """Free the tensors of `cache`; `append_to` can fill it again."""
-    cache.layers[:] = [
-        DynamicSlidingWindowLayer(sliding_window=layer.sliding_window) if layer.is_sliding else DynamicLayer()
-        for layer in cache.layers
-    ]
+    for index, layer in enumerate(cache.layers):
+        if type(layer) is DynamicSlidingWindowLayer:
+            cache.layers[index] = DynamicSlidingWindowLayer(sliding_window=layer.sliding_window)
+        else:
+            cache.layers[index] = type(layer)()
 
 
 class UnchangedCache(DynamicCache):

@@ -6,7 +6,8 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from .._compat import generation
-from ..engine.layout import Layout, why_not_plain, why_rotary_varies, windows_of
+from ..engine.layout import Layout, held_layers, why_not_plain, why_rotary_varies, windows_of
+from ..engine.plan import Plan
 from ..tuner.layer import is_plain_linear
 from .call import GenerateCall
 
@@ -25,7 +26,11 @@ def why_stock_loop(call: GenerateCall, arguments: dict[str, Any]) -> str | None:
     for option in ("output_attentions", "output_hidden_states"):
         if getattr(config, option):
             return f"it uses `{option}`"
-    return _why_not_dynamic(cache if config.use_cache else None) or call.inspection.objection
+    if objection := _why_not_dynamic(cache if config.use_cache else None):
+        return objection
+    if call.inspection.objection or not (recurrent := why_not_plain(cache)):
+        return call.inspection.objection
+    return recurrent if Plan(call.state, call.inspection, call.strategy).layout is None else None
 
 
 def _why_not_dynamic(cache: Any) -> str | None:
@@ -33,7 +38,7 @@ def _why_not_dynamic(cache: Any) -> str | None:
         return "it uses no key-value cache"
     if type(cache) is not DynamicCache or cache.offloading:
         return f"it uses {'an offloaded' if getattr(cache, 'offloading', False) else 'a'} {type(cache).__name__}"
-    return why_not_plain(cache)
+    return why_not_plain(cache, recurrent=True)
 
 
 def check_mergeable(call: GenerateCall) -> None:
@@ -60,12 +65,14 @@ def why_not_plain_inputs(inputs: dict[str, Any]) -> str | None:
     return _why_not_dynamic(inputs.get(generation.CACHE))
 
 
-def why_own_cache(model: Any, inputs: dict[str, Any]) -> str | None:
+def why_own_cache(inputs: dict[str, Any]) -> str | None:
     """Why the steps after the stock model's prompt must stay on Transformers' cache. `inputs` are the first step's."""
-    if objection := why_rotary_varies(model) or why_not_plain_inputs(inputs):
+    if objection := why_not_plain_inputs(inputs):
         return objection
-    lengths = {layer.get_seq_length() for layer in inputs[generation.CACHE].layers}
-    if len(lengths) != 1 or 0 in lengths or inputs["input_ids"].shape[1] != 1:
+    cache, mask = inputs[generation.CACHE], inputs.get("attention_mask")
+    lengths = {layer.get_seq_length() for layer in held_layers(cache) if hasattr(layer, "keys")}
+    lengths |= set() if mask is None else {mask.shape[1] - 1}
+    if len(lengths) != 1 or not cache.get_seq_length() or inputs["input_ids"].shape[1] != 1:
         return "its layers don't all cache every token"
     return None
 
@@ -83,6 +90,8 @@ def why_not_paged(layout: Layout, inputs: dict[str, Any]) -> str | None:
 def why_not_dense(model: Any, layout: Layout | None, cache: Any) -> str | None:
     """A dense cache keeps every token, and leaves the windows to the model's masks."""
     config = model.config.get_text_config()
+    if objection := why_rotary_varies(model) or why_not_plain(cache):
+        return objection
     if not generation.takes_static_cache(model):
         return f"{type(model).__name__} doesn't support a static cache"
     if (attention := generation.attention_implementation(config)) not in ("sdpa", "eager"):

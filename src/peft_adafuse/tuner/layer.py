@@ -195,7 +195,9 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         hidden = self.adafuse_A[adapter](as_rows(x, y.dtype), down)
         if adapter in self.bottlenecks:
             hidden = functional.gelu(hidden)
-        return self.adafuse_B[adapter](hidden if route.unweighted else mask_experts(hidden, route.gates), up)
+        if not route.unweighted:  # Gemma 4 gives its last blocks only the last tokens, whose logits are wanted
+            hidden = mask_experts(hidden, route.gates[:, -(len(hidden) // len(route.gates)) :])
+        return self.adafuse_B[adapter](hidden, up)
 
     def _add_vectors(self, y: Tensor, vectors: dict[str, Tensor], route: Route) -> Tensor:
         gates = route.gates[:, -(y.shape[:-1].numel() // len(route.gates)) :].to(y.device)

@@ -1,7 +1,7 @@
 """A decoder in the terms of the fused executor. It refers to the model's own tensors and layers, and copies none."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,41 +18,96 @@ class Norm(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """A block's attention. Its window belongs to the cache's layout.
+    """Softmax attention. Its window, and the layer of the cache that it reads, belong to the layout.
 
     Attributes:
         qkv: Their outputs side by side are the queries, the keys and the values.
-        rotary: The inverse frequencies, and the factor on their sines and cosines.
-        head_norms: On each query head, and on each key head.
+        wide_norms: On the queries of all heads together, and on their keys.
+        options: Those of the `attend` kernel: the scale, the rotary form, head norms, gates and the like.
     """
 
-    norm: Norm
     qkv: Layers
     output: nn.Module
-    scale: float
-    rotary: tuple[Tensor, float]
-    head_norms: tuple[Norm, Norm] | None
+    wide_norms: tuple[Norm, Norm] | None
+    options: dict[str, Any]
+
+
+class GatedDelta(NamedTuple):
+    """Gated DeltaNet, which keeps a recurrent state in place of keys and values.
+
+    Attributes:
+        inputs: Their outputs side by side are the input of the `gated_delta` kernel.
+        decay: For each value head, the logarithm of its rate and its bias.
+    """
+
+    inputs: Layers
+    output: nn.Module
+    taps: Tensor
+    decay: tuple[Tensor, Tensor]
+    norm: Norm
 
 
 class GatedMlp(NamedTuple):
-    """`down(silu(gate(x)) * up(x))`."""
+    """`down(activation(gate(x)) * up(x))`. One layer may hold both the gate and up."""
 
-    norm: Norm
     gate_and_up: Layers
     down: nn.Module
+    activation: str
+
+
+class Mixture(NamedTuple):
+    """The base model's own mixture of experts.
+
+    Attributes:
+        gates: The weight that scores the experts, and that of the shared expert's gate if there is one.
+        module: The stock module, for large steps.
+    """
+
+    gates: tuple[Tensor, ...]
+    gate_up: Tensor
+    down: Tensor
+    top_k: int
+    normalised: bool
+    shared: GatedMlp | None
+    module: nn.Module
+
+
+class LayerInput(NamedTuple):
+    """`projection(activation(gate(x)) * e)`, where `e` is the token's embedding for this block."""
+
+    gate: nn.Module
+    activation: Callable[[Tensor], Tensor]
+    projection: nn.Module
+
+
+class Part(NamedTuple):
+    """One addition to the residual stream: `x + factor * after(body(before(x)))`."""
+
+    before: Norm | None
+    body: Attention | GatedDelta | GatedMlp | Mixture | LayerInput
+    after: Norm | None = None
+    factor: float = 1.0
 
 
 class Block(NamedTuple):
-    """Two parts, each of which adds to the residual stream."""
+    """Parts in order. `scalar` multiplies the stream after the last, which must then have a norm `after`."""
 
-    mixer: Attention
-    feed_forward: GatedMlp
+    parts: list[Part]
+    scalar: Tensor | None = None
 
 
 class Decoder(NamedTuple):
-    """A whole model. Its embedding is simply called, and so is a head that isn't a plain linear layer."""
+    """A whole model. A head that isn't a plain linear layer is simply called.
 
-    embedding: Callable[[Tensor], Tensor]
+    Attributes:
+        embed: Gives token ids `[tokens, 1]` their embeddings `[tokens, 1, features]`, and those for each block
+            `[tokens, 1, blocks, features]` if there are any.
+        logit_cap: Logits become `cap * tanh(logit_factor * logit / cap)`.
+    """
+
+    embed: Callable[[Tensor], tuple[Tensor, Tensor | None]]
     blocks: list[Block]
     norm: Norm
     head: nn.Module
+    logit_factor: float = 1.0
+    logit_cap: float | None = None

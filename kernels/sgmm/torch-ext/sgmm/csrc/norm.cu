@@ -1,10 +1,11 @@
-// rms_norm: y = residual + factor * rms_norm(x) * (offset + gain). A block takes a row, and keeps it in registers.
+// rms_norm: y = scalar * (residual + factor * rms_norm(x) * (offset + gain)). A block keeps a row in registers.
 #include "common.cuh"
 
 struct Args {
   const Element* x;         // [rows, pitch], of which the first FEATURES count
   const Element* gain;      // [FEATURES]
   const Element* residual;  // [rows, FEATURES], or null
+  const Element* scalar;    // [1], or null
   Element* y;               // [rows, y_pitch]
   int pitch, y_pitch;
   float eps, offset, factor;
@@ -18,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const BY_CONST_RE
   auto column_of = [](int pass) -> int { return (pass * THREADS + threadIdx.x) * 8; };
 #pragma unroll
   for (int i = 0; i < PASSES; i++) gain[i] = load<8, ALIGNED>(p.gain + column_of(i), FEATURES - column_of(i));
+  float scalar = p.scalar ? to_float(*p.scalar) : 1.f;
   await_earlier_kernels();
 #pragma unroll
   for (int i = 0; i < PASSES; i++) {
@@ -35,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const BY_CONST_RE
   float scale = rsqrtf(squares / FEATURES + p.eps) * p.factor;
 #pragma unroll
   for (int i = 0; i < PASSES; i++) {
-    auto value = [&](int j) { return residual[i][j] + x[i][j] * scale * (p.offset + gain[i][j]); };
+    auto value = [&](int j) { return scalar * (residual[i][j] + x[i][j] * scale * (p.offset + gain[i][j])); };
     Octet y;
 #pragma unroll
     for (int k = 0; k < 4; k++) y.words[k] = round_pair(value(2 * k), value(2 * k + 1));

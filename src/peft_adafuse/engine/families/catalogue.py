@@ -1,0 +1,44 @@
+"""The families that get the fused step, by the `model_type` of their text model."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a block's modules don't tell by themselves. The defaults are Llama's.
+
+    Attributes:
+        norms: The block's norms before and after its mixer, and before and after its feed-forward part.
+        gain_offset: 1 where a norm multiplies by `1 + weight`.
+        wide_norms: Whether `q_norm` and `k_norm` span all heads, rather than each.
+        gated: Whether `q_proj` also gives gates for the attention's output.
+        boosted: Whether queries grow with the position, by `llama_4_scaling_beta`.
+        multipliers: Whether the embeddings, the parts and the logits have Granite's factors.
+        caps_logits: Whether `final_logit_softcapping` applies.
+    """
+
+    norms: tuple[str | None, ...] = ("input_layernorm", None, "post_attention_layernorm", None)
+    gain_offset: int = 0
+    wide_norms: bool = False
+    gated: bool = False
+    boosted: bool = False
+    multipliers: bool = False
+    caps_logits: bool = False
+
+
+_AROUND = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
+_AFTER = (None, "post_attention_layernorm", None, "post_feedforward_layernorm")
+
+FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3", "smollm3", "mixtral", "qwen3_moe"), Family()),
+    **dict.fromkeys(("olmo2", "olmo3"), Family(_AFTER, wide_norms=True)),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(gain_offset=1, gated=True)),
+    "gemma3_text": Family(_AROUND, gain_offset=1, caps_logits=True),
+    "gemma4_text": Family(_AROUND, caps_logits=True),
+    "granite": Family(multipliers=True),
+    "ministral3": Family(boosted=True),
+    "olmoe": Family(wide_norms=True),
+}
+
+MULTIMODAL = {"gemma3": (), "mistral3": (), "gemma4": ("image_token_id", "video_token_id", "audio_token_id")}
+"""Classes that hand text to one of those, and the settings that name tokens which they embed as padding."""
