@@ -59,6 +59,7 @@ nav:
       - routing.md
       - combining.md
       - generation.md
+      - batching.md
       - pools.md
       - server.md
       - vllm.md
