@@ -11,7 +11,7 @@ from loras import edit_config, edit_weights, logits, save_trained, stock
 from paths import generate, logits_of
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from tiny import VOCAB, base_model, batch, distance, fingerprint, seeing_base, with_images
+from tiny import FAMILIES, VOCAB, base_model, batch, distance, fingerprint, seeing_base, with_images
 
 from peft_adafuse import (
     ExpertPool,
@@ -248,6 +248,24 @@ def test_a_lora_from_before_a_mixtures_experts_were_fused(tmp_path, family, bloc
         assert (
             distance(logits(pool, experts="x"), expected) < 1e-5 < 0.01 < distance(logits(base_model(family)), expected)
         )
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "targets"),
+    [
+        ("llama4_text", {"intermediate_size_mlp": 96}, ["experts.gate_up_proj", "router.weight"]),
+        ("gpt_oss", {}, ["experts.gate_up_proj", "experts.down_proj"]),
+    ],
+)
+def test_fused_experts_that_are_laid_out_otherwise(tmp_path, monkeypatch, family, sizes, targets):
+    """Both store `[experts, in, out]`, and Llama 4 gives each expert a copy of the whole batch."""
+    monkeypatch.setitem(FAMILIES, family, FAMILIES["mixtral"] | {"head_dim": 16, "num_experts_per_tok": 2, **sizes})
+    build = functools.partial(base_model, family)
+    sources = {
+        "x": save_trained(tmp_path / "x", build(), target_parameters=targets),
+        "plain": save_trained(tmp_path / "plain", build(), 1),
+    }
+    assert_rows_are_pefts(from_loras(build(), sources).eval(), build, sources)
 
 
 @pytest.mark.parametrize("kind", ["DoRA", "tied embedding"])

@@ -1,5 +1,8 @@
 """DoRA, biases and a LoRA on the head, on the engine's steps; and pools that learn of them while they serve."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from loras import logits, save_trained, stock
@@ -9,6 +12,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from peft_adafuse import ExpertPool, fit_router, from_loras, last_decode
 from peft_adafuse.batching import entry
+from peft_adafuse.engine.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(save_embedding_layers|tie_word_embeddings|before the router|fan_in_fan_out|lora_bias)"
@@ -88,6 +92,27 @@ def test_a_pool_of_plain_loras_has_no_vectors_and_leaves_the_head_alone(sources)
     pool = ExpertPool(base := build(), sources, max_resident=2)
     logits(pool, experts="plain")
     assert type(base.lm_head) is torch.nn.Linear and not any("adafuse" in name for name, _ in base.named_buffers())
+
+
+def test_a_batcher_frees_its_cache_before_it_makes_one_for_a_grown_pool(sources, monkeypatch):
+    """Each takes most of the free memory. The server's objects are frozen, so no collector would free the first."""
+    caches, reserve = weakref.WeakSet(), Engine.reserve
+
+    def reserve_alone(self, pages):
+        if pages > 3:  # the engines that check a path have three
+            assert not caches
+            caches.add(self.cache)
+        reserve(self, pages)
+
+    monkeypatch.setattr(Engine, "reserve", reserve_alone)
+    gc.disable()
+    try:
+        results = ExpertPool(build(), sources, max_resident=1).generate_batch(
+            [[5, 6], [7, 8]], experts=["plain", "dora"], max_new_tokens=2
+        )
+    finally:
+        gc.enable()
+    assert [result.error for result in results.values()] == [None, None]
 
 
 @pytest.mark.parametrize("engine", ["ours", "stock"])

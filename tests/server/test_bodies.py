@@ -177,7 +177,7 @@ def test_a_loras_conventions_come_from_the_files_that_a_tokenizer_saves(tmp_path
     [
         (lambda folder: edit_config(folder, r=8), "rank 8"),
         (lambda folder: edit_config(folder, rank_pattern={"q_proj": 9}), "rank 9"),
-        (lambda folder: edit_config(folder, use_dora=True), "DoRA"),
+        (lambda folder: edit_config(folder, alora_invocation_tokens=[5]), "aLoRA"),
         (lambda folder: (folder / "tokenizer_config.json").write_text("{"), "tokenizer_config.json"),
         (lambda folder: (folder / "tokenizer_config.json").write_text('{"eos_token": "<new>"}'), "<new>"),
     ],

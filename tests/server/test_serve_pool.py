@@ -7,7 +7,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from loras import edit_weights, save_lora, save_varied, stock_mix
+from loras import edit_weights, save_lora, save_trained, save_varied, stock, stock_mix
 
 openai = pytest.importorskip("openai")
 from running import BOOLEAN, CONTEXT, SMALL_CACHE, alone, save_base, serving, tiny_base, tokenizer  # noqa: E402
@@ -93,6 +93,25 @@ def test_loras_are_added_replaced_and_removed_while_requests_keep_their_version(
     assert unload(server, "live")[0] == server.post({"model": "live", "prompt": "w7"})[0] == 404
     added = server.metrics() - before
     assert (added["pool_loads_total"], added["expert_tokens_total live"]) == (2, 300)
+
+
+def test_loras_for_which_the_pool_must_grow_are_served_beside_others(server, root, sources):
+    kinds = {
+        "dora": {"use_dora": True, "target_modules": ["v_proj", "lm_head"]},
+        "whole": {"modules_to_save": ["lm_head"]},
+    }
+    folders = {name: save_trained(root / name, tiny_base(), **options) for name, options in kinds.items()}
+    for name, folder in folders.items():
+        assert load(server, name, name)[0] == 200
+        models = {"sql": sources["sql"], name: folder}
+        expected = [
+            alone(stock(one, tiny_base(eos_token_id=END)), "w7 w9", 12, suppress_tokens=[END])
+            for one in models.values()
+        ]
+        with ThreadPoolExecutor(2) as clients:
+            assert list(clients.map(lambda model: server.ask("w7 w9", 12, model, **ENDLESS), models)) == expected
+        assert unload(server, name)[0] == 200
+    assert server.ask("w7", 2, "upper")  # takes the slot of the LoRA that kept the pool off the engine
 
 
 def test_loras_load_only_from_under_the_root(server, root, tmp_path):

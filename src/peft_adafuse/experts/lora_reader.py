@@ -207,7 +207,8 @@ class _Reading:
         module, parameters = self._reader.modules[name], self._targeted_parameters(name)
         leaf = parameters[depth] if parameters else "weight"
         rank, scale = self._options.rank_and_scale(*([f"{name}.{leaf}"] if parameters else [alias, name]))
-        if leaf != "weight" or (features := lora_features(module)) is None:
+        on_output = not parameters or (leaf == "weight" and name in self._reader.banked)
+        if not on_output or (features := lora_features(module)) is None:
             return self._read_product(name, leaf, rank, scale, parts)
         inputs, outputs = features
         shapes = {"A": [rank, inputs], "B": [outputs, rank]}

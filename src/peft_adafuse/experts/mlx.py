@@ -10,7 +10,9 @@ _NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight", "m": "lora_magni
 
 
 def is_config(config: dict[str, Any]) -> bool:
-    return "peft_type" not in config and ("lora_parameters" in config or "fine_tune_type" in config)
+    """The last kind is that of `mlx_vlm`, which is known only so that it is refused by name."""
+    marks = ({"lora_parameters"}, {"fine_tune_type"}, {"rank", "alpha"})
+    return "peft_type" not in config and any(mark <= config.keys() for mark in marks)
 
 
 def peft_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def peft_config(config: dict[str, Any]) -> dict[str, Any]:
         case {"rank": int(rank), "scale": int(scale) | float(scale)}:
             options = {"use_dora": kind == "dora" or bool(config.get("use_dora")), "ensure_weight_tying": True}
             return {"peft_type": "LORA", "r": rank, "lora_alpha": scale * rank, **options}
-    raise LoraError("It is MLX's, and its `lora_parameters` lack a `rank` or a `scale`.")
+    raise LoraError("It is MLX's, but has no `lora_parameters` with a `rank` and a `scale`, as `mlx_lm` saves them.")
 
 
 def peft_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:

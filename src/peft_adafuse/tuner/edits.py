@@ -211,7 +211,8 @@ class EditedForward:
             raise RuntimeError(f"A step can't apply an expert's edit of `{self._name}`.")
         choice = state.hooks.choice_of_call() if current is None else current.choice
         keys = [self._key(owned, mix) for mix in choice.mixes]
-        if not self._splits and len(set(keys)) > 1:
+        copies = self._copies_of_tokens((*args, *kwargs.values()), current) if len(set(keys)) > 1 else 1
+        if not copies:
             raise ValueError(
                 f"An expert changes `{self._name}`, which can't run for some rows of a batch alone. Put the rows that "
                 "use that expert into a batch of their own."
@@ -222,8 +223,21 @@ class EditedForward:
             if loras := [(expert, edit) for expert, edit in owned if edit.kind == "lora"]:
                 own = self._add_loras(own, (*args, *kwargs.values())[0], loras, mix, current)
             rows = replace(choice, mixes=tuple(None if other == key else () for other in keys))
-            output = own if output is None else self._choose(rows, own, output, current)
+            output = own if output is None else self._choose(rows, own, output, current, copies)
         return output
+
+    def _copies_of_tokens(self, inputs: tuple, current: ForwardPass | None) -> int:
+        """How often the module is given the whole batch, one copy after another; 0 if its rows can't be told apart.
+
+        Most mixtures give their fused experts each token once. Llama 4 gives each expert a copy, and some sort them.
+        """
+        stack = next((own for own in self._module.parameters(recurse=False) if own.ndim == 3), None)
+        if not self._splits or stack is None or current is None or isinstance(self._module, nn.Conv1d):
+            return int(self._splits)
+        tokens, sizes = current.rows * current.length, {len(x) if isinstance(x, Tensor) else -1 for x in inputs}
+        if len(inputs) == 1 and sizes == {len(stack) * tokens}:
+            return len(stack)
+        return int(sizes <= {tokens, current.rows} and inputs[0].shape[:-1].numel() == tokens)
 
     def _key(self, owned: Owned, mix: Mix | None) -> Any:
         """Equal for mixes that give this module the same output."""
@@ -262,14 +276,15 @@ class EditedForward:
             total = total + weights[expert] * (change + parts.get("biases", 0))
         return total.to(y.dtype)
 
-    def _choose(self, rows: Choice, theirs: Any, others: Any, current: ForwardPass | None) -> Any:
+    def _choose(self, rows: Choice, theirs: Any, others: Any, current: ForwardPass | None, copies: int) -> Any:
         """`theirs` in the rows that `rows` leaves to the router, and `others` elsewhere."""
         if isinstance(theirs, tuple):
-            return tuple(self._choose(rows, *pair, current) for pair in zip(theirs, others, strict=True))
+            return tuple(self._choose(rows, *pair, current, copies) for pair in zip(theirs, others, strict=True))
         if theirs is None:
             return None
         mask = rows.routed_rows(theirs.device)
         mask = (current.at_logits(mask, theirs) if self._is_head and current is not None else mask).flatten()
+        mask = mask.repeat(copies)
         shape, dim = [1] * theirs.ndim, 0
         if rows.lengths:  # one packed row. Where heads are as many as tokens, they lie closer together
             dim = max((dim for dim in range(theirs.ndim) if theirs.shape[dim] == len(mask)), key=theirs.stride)
