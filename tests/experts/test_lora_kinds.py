@@ -117,8 +117,9 @@ def test_in_a_pool_whose_slot_is_reused(case, kind):
     assert distance(logits_of(ours), logits_of(generate(stock(sources["x"], build()), batch(), 3))) < 1e-4
     report = last_decode(pool)
     assert report.strategy == "gather" if kind in ON_STEPS else "an imported LoRA changes" in report.reason
-    assert distance(logits_of(generate(pool, batch(), 3, experts=["plain", "again"])), before) < 1e-5
-    assert last_decode(pool).strategy == "gather"
+    for experts in ("plain", ["plain", "again"]):  # beside it, and in its slot
+        assert distance(logits_of(generate(pool, batch(), 3, experts=experts)), before) < 1e-5
+        assert last_decode(pool).strategy == "gather"
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -227,9 +228,12 @@ def test_a_vision_tower_takes_one_mix_for_the_batch(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "block", "names"),
-    [("mixtral", "block_sparse_moe", ["w1", "w3", "w2"]), ("qwen2_moe", "mlp", ["gate_proj", "up_proj", "down_proj"])],
+    [("mixtral", "block_sparse_moe", ["w1", "w3", "w2"]), ("qwen3_moe", "mlp", ["gate_proj", "up_proj", "down_proj"])],
 )
-def test_a_lora_from_before_a_mixtures_experts_were_fused(tmp_path, family, block, names):
+def test_a_lora_from_before_a_mixtures_experts_were_fused(tmp_path, monkeypatch, family, block, names):
+    monkeypatch.setitem(
+        FAMILIES, "qwen3_moe", FAMILIES["mixtral"] | {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    )
     width, tensors = base_model(family).model.layers[0].mlp.experts.down_proj.shape[-1], {}
     shapes = dict(zip(names, [(64, width), (64, width), (width, 64)], strict=True))
     for layer in range(2):

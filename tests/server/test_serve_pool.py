@@ -111,7 +111,6 @@ def test_loras_for_which_the_pool_must_grow_are_served_beside_others(server, roo
         with ThreadPoolExecutor(2) as clients:
             assert list(clients.map(lambda model: server.ask("w7 w9", 12, model, **ENDLESS), models)) == expected
         assert unload(server, name)[0] == 200
-    assert server.ask("w7", 2, "upper")  # takes the slot of the LoRA that kept the pool off the engine
 
 
 def test_loras_load_only_from_under_the_root(server, root, tmp_path):

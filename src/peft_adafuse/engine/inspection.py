@@ -38,9 +38,11 @@ class Inspection(NamedTuple):
 
 def inspect_model(state: State) -> Inspection:
     """It also drops what `state` keeps from before the model's tensors moved."""
+    if objection := state.why_ordinary_passes():
+        return Inspection(all_modules(state.model), objection, 0, None)
     if not isinstance(watch := state.kept.watch, _Watch) or not watch.is_current():
         modules = all_modules(state.model)
-        if objection := state.why_ordinary_passes() or _why_stock_loop(state.model, modules):
+        if objection := _why_stock_loop(state.model, modules):
             state.kept.watch = None
             return Inspection(modules, objection, 0, None)
         state.kept.watch = watch = _Watch(state.model, modules)

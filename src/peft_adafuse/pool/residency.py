@@ -113,6 +113,7 @@ class Residency:
                     self._stats["loads"] += 1
                 self._stats["hits"] += len(entries) - len(missing)
                 self._users.update(entries)
+                self._slots.apply_edits_of(self._resident[entry] for entry in self._users)
                 return True
             finally:
                 self._line.remove(turn)

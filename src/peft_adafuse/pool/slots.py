@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ class Packed(NamedTuple):
 
 
 class _SlotEdits:
-    """The edits of the LoRAs that are in slots. It never changes, so passes in other threads can go on with it."""
+    """The edits of the LoRAs that are in use. It never changes, so passes in other threads can go on with it."""
 
     def __init__(self, by_slot: dict[int, list[Edit]]) -> None:
         self.edited_modules: dict[str, list[tuple[int, Edit]]] = {}
@@ -183,10 +184,16 @@ class Slots:
                 arena.ranks[:, slot].index_fill_(0, part.rows, rank)
             for name, ranks in self._ranks.items():
                 ranks[slot] = lora.ranks.get(name, 0)
-            if lora.edits or self._edits.get(slot):
+            self._edits.pop(slot, None)
+            if lora.edits:
                 self._edits[slot] = [self._on_device(edit) for edit in lora.edits]
-                set_edits(self._state, ADAPTER, _SlotEdits(self._edits))
         self.synchronize()
+
+    def apply_edits_of(self, slots: Iterable[int]) -> None:
+        """Edits keep the whole pool off the engine, so only those of the slots in use are on the model."""
+        if self._edits or ADAPTER in self._state.edits:
+            used = {slot: self._edits[slot] for slot in slots if slot in self._edits}
+            set_edits(self._state, ADAPTER, _SlotEdits(used) if used else None)
 
     def _on_device(self, edit: Edit) -> Edit:
         device = next(self._state.model.get_submodule(edit.module).parameters(), self._arenas[0].values).device

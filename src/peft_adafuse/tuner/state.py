@@ -81,7 +81,7 @@ class State:
 
     def revise(self) -> None:
         self.revision += 1
-        self.kept.release()
+        self.kept.watch = None
 
     def why_ordinary_passes(self) -> str | None:
         """Why no step can serve the model, if an expert is the cause."""
