@@ -18,20 +18,19 @@ from ..ops.mixing import Factors
 from ..tuner.checks import is_finite, some
 from ..tuner.edits import lora_features
 from ..tuner.keys import KEY_PREFIX, plain
-from ..tuner.layer import AdaFuseLinear, linear_features
-from ..tuner.targets import Survey, find_head
+from ..tuner.layer import linear_features
+from ..tuner.targets import Survey
 from ..tuner.tensor_parallel import whole
 from . import mlx
+from .base_view import BaseView, check_values
 from .lora_options import LoraOptions
+from .replacements import Replacements
 from .sources import LoraContents, LoraError, Source
 
 _LORA_KEY = re.compile(
     r"(?P<module>.+?)(?P<depth>(\.base_layer)*)\.lora_(embedding_)?(?P<part>A|B|magnitude_vector)"
     r"(\.(?!weight$|bias$)[^.]+)?(\.weight|(?P<bias>\.bias))?"
 )
-_STORED_AS = re.compile(r"\.(token_adapter|base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
-_TOKEN_ROWS = re.compile(r"(?P<module>.+?)(\.token_adapter)?\.trainable_tokens_delta(\.[^.]+)?")
-_CONTAINERS = re.compile(r"^((module|base_model|model|language_model|text_model|transformer|decoder)\.)*")
 Parts = dict[str, Tensor]
 """One module's LoRA tensors: `"A"`, `"B"`, and perhaps `"bias"` and `"magnitude_vector"`."""
 
@@ -60,30 +59,10 @@ def naming(name: str, source: Source) -> Iterator[None]:
 
 
 class LoraReader:
-    """Reads LoRAs for one base model. Make it before the model's layers are wrapped.
-
-    Attributes:
-        modules: The base's own modules, by name.
-        banked: The layers that can hold banks.
-        tied: Whether the head shares the embedding's weight.
-    """
+    """Reads LoRAs for one base model. Make it before the model's layers are wrapped."""
 
     def __init__(self, base: Any, survey: Survey) -> None:
-        self.base, self.survey = base, survey
-        self.modules: dict[str, Any] = {
-            name: module.base_layer if isinstance(module, AdaFuseLinear) else module
-            for name, module in base.named_modules(remove_duplicate=False)
-        }
-        self._names = {_bare(name): name for name in self.modules}
-        self.head = find_head(base)
-        self.embedding = next(name for name, own in self.modules.items() if own is base.get_input_embeddings())
-        self.banked = {*survey.usable, *([self.head] if self.head else ())}
-        self.tied = self.head is not None and self.modules[self.head].weight is self.modules[self.embedding].weight
-        self.dtype = torch.promote_types(base.dtype, torch.float32)
-
-    def place(self, module: str) -> str | None:
-        """The base's name for a module that a file names."""
-        return module if module in self.modules else self._names.get(_bare(module))
+        self._base = BaseView(base, survey)
 
     @torch.no_grad()
     def read(self, contents: LoraContents) -> Lora:
@@ -91,9 +70,9 @@ class LoraReader:
         if options.from_mlx:
             weights = mlx.peft_weights(weights)
         else:
-            options.follow_conversion(self.base)
+            options.follow_conversion(self._base.model)
             weights = self._up_to_date(weights)
-        lora, notes = _Reading(self, options).read(weights)
+        lora, notes = _Reading(self._base, options).read(weights)
         if options.ignored:
             notes.append(f"its configuration has the unknown keys {some(options.ignored)}")
         if notes:
@@ -105,15 +84,17 @@ class LoraReader:
     def _up_to_date(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Transformers has renamed some modules, and fused a mixture's experts, since some LoRAs were saved."""
         matches = {key: _LORA_KEY.fullmatch(plain(key)) for key in weights}
-        stray = {key for key, match in matches.items() if match and self.place(match["module"]) is None}
+        stray = {key for key, match in matches.items() if match and self._base.place(match["module"]) is None}
         try:
-            moved = stray and converted_lora_weights(self.base, {KEY_PREFIX + plain(k): weights[k] for k in stray})
+            moved = stray and converted_lora_weights(
+                self._base.model, {KEY_PREFIX + plain(k): weights[k] for k in stray}
+            )
         except (ValueError, RuntimeError, KeyError) as error:
             raise LoraError(f"PEFT can't fit its weights for {some(stray)} to this base model: {error}") from error
         return {key: tensor for key, tensor in weights.items() if key not in stray} | (moved or {})
 
     def _warn_about_name(self, theirs: Any) -> None:
-        if theirs and (ours := self.base.name_or_path) and str(theirs).rstrip("/") != ours.rstrip("/"):
+        if theirs and (ours := self._base.model.name_or_path) and str(theirs).rstrip("/") != ours.rstrip("/"):
             warnings.warn(
                 f"A LoRA names {theirs!r} as its base model, and this one is {ours!r}. Their shapes agree, so it is "
                 "used; check that their weights are the same.",
@@ -124,15 +105,15 @@ class LoraReader:
 class _Reading:
     """The reading of one LoRA. A tensor is used as PEFT would use it, or skipped if PEFT would skip it."""
 
-    def __init__(self, reader: LoraReader, options: LoraOptions) -> None:
-        self._reader, self._options = reader, options
+    def __init__(self, base: BaseView, options: LoraOptions) -> None:
+        self._base, self._options = base, options
         self._lora = Lora({}, {}, [])
         self._skipped: list[str] = []
-        self._replaced: dict[tuple[str, str], Edit] = {}
+        self._replaced = Replacements(base, options)
 
     def read(self, weights: dict[str, Tensor]) -> tuple[Lora, list[str]]:
         """The LoRA, and what to warn of."""
-        reader, options = self._reader, self._options
+        base, options = self._base, self._options
         adapted, others = self._sort(weights)
         if options.from_mlx and self._skipped:
             raise LoraError(f"It is MLX's, and this base model has no place for {some(self._skipped)}.")
@@ -141,19 +122,20 @@ class _Reading:
                 "It holds no LoRA weights that fit this base model and its own `target_modules`"
                 + (f", only {some(self._skipped)}." if self._skipped else ". Was it saved from a sharded model?")
             )
-        if options.ties and reader.tied and reader.head and (shared := adapted.get((reader.embedding, 0))):
-            if (reader.head, 0) not in adapted and options.use_dora:
+        if options.ties and base.tied and base.head and (shared := adapted.get((base.embedding, 0))):
+            if (base.head, 0) not in adapted and options.use_dora:
                 raise LoraError("It has DoRA on tied embeddings, and no magnitudes for the head.")
-            adapted.setdefault((reader.head, 0), (shared[0], {"A": shared[1]["B"].t(), "B": shared[1]["A"].t()}))
+            adapted.setdefault((base.head, 0), (shared[0], {"A": shared[1]["B"].t(), "B": shared[1]["A"].t()}))
         names = {name for name, _ in adapted}
-        for key in sorted(others, key=lambda key: (reader.head or "") in key):  # of tied weights, PEFT keeps the head's
-            self._read_other(key, others[key], names)
+        for key in sorted(others, key=lambda key: (base.head or "") in key):  # of tied weights, PEFT keeps the head's
+            self._replaced.read(key, others[key], names)
+        self._skipped += self._replaced.skipped
         for (name, depth), (alias, parts) in adapted.items():
             self._read_lora(name, depth, alias, parts)
         self._add_replaced()
 
         notes = [f"it holds {some(self._skipped)}, which have no place and are skipped"] if self._skipped else []
-        expected = reader.survey.usable if options.names_targets else ()
+        expected = base.survey.usable if options.names_targets else ()
         if missing := [name for name in expected if name not in names and options.targets(name)]:
             if options.may_be_random:
                 raise LoraError(
@@ -177,7 +159,7 @@ class _Reading:
                 raise LoraError(f"It holds several adapters' weights for one module, such as `{key}`.")
         adapted = {}
         for (alias, depth), parts in groups.items():
-            if (name := self._reader.place(alias)) is None or not self._is_target(name, depth, alias):
+            if (name := self._base.place(alias)) is None or not self._is_target(name, depth, alias):
                 self._skipped.append(alias)
             elif (name, depth) in adapted:
                 raise LoraError(f"It holds weights for `{name}` twice, under different prefixes.")
@@ -188,26 +170,26 @@ class _Reading:
         return adapted, others
 
     def _is_target(self, name: str, depth: int, alias: str) -> bool:
-        reader, options, module = self._reader, self._options, self._reader.modules[name]
+        base, options, module = self._base, self._options, self._base.modules[name]
         if parameters := self._targeted_parameters(name):
             return depth < len(parameters)
         if depth or not (lora_features(module) or isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)):
             return False
-        ends = [end for end in (reader.embedding, reader.head) if end]
+        ends = [end for end in (base.embedding, base.head) if end]
         is_inner = name not in ends and linear_features(module) is not None
-        names = (alias, name, *(ends if name in ends and options.ties and reader.tied else ()))
+        names = (alias, name, *(ends if name in ends and options.ties and base.tied else ()))
         return any(options.targets(one, is_inner) for one in names)
 
     def _targeted_parameters(self, name: str) -> list[str]:
         """PEFT wraps the module once for each, so the last is at depth 0."""
-        own = self._reader.modules[name].named_parameters(recurse=False)
+        own = self._base.modules[name].named_parameters(recurse=False)
         return [leaf for leaf, _ in own if self._options.targets_parameter(f"{name}.{leaf}")][::-1]
 
     def _read_lora(self, name: str, depth: int, alias: str, parts: Parts) -> None:
-        module, parameters = self._reader.modules[name], self._targeted_parameters(name)
+        module, parameters = self._base.modules[name], self._targeted_parameters(name)
         leaf = parameters[depth] if parameters else "weight"
         rank, scale = self._options.rank_and_scale(*([f"{name}.{leaf}"] if parameters else [alias, name]))
-        on_output = not parameters or (leaf == "weight" and name in self._reader.banked)
+        on_output = not parameters or (leaf == "weight" and name in self._base.banked)
         if not on_output or (features := lora_features(module)) is None:
             return self._read_product(name, leaf, rank, scale, parts)
         inputs, outputs = features
@@ -223,18 +205,18 @@ class _Reading:
             if not is_finite(factor):
                 raise LoraError(f"Its DoRA at `{name}` rescales an output whose weights are all zero.")
             b, vectors["gains"] = b * factor, factor - 1
-        if name in self._reader.banked:
+        if name in self._base.banked:
             self._lora.factors[name] = Factors(a, b)
             self._lora.vectors.update({(name, kind): values for kind, values in vectors.items()})
         elif b.any() or any(values.any() for values in vectors.values()):  # else training never reached it
-            if "Mamba" in (reason := self._reader.survey.unfit.get(name, "")):
+            if "Mamba" in (reason := self._base.survey.unfit.get(name, "")):
                 raise LoraError(f"It adapts `{name}`, which can't hold experts: {reason}.")
             self._lora.edits.append(Edit("lora", name, None, {"a": a, "b": b, **vectors}))
 
     def _read_product(self, name: str, leaf: str, rank: int, scale: float, parts: Parts) -> None:
         """A LoRA on a matrix, on a stack of a mixture's matrices, or on a convolution."""
-        module = self._reader.modules[name]
-        shape = list(self._editable(name, leaf).shape)
+        module = self._base.modules[name]
+        shape = list(self._base.editable(name, leaf).shape)
         if parts.keys() - {"A", "B"} or getattr(module, "groups", 1) != 1 or len(shape) < 2:
             raise LoraError(
                 f"Its LoRA on `{name}.{leaf}` has DoRA, a bias or groups, which only linear layers may have."
@@ -258,25 +240,18 @@ class _Reading:
             if (tensor := parts.get(part)) is None:
                 raise LoraError(f"`{key}` is missing, which DoRA needs.")
             if list(tensor.shape) != shape:
-                if (name, part) in ((self._reader.embedding, "A"), (self._reader.head, "B")) and rank in tensor.shape:
-                    self._check_vocabulary(key, tensor.numel() // rank)
+                if (name, part) in ((self._base.embedding, "A"), (self._base.head, "B")) and rank in tensor.shape:
+                    self._base.check_vocabulary(key, tensor.numel() // rank)
                 raise LoraError(
                     f"`{key}` has shape {list(tensor.shape)}, where this base model and the LoRA's rank, {rank}, need "
                     f"{shape}. It is for another base model, or its two files come from different saves."
                 )
-            _check_values(key, tensor)
-        return {part: parts[part].to(self._reader.dtype) for part in shapes}
-
-    def _check_vocabulary(self, key: str, needed: int) -> None:
-        if needed != (size := self._reader.modules[self._reader.embedding].num_embeddings):
-            raise LoraError(
-                f"Its `{key}` needs a vocabulary of {needed} tokens, and the base has {size}. Call "
-                f"`base.resize_token_embeddings({needed})` first, and use the LoRA's tokenizer."
-            )
+            check_values(key, tensor)
+        return {part: parts[part].to(self._base.dtype) for part in shapes}
 
     def _output_norms(self, name: str, a: Tensor, b: Tensor) -> Tensor:
         """Of the adapted weight, for DoRA."""
-        module, replaced = self._reader.modules[name], self._replaced.get((name, "weight"))
+        module, replaced = self._base.modules[name], self._replaced.edits.get((name, "weight"))
         weight = replaced.tensors["values"] if replaced else whole(dequantize_module_weight(module))
         weight = weight.T if isinstance(module, Conv1D | nn.Embedding) else weight
         if weight.is_meta or weight.element_size() < 2 or weight.shape != (b.shape[1], a.shape[1]):
@@ -284,93 +259,14 @@ class _Reading:
         with torch.autocast(weight.device.type, enabled=False):
             return torch.addmm(weight.to(a.dtype), b.T.to(weight.device), a.to(weight.device)).norm(dim=1).cpu()
 
-    def _read_other(self, key: str, tensor: Tensor, adapted: set[str]) -> None:
-        """A tensor of the base model's own, or token rows. PEFT often saves the embeddings, changed or not."""
-        reader = self._reader
-        if match := _TOKEN_ROWS.fullmatch(key):
-            return self._read_rows(key, reader.place(match["module"]), tensor)
-        alias, _, leaf = _STORED_AS.sub("", key).rpartition(".")
-        name = reader.place(alias) or ""
-        if not isinstance(own := getattr(reader.modules[name], leaf, None), Tensor) or not name:
-            return self._skipped.append(key)
-        if own.is_meta:
-            raise LoraError(f"It holds `{key}`, which can't be compared with the base's, as that is offloaded.")
-        ends = {reader.embedding, reader.head or ""}
-        if own.shape != tensor.shape and name in ends and own.shape[1:] == tensor.shape[1:]:
-            self._check_vocabulary(key, len(tensor))
-        narrower = min(own.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
-        if torch.equal(whole(own).detach().cpu().to(narrower), tensor.to(narrower)):
-            return None
-        if ".token_adapter." not in key and (".base_layer." in key) != (name in adapted):
-            return self._skipped.append(key)
-        if self._editable(name, leaf).shape != tensor.shape:
-            raise LoraError(
-                f"Its `{key}` has shape {list(tensor.shape)}, not {list(own.shape)}: it is for another base."
-            )
-        _check_values(key, tensor)
-
-        sharing = ends if reader.tied and name in ends and leaf == "weight" else {name}
-        copies = {one for one in sharing if self._options.saves_whole(one)}
-        copies = sharing if copies and self._options.ties else copies
-        if name in copies and ".original_module." not in key:  # PEFT loads it into its copy of the module
-            changed = sharing if self._options.ties else {name}
-        else:
-            changed = sharing - copies
-        for one in sorted(changed):
-            if leaf == "bias" and one not in copies:
-                change = tensor.to(reader.dtype) - own.detach().cpu()
-                self._replaced[one, leaf] = Edit("offset", one, leaf, {"values": change})
-            else:
-                self._replaced[one, leaf] = Edit("whole", one, leaf, {"values": tensor.to(own.dtype)})
-
-    def _read_rows(self, key: str, name: str | None, tensor: Tensor) -> None:
-        reader = self._reader
-        if name is None or (indices := self._options.token_indices(name, name == reader.embedding)) is None:
-            return None if name == reader.head and reader.tied else self._skipped.append(key)
-        weight = self._editable(name, "weight")
-        if max(indices, default=0) >= len(weight):
-            self._check_vocabulary(key, max(indices) + 1)
-        if not indices or max(indices) >= len(weight) or tensor.shape != (len(indices), weight.shape[1]):
-            raise LoraError(f"`{key}` has shape {list(tensor.shape)}, against its `trainable_token_indices`.")
-        _check_values(key, tensor)
-        names = [name]
-        if name == reader.embedding and reader.tied and reader.head:
-            names += [reader.head] if self._options.token_indices(reader.head, False) in (None, indices) else []
-        for one in names:
-            tensors = {"indices": torch.tensor(indices, device="cpu"), "values": tensor.to(weight.dtype)}
-            self._replaced[one, "rows"] = Edit("rows", one, "weight", tensors)
-
     def _add_replaced(self) -> None:
         """A trained bias joins its layer's bank, where it can. The kernels read vectors only of experts with a rank."""
         lora = self._lora
-        for edit in self._replaced.values():
-            if edit.kind != "offset" or edit.module not in self._reader.banked:
+        for edit in self._replaced.edits.values():
+            if edit.kind != "offset" or edit.module not in self._base.banked:
                 lora.edits.append(edit)
                 continue
             change, key = edit.tensors["values"], (edit.module, "biases")
-            zeros = (change.new_zeros(1, size) for size in lora_features(self._reader.modules[edit.module]) or ())
+            zeros = (change.new_zeros(1, size) for size in lora_features(self._base.modules[edit.module]) or ())
             lora.factors.setdefault(edit.module, Factors(*zeros))
             lora.vectors[key] = change + lora.vectors.get(key, 0)
-
-    def _editable(self, name: str, leaf: str) -> Tensor:
-        """The base's tensor, if running its module with another one in its place has the effect that PEFT's has."""
-        module, survey = self._reader.modules[name], self._reader.survey
-        own = getattr(module, leaf)
-        if type(own) not in (nn.Parameter, Tensor) or own.is_meta or not own.is_floating_point() or own.itemsize < 2:
-            raise LoraError(
-                f"It changes `{name}.{leaf}` itself, which is quantized, sharded or offloaded in this base."
-            )
-        always_runs = name.startswith(f"{survey.prefix}.") and ".experts." not in name
-        if always_runs and module not in survey.traced.called:
-            raise LoraError(f"It changes `{name}.{leaf}`, and this base model doesn't call that module on text.")
-        return own
-
-
-def _check_values(key: str, tensor: Tensor) -> None:
-    if not tensor.is_floating_point() or not is_finite(tensor.float()):
-        raise LoraError(f"`{key}` holds values that aren't finite floating-point numbers.")
-
-
-def _bare(name: str) -> str:
-    """A module's name without the containers that model classes and Transformers releases put it in."""
-    return _CONTAINERS.sub("", plain(name))

@@ -23,8 +23,8 @@ MLX_WEIGHTS_NAME = "adapters.safetensors"
 _WEIGHTS_NAMES = (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, MLX_WEIGHTS_NAME)
 _GGUF = "It is in llama.cpp's GGUF format, which isn't read. Use the PEFT folder that it was converted from."
 _MERGED = (
-    "It is a whole model, perhaps with a LoRA merged in, and a merged model can't be an expert. Use the folder that "
-    f"holds the LoRA's {CONFIG_NAME}."
+    f"The folder has no {CONFIG_NAME}. It holds a whole model, perhaps with a LoRA merged in, and a merged model can't "
+    "be an expert. Use the folder of the LoRA itself."
 )
 
 
