@@ -31,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 FUSED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 ENDS = ["embed_tokens", "lm_head"]
+ADDED_ROWS = {"trainable_token_indices": {end: [VOCAB, VOCAB + 1, VOCAB + 2] for end in ENDS}}
 
 
 def biased(family="llama", **overrides):
@@ -198,7 +199,7 @@ def test_routed_and_mixed_rows_get_the_bases_modules_with_one_warning(case, tmp_
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("options", [{"modules_to_save": ENDS}, {"target_modules": ENDS}])
+@pytest.mark.parametrize("options", [{"modules_to_save": ENDS}, {"target_modules": ENDS}, ADDED_ROWS])
 def test_a_larger_vocabulary(tmp_path, options):
     def resized(seed):
         base = base_model()
@@ -214,6 +215,18 @@ def test_a_larger_vocabulary(tmp_path, options):
     model.save_pretrained(tmp_path / "mixture")
     with pytest.raises(ValueError, match=r"resize_token_embeddings|vocabulary"):
         PeftModel.from_pretrained(base_model(), tmp_path / "mixture")
+
+
+@pytest.mark.parametrize("kind", ["DoRA", "token rows", "fused experts"])
+def test_a_bf16_base_and_transformers_own_loader(case, kind, tmp_path):
+    build, sources = case(kind)
+    from_loras(build(), sources).to(torch.bfloat16).save_pretrained(tmp_path)
+    (model := build().to(torch.bfloat16)).load_adapter(str(tmp_path))
+    expected = logits(stock(sources["x"], build()))
+    theirs = distance(logits(stock(sources["x"], build().to(torch.bfloat16))), expected)
+    assert distance(logits(model.eval(), experts="x"), expected) < 2 * theirs < distance(logits(build()), expected)
+    model.delete_adapter("default")
+    assert torch.equal(logits(model), logits(build().to(torch.bfloat16)))
 
 
 def test_a_vision_tower_takes_one_mix_for_the_batch(tmp_path):
@@ -301,7 +314,9 @@ def test_dora_on_a_4_bit_base(case):
             quantized.model.set_submodule(name, packed.to("cpu"))
             values = bitsandbytes.functional.dequantize_4bit(packed.weight.data, packed.weight.quant_state)
             twin.model.get_submodule(name).weight.data = values
-    assert distance(logits(from_loras(quantized, sources), experts="x"), logits(stock(sources["x"], twin))) < 1e-4
+    expected, pool = logits(stock(sources["x"], twin)), ExpertPool(copy.deepcopy(quantized), sources, max_resident=1)
+    assert distance(logits(from_loras(quantized, sources), experts="x"), expected) < 1e-4
+    assert distance(logits(pool, experts="x"), expected) < 0.03  # in evaluation mode, some CPUs compute in bf16
 
 
 @pytest.mark.parametrize("kind", ["embedding, DoRA", "whole norms and MLP", "head"])

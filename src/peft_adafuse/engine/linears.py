@@ -229,8 +229,8 @@ def _operand(layer: AdaFuseLinear, adapter: Any, ops: ModuleType) -> Operand:
     if (ranks := layer.live_ranks.get(adapter)) is None and adapter in layer.ranks:
         ranks = torch.tensor(layer.ranks[adapter], dtype=torch.int32, device=a.device)
     base = None if adapter in layer.bottlenecks else kernel_weight(layer.base_layer, ops)
-    vectors: dict[str, Any] = layer.banks(adapter)[1].vectors
-    return Operand(*base or (None, None), a, b, ranks, layer.scaling[adapter])._replace(**vectors)
+    (weight, bias), vectors = base or (None, None), layer.banks(adapter)[1].vectors
+    return Operand(weight, bias, a, b, ranks, layer.scaling[adapter], 0, vectors.get("gains"), vectors.get("biases"))
 
 
 def _halves(joined: Operand) -> list[Operand]:

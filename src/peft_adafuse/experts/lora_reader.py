@@ -252,6 +252,8 @@ class _Reading:
     def _output_norms(self, name: str, a: Tensor, b: Tensor) -> Tensor:
         """Of the adapted weight, for DoRA."""
         module, replaced = self._base.modules[name], self._replaced.edits.get((name, "weight"))
+        if getattr(getattr(module.weight, "quant_state", None), "packing_format_for_cpu", False):
+            raise LoraError(f"DoRA needs the weight of `{name}`, which bitsandbytes has repacked for this CPU.")
         weight = replaced.tensors["values"] if replaced else whole(dequantize_module_weight(module))
         weight = weight.T if isinstance(module, Conv1D | nn.Embedding) else weight
         if weight.is_meta or weight.element_size() < 2 or weight.shape != (b.shape[1], a.shape[1]):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .._compat.peft import auxiliary_keys
-from ..config import ConfigError
+from ..config import AdaFuseConfig, ConfigError
 from .keys import own_keys, plain
 from .layer import AdaFuseLinear
 from .state import State
@@ -44,6 +44,18 @@ def check_weights(base: Any, adapter: str, weights: dict[str, Tensor]) -> None:
     for key, tensor in given.items():
         if (target := required.get(key, present.get(key))) is not None:
             _check_tensor(key, tensor, target)
+    _check_token_rows(base, base.peft_config[adapter], given)
+
+
+def _check_token_rows(base: Any, config: AdaFuseConfig, given: dict[str, Tensor]) -> None:
+    for index, entry in enumerate(config.expert_edits or ()):
+        if (rows := given.get(f"{config.edits_module}.adafuse_edits.{index}_indices")) is not None:
+            size = len(base.get_submodule(entry["module"]).weight)
+            if outside := [row for row in rows.tolist() if not 0 <= row < size]:
+                raise WeightsError(
+                    f"An expert has a row for token {outside[0]}, and `{entry['module']}` has {size}. If tokens were "
+                    "added, call `resize_token_embeddings` first."
+                )
 
 
 def _check_tensor(key: str, tensor: Tensor, target: Tensor) -> None:
