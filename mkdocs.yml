@@ -63,6 +63,7 @@ nav:
       - pools.md
       - server.md
       - vllm.md
+      - quantized.md
       - shrinking.md
       - bottlenecks.md
   - Reference:

@@ -114,18 +114,3 @@ def merging_layer_by_layer() -> Iterator[None]:
     """`"merge_inplace"` without `sgmm_merge`; everything else stays."""
     with mock.patch.object(merges, "HALF_TYPES", ()), mock.patch.object(reference, "sgmm_merge", addmm_layer_by_layer):
         yield
-
-
-def four_bit(base: Any) -> Any:
-    """`base` with its blocks' linears in bitsandbytes' NF4."""
-    import bitsandbytes
-
-    for parent in list(base.model.modules()):
-        for name, linear in list(parent.named_children()):
-            if name in LINEARS:
-                sizes = (linear.in_features, linear.out_features)
-                layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
-                layer.weight = bitsandbytes.nn.Params4bit(linear.weight.data, False, quant_type="nf4", module=layer)
-                setattr(parent, name, layer.to(DEVICE))
-    base.is_loaded_in_4bit = True
-    return base

@@ -110,18 +110,6 @@ def alternatives() -> dict[str, Any]:
     return figures
 
 
-def quantized() -> dict[str, Any]:
-    """A 4-bit bitsandbytes base, on the generic graph."""
-    base = baselines.four_bit(base_model())
-    with bare_in_our_loop(base) as model:
-        figures = {"base, our loop": our_ms_per_token(model, fused=False, repeats=2)}
-    with adapted(base) as model:
-        figures["AdaFuse"] = our_ms_per_token(model, fused=False, repeats=2)
-    with adapted(base, baselines.lora_config(16)) as model:
-        figures["PEFT LoRA"] = ms_per_token(generator(model), 20, 1)
-    return figures
-
-
 def accuracy() -> dict[str, Any]:
     """Each strategy's relative error in the logits of 24 steps, against an fp32 pass, on one text and one route."""
     with adapted(base_model()) as model:
@@ -204,5 +192,5 @@ def _merge_alone(model: Any, bandwidth: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    sections = (headline, shapes, context, first_call, paper, alternatives, quantized, accuracy)
+    sections = (headline, shapes, context, first_call, paper, alternatives, accuracy)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "decode.json")

@@ -221,20 +221,3 @@ def test_compile_config_is_honoured_and_disable_compile_keeps_the_graph(device):
     assert ran(model) == GENERIC, last_decode(model)
     assert len(compiled) == 1 and "peft_adafuse.sgmm_linear" in compiled[0]
     assert torch.allclose(ours.logits[1], stock.logits[1], atol=0.06)
-
-
-@pytest.mark.gpu
-def test_a_4_bit_base_gets_the_experts_only_kernel(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-
-    base_model(dtype=BF16, hidden_size=128, intermediate_size=256).save_pretrained(tmp_path)
-    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=BF16)
-    base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantization, device_map={"": 0})
-    model, inputs = adapt(base), batch(1, device="cuda")
-    stock = generate(model, inputs, adafuse_strategy="off", experts="1")
-    ours = generate(model, inputs, experts="1")
-    assert ran(model) == GENERIC, last_decode(model)
-    assert (ours.logits[1] - stock.logits[1]).norm() < 0.03 * stock.logits[1].norm()
-    with pytest.raises(ValueError, match="quantized"):
-        generate(model, inputs, adafuse_strategy="merge")

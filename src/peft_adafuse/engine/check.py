@@ -13,7 +13,6 @@ from .cache import RecurrentLayer, Sizes
 from .engine import Engine
 from .layout import Layout
 from .step import Run, Step
-from .weights import input_drift
 
 ROUNDINGS_PER_BLOCK = 4
 """Two correct paths drift apart by about one epsilon times the root of the depth."""
@@ -57,8 +56,7 @@ def compare(state: State, what: str, actual: Tensor, expected: Tensor) -> None:
     kind = actual.device.type
     dtypes = [expected.dtype, state.model.dtype, torch.float16]  # fp32 products may be TF32, as exact as fp16
     dtypes += [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
-    drift = max(ROUNDINGS_PER_BLOCK * max(torch.finfo(dtype).eps for dtype in dtypes), input_drift(state.model))
-    limit = drift * math.sqrt(len(state.blocks) + 1)
+    limit = ROUNDINGS_PER_BLOCK * max(torch.finfo(dtype).eps for dtype in dtypes) * math.sqrt(len(state.blocks) + 1)
     comparable = expected.isfinite()  # a NaN that the stock step has too is the model's, not the step's
     actual, expected = actual[comparable].float(), expected[comparable].float()
     if not (error := float((actual - expected).norm() / expected.norm().clamp(min=1e-30))) <= limit:

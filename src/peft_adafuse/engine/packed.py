@@ -54,12 +54,6 @@ def packed_weight(module: nn.Module) -> Packed | None:
     return found if readable and found.scales.is_contiguous() else None
 
 
-def rounds_inputs_to_fp8(module: nn.Module) -> bool:
-    """Whether the layer's own product does. The kernels never do."""
-    scheme = getattr(getattr(module, "quantization_scheme", None), "input_activations", None)  # compressed-tensors'
-    return _READERS.get(_name(module)) in (_fine_grained, _compressed) or getattr(scheme, "num_bits", None) == 8
-
-
 def _name(value: Any) -> tuple[str, str]:
     return type(value).__module__.partition(".")[0], type(value).__name__
 

@@ -15,6 +15,7 @@ from .check import check_engine
 from .engine import Engine, Executor, bucket, failure
 from .families.description import Decoder
 from .families.reader import describe
+from .fp8 import unrounded_inputs
 from .fused import FusedExecutor
 from .generic import GenericExecutor
 from .host import HostLinears
@@ -100,7 +101,8 @@ class Plan:
 
         def outcome() -> str | None:
             try:
-                check()
+                with unrounded_inputs(self.state.model):
+                    check()
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:

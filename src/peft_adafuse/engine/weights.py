@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..ops import reference
 from ..tuner.layer import is_plain_linear
-from .packed import Packed, rounds_inputs_to_fp8
-
-FP8_DRIFT = torch.finfo(torch.float8_e4m3fn).eps / 2
+from .packed import Packed, packed_weight
 
 
-def kernel_weight(module: nn.Module, ops: ModuleType) -> tuple[Tensor, Tensor | None] | None:
-    """The weight `[out, in]` and the bias for `ops`; `None` if the layer must do its own product."""
+def kernel_weight(module: nn.Module, ops: ModuleType) -> tuple[Any, Any] | None:
+    """The weight `[out, in]`, plain or `Packed`, and the bias; `None` if the layer must do its own product."""
     if isinstance(module, nn.Linear) and is_plain_linear(module) and module.weight.is_contiguous():
         return module.weight, module.bias
-    return None
+    packed = None if ops is reference else packed_weight(module)
+    return None if packed is None else (packed, module.bias)
 
 
 def is_kernel_linear(module: nn.Module, ops: ModuleType, dtype: torch.dtype) -> bool:
@@ -31,16 +31,13 @@ def can_multiply(weight: Any, bias: Tensor | None, dtype: torch.dtype, on_kernel
 
     Only a direct call of the kernels reads a packed weight: PyTorch's operations and `torch.compile` don't.
     """
-    if weight is None or (bias is not None and bias.dtype != dtype):
-        return False
-    return on_kernels and weight.takes(dtype) if isinstance(weight, Packed) else weight.dtype == dtype
+    if isinstance(weight, Packed):
+        return on_kernels and weight.takes(dtype)
+    return weight is not None and weight.dtype == dtype and (bias is None or bias.dtype == dtype)
 
 
-def input_drift(model: nn.Module) -> float:
-    """How far a block of the stock model may drift from ours because its library quantizes the layers' inputs."""
-    return FP8_DRIFT if any(map(rounds_inputs_to_fp8, model.modules())) else 0.0
-
-
-def large_product(x: Tensor, weight: Tensor, bias: Tensor | None, ops: ModuleType) -> Tensor:
-    """A base layer's output in a large step."""
+def large_product(x: Tensor, weight: Tensor | Packed, bias: Tensor | None, ops: ModuleType) -> Tensor:
+    """A base layer's output in a large step. A packed weight is in 16 bits only for this one product."""
+    if isinstance(weight, Packed):
+        return functional.linear(x, ops.unpack(weight, x), None if bias is None else bias.to(x.dtype))
     return functional.linear(x, weight, bias)
