@@ -153,16 +153,20 @@ def is_library_code(function: Any) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     package, inner = _package_of(function), getattr(function, "__wrapped__", None)
+    if package == "compressed_tensors":  # it rounds around a layer's stock `forward`
+        return inner is nn.Linear.forward
     return package in _LIBRARIES if inner is None else package in (*_LIBRARIES, "torch") and is_library_code(inner)
 
 
 def is_offloaded(module: nn.Module) -> bool:
+    if hasattr(held := module._parameters, "onload_device"):  # compressed-tensors wraps even what stays in place
+        return held.onload_device != getattr(held, "offload_device", None)
     hook = vars(module).get("_hf_hook")
     return hook is not None and any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook]))
 
 
 def replaced_forward(module: nn.Module) -> Any:
-    """The `forward` set on this instance, if any, looking through Accelerate's wrappers.
+    """The `forward` set on this instance, if any, looking through Accelerate's and compressed-tensors' wrappers.
 
     A Hub kernel's doesn't count: it computes what the class does, and `from_pretrained` puts them in by default.
     """
@@ -170,6 +174,8 @@ def replaced_forward(module: nn.Module) -> Any:
     if "forward" not in attributes:
         return None
     wrapped = attributes.get("_old_forward") if "_hf_hook" in attributes else attributes.get("_original_forward")
+    if (unbound := attributes.get("_original_forward_func")) is not None:
+        wrapped = unbound.__get__(module)
     forward = wrapped or attributes["forward"]
     function = getattr(forward, "__func__", None)
     return None if function is type(module).forward or _is_hub_kernel(_package_of(function)) else forward
