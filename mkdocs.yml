@@ -59,6 +59,7 @@ nav:
       - routing.md
       - combining.md
       - generation.md
+      - speculation.md
       - batching.md
       - pools.md
       - server.md

@@ -2,14 +2,18 @@
 
 import functools
 import itertools
+import math
 import random
 import statistics
 from typing import Any
+from unittest import mock
 
 import adapters
 import harness
 from harness import LONG, PROMPT, SHORT, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
 from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from peft_adafuse.engine.guesser import Guesser
 
 REQUESTS, LENGTHS = (6, (4, 12)) if TINY else (128, (100, 500))
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
@@ -49,6 +53,26 @@ def sampling() -> dict[str, Any]:
 
             figures[count] = {"greedy": _step_ms(model, texts, {}), "sampled": _step_ms(model, texts, SAMPLED | own)}
             harness.require(model, "fused")
+    return figures
+
+
+def guessing() -> dict[str, Any]:
+    """Milliseconds for a step that checks guesses, and for a token of a text in which no guess is right."""
+
+    def dictated(ids: Any, scores: Any) -> Any:
+        scores[:, ids.shape[1] * 7 % 400] = math.inf
+        return scores
+
+    with adapted(base_model()) as model:
+
+        def measure(**options: Any) -> float:
+            return our_ms_per_token(model, repeats=3, logits_processor=[dictated], **options)
+
+        figures = {"plain": measure()}
+        with mock.patch.object(Guesser, "_successor", lambda guesser, last: 499):
+            figures["never right"] = measure(adafuse_speculate=True)
+            with mock.patch.object(Guesser, "pays", True):
+                figures["with 7 guesses"] = measure(adafuse_speculate=True)
     return figures
 
 
@@ -102,5 +126,5 @@ def _tokens_per_second(model: Any, experts: list[Any] | None) -> float:
 
 
 if __name__ == "__main__":
-    sections = (prompts, rows, sampling, requests, stock_requests)
+    sections = (prompts, rows, sampling, guessing, requests, stock_requests)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "engine.json")

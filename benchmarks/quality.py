@@ -14,7 +14,7 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-from study import controls, imported, scratch, shrinking
+from study import controls, guessing, imported, scratch, shrinking
 from study.lab import Lab, Losses, mean
 
 
@@ -70,12 +70,19 @@ def shrunk(lab: Lab) -> Iterable[str]:
     yield markdown(["Adapter", "Loss", "MB", "Experts", "Dropped blocks", "Prefill, ms", "ms per token"], rows)
 
 
+def guessed(lab: Lab) -> Iterable[str]:
+    results = guessing.tokens_per_step(lab)
+    results["Mean"] = statistics.fmean(results.values())
+    yield markdown(["", *results], [["Tokens a step", *(f"{value:.2f}" for value in results.values())]])
+
+
 SECTIONS = {
     "combining": combining,
     "scratch": from_scratch,
     "controls": explaining,
     "bottlenecks": bottlenecks,
     "shrinking": shrunk,
+    "guessing": guessed,
 }
 
 

@@ -16,7 +16,7 @@ from .lab import Lab, Losses, train
 def compare(lab: Lab) -> dict[str, Losses]:
     """The test losses of each way, by its label in the table."""
     domains = lab.corpus.domains
-    lab.run({f"train LoRA {domain}": functools.partial(_train_lora, lab, domain) for domain in domains})
+    _train_loras(lab)
 
     def pinned(**options: Any) -> Losses:
         return lab.score(_imported(lab), experts=lambda row: row.domain, **options)
@@ -57,6 +57,16 @@ def seconds_to_fit(lab: Lab) -> float:
         return time.process_time() - start
 
     return lab.run({"seconds to fit": job})["seconds to fit"]
+
+
+def routed(lab: Lab) -> Any:
+    """The LoRAs under a fitted router."""
+    _train_loras(lab)
+    return _fitted(lab)
+
+
+def _train_loras(lab: Lab) -> None:
+    lab.run({f"train LoRA {domain}": functools.partial(_train_lora, lab, domain) for domain in lab.corpus.domains})
 
 
 def _train_lora(lab: Lab, domain: str) -> None:

@@ -178,7 +178,6 @@ def test_the_cache_grows_in_the_middle_of_a_call(model, graph_device, monkeypatc
     ("options", "reason"),
     [
         ({"num_beams": 3}, "beam search"),
-        ({"prompt_lookup_num_tokens": 2}, "assisted"),
         ({"use_cache": False}, "no key-value cache"),
         ({"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         ({"output_hidden_states": True}, "output_hidden_states"),

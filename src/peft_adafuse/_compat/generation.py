@@ -1,6 +1,7 @@
 """The private parts of Transformers' `generate` that our decoding loop stands on."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import threading
@@ -63,7 +64,10 @@ def has_own_sampling_loop(model: Any) -> bool:
 
 
 def unserved_mode(generation_config: Any, assistant: Any) -> str | None:
-    """The name of the decoding method, unless it is greedy search or sampling."""
+    """The name of the decoding method, unless it is greedy search or sampling, with or without prompt lookup."""
+    if generation_config.prompt_lookup_num_tokens is not None:
+        generation_config = copy.copy(generation_config)
+        generation_config.prompt_lookup_num_tokens = None
     mode = generation_config.get_generation_mode(assistant)
     if generation_config.is_assistant:
         mode = GenerationMode.ASSISTED_GENERATION

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..engine.graphs import available
+from ..engine.guesser import Guesser
 from ..engine.inspection import inspect_model
 from ..engine.step import Step
 from ..routing.choice import Choice
@@ -197,12 +198,15 @@ class Batcher:
             self._inbox.get()()
         while not self._inbox.empty():
             self._inbox.get()()
+        if self._flight is not None and (self._flight.guesses or self._scheduler.wants_guesses):
+            self._land()
         parts, result = self._scheduler.schedule(), None
         if parts:
             pending = [part.sequence for part in parts if part.sequence.pending > part.picks]
             leading = self._flight.tokens_of(pending) if self._flight is not None and pending else None
             try:
-                result = self._setup.runner.run(Step([part.run for part in parts], leading))
+                step = Step([part.whole_run for part in parts], leading, any(part.guesses for part in parts))
+                result = self._setup.runner.run(step)
             except torch.OutOfMemoryError as error:
                 for part in parts:
                     self._fail(part.sequence.request, error.with_traceback(None))
@@ -263,6 +267,8 @@ class Batcher:
             outcome.release()
             return self._fail(request, ValueError(MODEL_CHANGED))
         self._open[request], self._answers[outcome] = outcome, Answer(Draws(request))
+        if self._setup.speculates and request.mask is None:  # a mask can't be asked about tokens that it hasn't seen
+            outcome.guesser = Guesser(request.prompt)
         self._scheduler.add(outcome)
 
     def _follow_model(self) -> bool:

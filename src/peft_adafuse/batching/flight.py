@@ -42,9 +42,10 @@ class Flight:
 
     def __init__(self, parts: list[Part], result: Result, answers: Mapping[Sequence, Answer]) -> None:
         self._parts, self._answers = parts, answers
-        self._ends = list(itertools.accumulate(part.run.outputs for part in parts))
+        self._ends = list(itertools.accumulate(part.run.outputs + len(part.guesses) for part in parts))
         rows = [row for part in parts for row in self._rows_of(part)]
         self._picks = Picks(result.logits, rows) if rows else None
+        self.guesses = any(part.guesses for part in parts)
         self._routes = None
         if any(part.sequence.request.counts_experts for part in parts):
             self._routes = [part.to("cpu", non_blocking=part.is_cuda) for part in result.routes.joined()]
@@ -64,14 +65,15 @@ class Flight:
         ]
 
     def land(self) -> Iterator[tuple[Part, Output]]:
-        """Wait for the step, and give an output for each wanted sequence that picked a token."""
+        """Wait for the step, and give an output for each token that a wanted sequence picked."""
         if self._done is not None:
             self._done.synchronize()
         picks = [] if self._picks is None else self._picks.read()
         ids, weights = (None, None) if self._routes is None else (part.numpy() for part in self._routes)
         tokens = 0
         for part, end in zip(self._parts, self._ends, strict=True):
-            tokens += len(part.run.tokens)
+            tokens += len(part.run.tokens) + len(part.guesses)
+            end -= len(part.guesses)
             if (answer := self._answers.get(part.sequence)) is None:
                 continue
             request, own = part.sequence.request, picks[end - part.run.outputs : end]
@@ -80,19 +82,25 @@ class Flight:
                 answer.prompt_logprobs[part.run.start :] = inside
             if not part.picks:
                 continue
-            output = Output(request, *own[-1], cached_tokens=part.sequence.reused or 0)
-            output.prompt_logprobs = answer.prompt_logprobs if first and request.prompt_logprobs else None
-            if output.token is None:
-                output = Output(request, finish="error", error=FloatingPointError(NO_FINITE_LOGIT))
-            elif request.counts_experts and ids is not None and weights is not None:
-                places = zip(ids[tokens - 1].tolist(), weights[tokens - 1].tolist(), strict=True)
-                output.experts = [place for place in places if place[0] >= 0]
-            yield part, output
+            for index, (token, logprobs) in enumerate(picks[end - 1 : end + len(part.guesses)]):
+                output = Output(request, token, logprobs, cached_tokens=part.sequence.reused or 0)
+                if first and not index and request.prompt_logprobs:
+                    output.prompt_logprobs = answer.prompt_logprobs
+                if token is None:
+                    output = Output(request, finish="error", error=FloatingPointError(NO_FINITE_LOGIT))
+                elif request.counts_experts and ids is not None and weights is not None:
+                    at = tokens - 1 - len(part.guesses) + index
+                    places = zip(ids[at].tolist(), weights[at].tolist(), strict=True)
+                    output.experts = [place for place in places if place[0] >= 0]
+                yield part.for_guess(index - 1) if index else part, output
+                if part.sequence not in self._answers or (token,) != part.guesses[index : index + 1]:
+                    break
 
     def _rows_of(self, part: Part) -> list[Row]:
-        request, (run, picks) = part.sequence.request, part[1:]
+        request, run, picks = part.sequence.request, part.run, part.picks
         if (answer := self._answers.get(part.sequence)) is None:
-            return [Row()] * run.outputs
+            return [Row()] * (run.outputs + len(part.guesses))
         following = request.prompt[run.start + 1 : run.start + 1 + run.outputs - picks]
         rows = [Row(logprobs=request.logprobs or 0, given=token) for token in following]
-        return [*rows, Row(answer.draws, answer.allowed, request.logprobs)] if picks else rows
+        draws = itertools.accumulate(part.guesses, Draws.after, initial=answer.draws) if picks else ()
+        return [*rows, *(Row(own, answer.allowed, request.logprobs) for own in draws)]

@@ -115,6 +115,7 @@ class Limits:
         running: The most requests in a step. Others wait.
         graphs: Whether to replay steps from CUDA graphs, where there are any.
         reuses_prefixes: Whether requests share the pages of a common prefix.
+        speculates: Whether small batches check guessed tokens.
     """
 
     page_size: int = 16
@@ -125,15 +126,17 @@ class Limits:
     running: int = 256
     graphs: bool = True
     reuses_prefixes: bool = True
+    speculates: bool = False
 
 
 class Stats(NamedTuple):
-    """A `Batcher`'s state. The last five count from its start.
+    """A `Batcher`'s state. The last six count from its start.
 
     Attributes:
         pages_used: By running requests. Pages that only keep a prefix for later don't count.
         prompt_tokens: Of admitted requests; `cached_tokens` of them came from reused prefixes.
         set_aside: How often a request gave up its pages, to be computed again.
+        guessed_tokens: Of `new_tokens`, those that needed no step of their own.
     """
 
     running: int
@@ -145,3 +148,4 @@ class Stats(NamedTuple):
     cached_tokens: int
     new_tokens: int
     set_aside: int
+    guessed_tokens: int

@@ -7,7 +7,7 @@ import torch
 
 from .._compat.patches import FAST_DECODING
 from ..engine.cache import PAGE_MULTIPLE, Sizes, unit_bytes
-from ..engine.engine import LEAST_CHUNKED, Engine, Result, bucket
+from ..engine.engine import LEAST_CHUNKED, LEAST_GUESSING, Engine, Result, bucket
 from ..engine.graphs import lasting_tensors
 from ..engine.inspection import Inspection
 from ..engine.layout import Layout
@@ -18,7 +18,7 @@ from ..tuner.report import DecodeReport
 from ..tuner.state import State
 from .pages import Pages
 from .request import Limits
-from .scheduler import Scheduler
+from .scheduler import GUESSING_TOKENS, Scheduler
 from .sliding import SlidingPages
 from .unpaged import UnpagedRunner
 
@@ -51,6 +51,7 @@ class Setup(NamedTuple):
     capacity: int
     shares: bool
     reasons: list[str]
+    speculates: bool = False
 
 
 def find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
@@ -68,12 +69,16 @@ def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: in
     context = limits.context or model_context(state.model)
     if isinstance(found := find_path(state, inspection), str):
         running = min(limits.running, MOST_UNPAGED)
-        reasons = [f"{found}, so the requests of a step run one by one"]
+        reasons = [f"{found}, so the requests of a step run one by one{', and nothing is guessed' * limits.speculates}"]
         scheduler = Scheduler(Pages(2 * running, context), running * context, running)
         return Setup(UnpagedRunner(state), scheduler, context, False, reasons)
     plan, path = found
     layout = plan.layout
     assert layout is not None
+    if limits.speculates and layout.is_recurrent:
+        raise ValueError(
+            f"{type(state.model).__name__} can't speculate: a recurrent state can't take a wrong guess back."
+        )
     size = -(-limits.page_size // PAGE_MULTIPLE) * PAGE_MULTIPLE
     sizes = _cache_sizes(state, layout, limits, size, most_tokens or 2 * limits.running * context)
     plan.allows("CUDA graphs were turned off" if plan.has_graphs and not limits.graphs else None)
@@ -85,7 +90,8 @@ def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: in
     scheduler = Scheduler(Pages(sizes.pages, size), limits.step_tokens, sizes.states, sliding, layout.rotary_limit)
     slides_for_ever = sliding is None or sizes.sliding_pages >= sliding.least(context) + 1
     capacity = min(context, size * (sizes.pages if slides_for_ever else min(sizes[:2])))
-    return Setup(engine, scheduler, capacity, limits.reuses_prefixes and not layout.is_recurrent, plan.reasons)
+    shares = limits.reuses_prefixes and not layout.is_recurrent
+    return Setup(engine, scheduler, capacity, shares, plan.reasons, limits.speculates)
 
 
 def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_tokens: int) -> Sizes:
@@ -114,6 +120,8 @@ def warm_up(setup: Setup) -> None:
             {bucket(max(n, LEAST_CHUNKED)) for n in range(1, setup.scheduler.step_tokens + 1)}, reverse=True
         ):
             engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE, outputs=0)]), least_tokens=tokens)
+        for tokens in (GUESSING_TOKENS, LEAST_GUESSING) if setup.speculates else ():
+            engine.run(Step([Run((0, 0), 0, (SPARE_PAGE,), BASE, outputs=2)], guesses=True), least_tokens=tokens)
     for tokens in sorted({bucket(n) for n in range(1, setup.scheduler.most_running + 1)}, reverse=True):
         engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE)]), least_tokens=tokens)
 

@@ -1,5 +1,6 @@
 """Picks a token from each row of logits, on the device, by the settings and the random stream of that row's request."""
 
+import copy
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +23,9 @@ class Draws:
     def __init__(self, request: Request) -> None:
         self.request, self.settings = request, request.sampling
         seed = self.settings.seed
-        self.random = random.Random(None if seed is None else str(seed))  # as a number, a seed would lose its sign
+        self._random = random.Random(None if seed is None else str(seed))  # as a number, a seed would lose its sign
+        self._uniforms: list[tuple[float, float]] = []  # by the place in the answer, so that guesses don't shift them
+        self._place = 0
         self._entries: dict[int, int] = {}
         self._table = numpy.empty((3, 16))  # for each entry: the token, its repetition penalty, and what is added
         self._written: set[int] = set()
@@ -35,8 +38,22 @@ class Draws:
     def changes(self) -> numpy.ndarray:
         return self._table[:, : len(self._entries)]
 
+    @property
+    def uniforms(self) -> tuple[float, float]:
+        """For the next token."""
+        while len(self._uniforms) <= self._place:
+            self._uniforms.append((self._random.random(), self._random.random()))
+        return self._uniforms[self._place]
+
+    def after(self, guess: int) -> "Draws":
+        """As they will be if the next token is `guess`."""
+        twin = copy.copy(self)
+        twin._entries, twin._table, twin._written = dict(self._entries), self._table.copy(), set(self._written)
+        twin.accept(guess)
+        return twin
+
     def accept(self, token: int) -> None:
-        settings = self.settings
+        settings, self._place = self.settings, self._place + 1
         if settings.repetition_penalty != 1 or settings.frequency_penalty or settings.presence_penalty:
             penalty = settings.frequency_penalty + (0 if token in self._written else settings.presence_penalty)
             self._change(token, penalised=True, added=-penalty)
@@ -105,9 +122,9 @@ class Picks:
         vocabulary, table = logits.shape[1], []
         for draws in (self._rows[index].draws for index in drawing):
             assert draws is not None
-            own, uniform = draws.settings, draws.random.random
+            own = draws.settings
             top_k = min(own.top_k or vocabulary, vocabulary)
-            table.append((max(own.temperature, 1e-30), own.min_p, top_k, own.top_p, uniform(), uniform()))
+            table.append((max(own.temperature, 1e-30), own.min_p, top_k, own.top_p, *draws.uniforms))
         temperature, least, top_k, top_p, *uniforms = _send(numpy.array(table).T[:, :, None], logits, torch.float64)
         some = None if len(drawing) == len(logits) else _send(drawing, logits, torch.long)
         weights, best = (logits, best) if some is None else (logits[some], best[some])

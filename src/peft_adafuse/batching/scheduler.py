@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..engine.guesser import Guesser
 from ..engine.step import Run
 from ..routing.choice import Choice
 from .pages import Pages, PrefixKey, extend_keys
@@ -14,6 +15,8 @@ from .sliding import SlidingPages, Window
 
 MOST_SCORED = 256
 """The most tokens of prompts that a step gives logits for, unless more requests than that may run."""
+GUESSING_TOKENS = 16
+"""The most tokens of a step with guesses. Past that, each token costs about what a guess is likely to save."""
 UNKNOWN = 0
 """Stands in a run for a token that only the device knows yet."""
 
@@ -33,6 +36,7 @@ class Sequence:
         long: Whether it is past the length at which the rotary frequencies change.
         published: Its first pages that others may share.
         reused: The tokens of its prompt that it found in shared pages.
+        guesser: If its steps may check guesses.
     """
 
     request: Request
@@ -49,6 +53,7 @@ class Sequence:
     cached: int = 0
     published: int = 0
     reused: int | None = None
+    guesser: Guesser | None = None
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
@@ -64,11 +69,29 @@ class Sequence:
 
 
 class Part(NamedTuple):
-    """A sequence's share of a step. `picks` says whether its last output gives the sequence's next token."""
+    """A sequence's share of a step.
+
+    Attributes:
+        picks: Whether the run's last output gives the sequence's next token.
+        guesses: Tokens to check after the run. They count as cached only once they have proved right.
+        guessed: Whether the run is such a token.
+    """
 
     sequence: Sequence
     run: Run
     picks: bool
+    guesses: tuple[int, ...] = ()
+    guessed: bool = False
+
+    @property
+    def whole_run(self) -> Run:
+        if not self.guesses:
+            return self.run
+        return self.run._replace(tokens=[*self.run.tokens, *self.guesses], outputs=1 + len(self.guesses))
+
+    def for_guess(self, index: int) -> "Part":
+        run = self.run._replace(tokens=self.guesses[index : index + 1], start=self.run.start + 1 + index)
+        return Part(self.sequence, run, picks=True, guessed=True)
 
 
 class Scheduler:
@@ -87,6 +110,13 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}
         self.counts: Counter[str] = Counter()
+
+    @property
+    def wants_guesses(self) -> bool:
+        """Guesses follow a sequence's last token, so the step in flight should then land before the next is made."""
+        return 2 * len(self.running) <= GUESSING_TOKENS and any(
+            one.guesser and one.guesser.pays for one in self.running
+        )
 
     def add(self, sequence: Sequence) -> None:
         """Its prompt and answer must fit the pages when it has them all."""
@@ -110,13 +140,21 @@ class Scheduler:
         while tokens and outputs and (sequence := next(queue, None) or self._admit()):
             parts.append(part := self._advance(sequence, tokens, outputs))
             tokens, outputs = tokens - len(part.run.tokens), outputs - part.run.outputs
+        if self.wants_guesses and all(len(part.run.tokens) == part.sequence.pending == 1 for part in parts):
+            parts = [
+                self._with_guesses(part, min(GUESSING_TOKENS, self.step_tokens) // len(parts) - 1) for part in parts
+            ]
         return parts
 
     def complete(self, part: Part, token: int) -> None:
         """Hear the token that `part` picked. Its logits were finite, so the pages that led to it are fit to share."""
         sequence, size = part.sequence, self.pages.size
         sequence.tokens.append(token)
-        sequence.pending -= 1
+        sequence.pending -= not part.guessed
+        sequence.cached += part.guessed
+        self.counts["guessed_tokens"] += part.guessed
+        if sequence.guesser is not None:
+            sequence.guesser.hear(token)
         if part.run.pages is not sequence.pages:  # it was set aside meanwhile
             return
         cached = part.run.start + len(part.run.tokens)
@@ -198,6 +236,22 @@ class Scheduler:
         outputs, sliding_pages = len(tokens) if scores else int(picks), sliding and sequence.window.pages
         own = {"sliding_pages": sliding_pages, "state": sequence.state, "long": sequence.long, "owner": sequence}
         return Part(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, **own), picks)  # type: ignore
+
+    def _with_guesses(self, part: Part, most: int) -> Part:
+        """Guesses take only pages that no running sequence needs for its next token."""
+        sequence, pages, sliding, spared = part.sequence, self.pages, self.sliding, len(self.running)
+        if sequence.guesser is None:
+            return part
+        ends = [(len(sequence.pages) + max(0, pages.available - spared)) * pages.size]
+        ends.append(len(sequence.request.prompt) + sequence.request.max_new_tokens - 1)
+        ends += [] if sliding is None else [sliding.room(sequence.window, spared)]
+        ends += [] if self._rotary_limit is None or sequence.long else [self._rotary_limit]
+        guesses = tuple(sequence.guesser.guess(min(most, min(ends) - sequence.cached)))
+        end = sequence.cached + len(guesses)
+        sequence.pages.extend(pages.take() for _ in range(pages.needed_for(end) - len(sequence.pages)))
+        if sliding is not None:
+            sliding.grow(sequence.window, end)
+        return part._replace(guesses=guesses)
 
     def _is_long(self, sequence: Sequence) -> bool:
         return self._rotary_limit is not None and len(sequence.tokens) + sequence.pending > self._rotary_limit

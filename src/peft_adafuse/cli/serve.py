@@ -66,6 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--cb-max-batch-tokens", type=count, help=f"tokens in a step ({Limits.step_tokens})")
     add("--cb-max-memory-percent", type=_between(0, 1, float), help="the cache's share of free memory, from 0 to 1")
     add("--cb-use-cuda-graph", action=switch, help="replay steps from CUDA graphs (on)")
+    add("--speculate", action="store_true", help="check guessed tokens while few requests run")
 
 
 def _between(least: float, most: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
@@ -116,6 +117,7 @@ def _limits(options: argparse.Namespace) -> Limits:
         "context": options.max_model_len,
         "step_tokens": options.cb_max_batch_tokens,
         "graphs": options.cb_use_cuda_graph,
+        "speculates": options.speculate,
     }
     if options.continuous_batching is False:
         given |= {"running": 1, "reuses_prefixes": False}

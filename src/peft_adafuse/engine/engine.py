@@ -16,6 +16,7 @@ from .step import Shape, Step, StepBuffer, StepTensors
 
 LEAST_CHUNKED = 32
 """A smaller step with a prompt would take no less time, so it gets no graph of its own."""
+LEAST_GUESSING = 8
 
 
 class Executor(Protocol):
@@ -98,11 +99,11 @@ class Engine:
             self.linears.before_step()
             if graphs is None:
                 tensors = self._buffer.tensors(shape)
-                return Result(self._execute(tensors)[:outputs].float(), tensors.routes)
+                return Result(self._execute(shape, tensors)[:outputs].float(), tensors.routes)
             if shape not in self._views:
                 self._views[shape] = self._buffer.tensors(shape)
             try:
-                graphs.run(shape, functools.partial(self._execute_in_place, self._views[shape]))
+                graphs.run(shape, functools.partial(self._execute_in_place, shape, self._views[shape]))
             except CaptureError as error:
                 self._decodes_in_graph &= chunked
                 self._uncapturable[kind] = reason = failure("captured", error.__cause__)
@@ -115,20 +116,21 @@ class Engine:
         width = width_for(max([*(choice.width for choice in choices), *forced]), self.linears.top_k)
         longest = 0 if self.executor.attends_on_kernels else max(run.start + len(run.tokens) for run in step.runs)
         if padded:
-            tokens = bucket(max(tokens, LEAST_CHUNKED if chunked else 1))
-            outputs = bucket(max(outputs, self.least_outputs))
+            tokens = bucket(max(tokens, LEAST_GUESSING if step.guesses else LEAST_CHUNKED if chunked else 1))
+            outputs = tokens if step.guesses else bucket(max(outputs, self.least_outputs))
             longest = longest and max(256, 1 << (longest - 1).bit_length())
         outputs = min(tokens, max(outputs, 1)) if chunked else tokens
-        return Shape(tokens, outputs, width, max(len(choice.stacked) for choice in choices), chunked, longest)
+        depth = max(len(choice.stacked) for choice in choices)
+        return Shape(tokens, outputs, width, depth, chunked, chunked and not step.guesses, longest)
 
-    def _execute(self, step: StepTensors) -> Tensor:
-        with self.linears.applying(step.routes, chunked=step.outputs is not None):
+    def _execute(self, shape: Shape, step: StepTensors) -> Tensor:
+        with self.linears.applying(step.routes, prompts=shape.prompts):
             return self.executor.run(step)
 
-    def _execute_in_place(self, step: StepTensors) -> None:
+    def _execute_in_place(self, shape: Shape, step: StepTensors) -> None:
         """The logits go to a buffer that graphs share, so that no graph keeps any of its memory pool for itself."""
         with uncached_autocast(self.linears.device):
-            logits = self._execute(step)
+            logits = self._execute(shape, step)
         if len(logits) not in self._logits:
             self._logits[len(logits)] = torch.empty_like(logits, dtype=torch.float32)
         self._logits[len(logits)].copy_(logits)

@@ -11,7 +11,7 @@ from .cache import PagedCache
 from .families.description import Attention, Decoder, GatedDelta, GatedMlp, LayerInput, Layers, Mixture, Norm, Part
 from .graphs import DeviceConstants
 from .layout import Layout
-from .linears import SMALL_STEP, Linears
+from .linears import Linears
 from .step import StepTensors
 from .weights import is_kernel_linear
 
@@ -35,7 +35,7 @@ class FusedExecutor:
             for part in block.parts:
                 scalar = block.scalar if part is block.parts[-1] else None
                 if isinstance(part.body, Mixture):
-                    x = self._mixture(part.body, part.before, x, small=step.outputs is None and len(x) <= SMALL_STEP)
+                    x = self._mixture(part.body, part.before, x)
                     continue
                 inner, last = self._inner(part, x, step, index, for_blocks)
                 if part.after is None:
@@ -78,10 +78,10 @@ class FusedExecutor:
         cache: Any = self._cache.layers[source]
         return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=chained, **options)
 
-    def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor, small: bool) -> Tensor:
+    def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor) -> Tensor:
         """The kernels read an expert once for each token that chose it. The stock module groups tokens by expert."""
         linears, shared = self._linears, None
-        if not small or len(x) * body.top_k > len(body.down):
+        if linears.large or len(x) * body.top_k > len(body.down):
             with self._constants:
                 return x + body.module(linears.normalised(x, norm)[None])[0]
         if body.shared is not None:

@@ -20,9 +20,9 @@ class HostLinears(Linears):
         self._chosen: list[tuple[int, float]] | None = None
         self._views: dict[tuple[AdaFuseLinear, int, int | None], tuple[Tensor, Tensor]] = {}
 
-    def applying(self, routes: Routes, chunked: bool = False) -> AbstractContextManager[None]:  # type: ignore[override]
+    def applying(self, routes: Routes, prompts: bool = False) -> AbstractContextManager[None]:  # type: ignore[override]
         self._read(routes)
-        return super().applying(routes, chunked)
+        return super().applying(routes, prompts)
 
     def run_router(self, router: Router, x: Tensor) -> None:
         super().run_router(router, x)

@@ -34,6 +34,7 @@ class Linears:
         ops: The kernel package, or its PyTorch reference.
         routes: Those of the step in progress.
         counters: The memory through which the blocks of a launch meet.
+        large: Whether the step in progress hands its base products to cuBLAS.
         launched: Whether a CUDA kernel has been launched.
         outputs: The tokens of the step that the head is given; `None` for all. The executor sets it.
     """
@@ -56,7 +57,7 @@ class Linears:
         self.outputs: Tensor | None = None
         self._head_route: Places | None = None
         self._mlp_input: Tensor | None = None
-        self._chained = self._chunked = self._large = False
+        self._chained = self._prompts = self.large = False
 
     @property
     def held_bytes(self) -> int:
@@ -72,13 +73,13 @@ class Linears:
         """End a call, however it went."""
 
     @contextmanager
-    def applying(self, routes: Routes, chunked: bool = False) -> Iterator[None]:
+    def applying(self, routes: Routes, prompts: bool = False) -> Iterator[None]:
         """Run a step: the model's adapted layers call `linear` meanwhile.
 
         Steps with prompts count as large whatever their size, so that a new prompt length compiles no new kernel.
         """
-        self.routes, self._chained, self._chunked = routes, False, chunked
-        self._large = chunked or len(routes.routed) > SMALL_STEP
+        self.routes, self._chained, self._prompts = routes, False, prompts
+        self.large = prompts or len(routes.routed) > SMALL_STEP
         try:
             with self.state.channel.driving(self):
                 yield
@@ -139,7 +140,7 @@ class Linears:
 
     def _launch(self, x: Tensor, operands: Sequence[Operand], route: Places, **options: Any) -> Tensor:
         self.launched = True
-        if self._large:
+        if self.large:
             return self._launch_large(x, operands, route, **options)
         chained, self._chained = self._chained, True
         return self.ops.sgmm_linear(x, operands, route, self.counters, chained=chained, **options)
@@ -164,7 +165,7 @@ class Linears:
     def _in_pytorch(self, x: Tensor, operand: Operand, route: Places, **options: Any) -> Tensor:
         if (repeats := len(x) // len(route[0])) > 1:  # as in Doge, the layer reads its row's cached tokens again
             route = route[0].repeat_interleave(repeats, 0), route[1].repeat_interleave(repeats, 0)
-        elif self._chunked and operand.a is not None and operand.b is not None:
+        elif self._prompts and operand.a is not None and operand.b is not None:
             if id(route) not in self._arranged:  # the host waits for this, but no such step is captured
                 self._arranged[id(route)] = route[0].clamp(min=0).unique(return_inverse=True)
             used, ids = self._arranged[id(route)]
@@ -180,7 +181,7 @@ class Linears:
             flat = flat.to(torch.get_autocast_dtype(x.device.type))
         route, vectors = self._route_of(layer), has_vectors(operand)
         if not can_multiply(operand.weight, operand.bias, flat.dtype, self._takes(flat, route) and not compiling):
-            if self._takes(flat, route) and not (args or kwargs or compiling or self._large or vectors):
+            if self._takes(flat, route) and not (args or kwargs or compiling or self.large or vectors):
                 experts = functools.partial(self._experts_only, flat.contiguous(), route)
                 return self._shared_inputs.output(layer, x, experts)
             base = layer.base_layer(x, *args, **kwargs).reshape(len(flat), -1)

@@ -52,10 +52,12 @@ class Step(NamedTuple):
 
     Attributes:
         leading: The ids of the first tokens, if only the device knows them yet. They replace those in `runs`.
+        guesses: Whether it has no prompt, but a few guessed tokens after some of the new ones.
     """
 
     runs: Sequence[Run]
     leading: Tensor | None = None
+    guesses: bool = False
 
 
 class Shape(NamedTuple):
@@ -65,6 +67,7 @@ class Shape(NamedTuple):
         width: The places of a route.
         depth: The stacked experts after the first.
         chunked: Whether a sequence may have several tokens in the step, or a token no logits.
+        prompts: Whether it is chunked for another reason than guesses.
         longest: At least the length of the longest sequence, for attention in PyTorch; 0 for the kernels.
     """
 
@@ -73,6 +76,7 @@ class Shape(NamedTuple):
     width: int
     depth: int
     chunked: bool
+    prompts: bool
     longest: int
 
 

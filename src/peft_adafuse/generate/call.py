@@ -16,6 +16,7 @@ class GenerateCall:
 
     Attributes:
         adapter: `None` while adapters are disabled.
+        speculates: Whether it has `adafuse_speculate=True`.
         stock_reason: Why the call has been sent to the stock loop, if it has.
     """
 
@@ -24,6 +25,7 @@ class GenerateCall:
     adapter: str | None
     strategy: str
     choice: Choice
+    speculates: bool = False
     report: DecodeReport | None = None
     stock_reason: str | None = None
 
@@ -35,4 +37,6 @@ class GenerateCall:
         """A strategy that was asked for by name runs or raises."""
         if self.strategy not in ("auto", "off"):
             raise ValueError(f'`adafuse_strategy="{self.strategy}"` can\'t serve this call: {reason}. Use "auto".')
+        if self.speculates:
+            raise ValueError(f"`adafuse_speculate=True` can't serve this call: {reason}.")
         self.stock_reason, self.report = reason, DecodeReport("off", reason=reason)

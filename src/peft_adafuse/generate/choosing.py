@@ -9,8 +9,9 @@ import torch
 
 from .._compat import generation
 from ..engine.graphs import lasting_tensors
+from ..engine.guesser import MOST_GUESSES
 from ..engine.layout import windows_of
-from ..engine.linears import Linears
+from ..engine.linears import SMALL_STEP, Linears
 from ..engine.plan import Plan
 from ..engine.routes import Routes, width_for
 from ..ops import reference
@@ -34,6 +35,7 @@ class Chooser:
         replay = call.state.channel.scope.replay
         top_k = 1 if call.adapter is None else call.state.config(call.adapter).top_k
         self._width = width_for(max(self.choice.width, 0 if replay is None else replay.ids.shape[-1]), top_k)
+        self.most_guesses = self._count_guesses(config, replay is not None)
         self._merges = call.merges and self.plan.allows("adapters are disabled" if call.adapter is None else None)
         self._strategy_key = (call.strategy, self.choice.needs_router, self._width) if self._merges else None
         compiles = config.compile_config is not None and not config.disable_compile and not call.merges
@@ -93,7 +95,8 @@ class Chooser:
             with lasting_tensors():
                 engine = plan.new_engine(path, self._new_linears(path.ops))
         window = None if self._keeps_all else layout.window
-        start = Start(self.choice, real, positions, self._most_steps, window, not (self._seen and layout.is_recurrent))
+        may_run_ahead = not (self._seen and layout.is_recurrent)
+        start = Start(self.choice, real, positions, self._most_steps, window, may_run_ahead, self.most_guesses)
         return PagedRows(engine, key, layout, start)
 
     def _dense(self, ops: ModuleType, inputs: dict[str, Any]) -> DenseRows | None:
@@ -107,6 +110,15 @@ class Chooser:
         return (
             rows if self.plan.passes(subject, "captured", functools.partial(rows.check, inputs, self.choice)) else None
         )
+
+    def _count_guesses(self, config: Any, replays: bool) -> int:
+        most = config.prompt_lookup_num_tokens
+        for name in ("prompt_lookup_num_tokens", "max_matching_ngram_size") if most is not None else ():
+            if (value := getattr(config, name)) is not None and not (isinstance(value, int) and value > 0):
+                raise ValueError(f"`{name}` must be a positive integer; got {value!r}.")
+        most = min(most or MOST_GUESSES * self._call.speculates, SMALL_STEP - 1)
+        objection = "it replays a route" if replays else "its rows advance together" if self._rows > 1 else None
+        return most if most and self.plan.allows(objection and f"{objection}, so nothing is guessed") else 0
 
     def _new_linears(self, ops: ModuleType) -> Linears:
         if not self._merges:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from .._compat import generation
 from ..engine.engine import failure
+from ..engine.guesser import LONGEST_CONTEXT, Guesser
 from ..tuner.report import DecodeReport
 from .call import GenerateCall
 from .choosing import Chooser
 from .dense import DenseRows
 from .dense_cache import empty_out
 from .eager import EagerRows
+from .guessing import Guesses
 from .paged import PagedRows
 
 T = TypeVar("T")
@@ -26,6 +29,7 @@ class Decoder:
 
     Attributes:
         cache: Transformers' cache. If the caller can see it, `close` brings it up to date.
+        guesses: If the call checks any. The loop tells it each token.
     """
 
     def __init__(self, call: GenerateCall, config: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> None:
@@ -43,6 +47,10 @@ class Decoder:
         self._lent = False  # to the model's own code, for one step
         self._columns = 0  # that the cache holds, padding included
         self._kwargs_behind = 0  # tokens that `_kwargs` has not been extended by
+        self._steps, self.guesses = 0, None
+        if most := self._chooser.most_guesses:
+            longest = min(config.max_matching_ngram_size or LONGEST_CONTEXT, 4 * LONGEST_CONTEXT)
+            self.guesses = Guesses(Guesser(input_ids[0].tolist(), most, longest), self._model.config.get_text_config())
 
     def prefill(self, input_ids: Tensor) -> Tensor:
         """The logits after the prompt."""
@@ -66,6 +74,8 @@ class Decoder:
         """Whether a step is cheap to launch, likely to be needed, and harmless if it isn't."""
         if (rows := self._rows) is None or not rows.runs_ahead or self._replay is not None:
             return False
+        if self.guesses is not None and self.guesses.needs_token and isinstance(rows, PagedRows):
+            return False
         limit = math.inf if rows.fused else self._position_limit or math.inf  # learned positions end there
         return input_ids.shape[1] < self._config.max_length and self._columns < limit
 
@@ -88,6 +98,10 @@ class Decoder:
                 rows.linears.finish()
                 rows.append_to(self.cache, self._columns, free=True)
                 rows = self._begin(self._eager())
+        if self.guesses is not None:
+            if isinstance(rows, PagedRows):
+                return self.guesses.step(rows, input_ids)
+            self._chooser.plan.allows(None if self._lent else "guesses need a paged cache")
         if not isinstance(rows, EagerRows):
             return rows.step(input_ids, None if self._replay is None else self._replay.take_one(input_ids.device))
         logits = rows.step(input_ids)
@@ -96,6 +110,7 @@ class Decoder:
 
     def accept(self, input_ids: Tensor) -> None:
         """Count the last step, which the loop has found that it needed."""
+        self._steps += 1
         self._columns += 1
         self._kwargs_behind += 1
         if self._scope.records and self._rows is not None and self._rows.routes is not None:
@@ -112,6 +127,8 @@ class Decoder:
                 return
             rows.linears.finish()
             self._call.report = rows.report(self._chooser.plan.reasons)
+            if self.guesses is not None and (kept := self.guesses.kept):
+                self._call.report = replace(self._call.report, tokens_per_step=self._steps / (self._steps - kept))
             if not isinstance(rows, EagerRows):
                 if self._cache_is_seen:
                     rows.append_to(self.cache, self._columns)

@@ -28,9 +28,19 @@ def why_stock_loop(call: GenerateCall, arguments: dict[str, Any]) -> str | None:
             return f"it uses `{option}`"
     if objection := _why_not_dynamic(cache if config.use_cache else None):
         return objection
+    if (call.speculates or config.prompt_lookup_num_tokens is not None) and (objection := _why_no_guesses(call)):
+        return objection
     if call.inspection.objection or not (recurrent := why_not_plain(cache)):
         return call.inspection.objection
     return recurrent if Plan(call.state, call.inspection, call.strategy).layout is None else None
+
+
+def _why_no_guesses(call: GenerateCall) -> str | None:
+    if call.inspection.objection or call.merges:
+        return call.inspection.objection or "merged weights hold one token's route, and each guess has its own"
+    if (layout := (plan := Plan(call.state, call.inspection, call.strategy)).layout) is None:
+        return f"guesses need a paged cache, and {plan.reasons[-1]}"
+    return "a recurrent state can't take a wrong guess back" if layout.is_recurrent else None
 
 
 def _why_not_dynamic(cache: Any) -> str | None:

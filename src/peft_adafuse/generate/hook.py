@@ -34,8 +34,15 @@ class Generate:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Generate, (self.state, self.replaced)
 
-    def __call__(self, *args: Any, experts: Any = None, adafuse_strategy: str = "auto", **kwargs: Any) -> Any:
-        """Transformers' `generate`, with `experts=` and `adafuse_strategy=`; see docs/generation.md."""
+    def __call__(
+        self,
+        *args: Any,
+        experts: Any = None,
+        adafuse_strategy: str = "auto",
+        adafuse_speculate: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Transformers' `generate`, with three more arguments; see docs/generation.md and docs/speculation.md."""
         state, model, outer = self.state, self.state.model, self.state.channel.scope.default_choice
         try:
             selection = outer if outer is not None and experts is None else state.select(experts)
@@ -44,7 +51,7 @@ class Generate:
             with state.guard.hold(exclusive), state.lease(selection) as choice:
                 if choice is not outer:
                     choice.check_rows(_rows(args, kwargs))
-                call = self._check(adafuse_strategy, choice, kwargs)
+                call = self._check(adafuse_strategy, adafuse_speculate, choice, kwargs)
                 try:
                     with (
                         self._evaluating(call.inspection.modules),
@@ -59,10 +66,13 @@ class Generate:
                 streamer.end()  # or its reader would wait for ever
             raise
 
-    def _check(self, strategy: str, choice: Choice, kwargs: dict[str, Any]) -> GenerateCall:
+    def _check(self, strategy: str, speculates: bool, choice: Choice, kwargs: dict[str, Any]) -> GenerateCall:
         if strategy not in STRATEGIES:
             raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
-        call = GenerateCall(self.state, inspect_model(self.state), self.state.active_adapter(), strategy, choice)
+        if not isinstance(speculates, bool):
+            raise TypeError(f"`adafuse_speculate` must be True or False; got {speculates!r}.")
+        adapter = self.state.active_adapter()
+        call = GenerateCall(self.state, inspect_model(self.state), adapter, strategy, choice, speculates)
         if call.adapter is not None and choice.needs_router:
             self.state.require_ready_router(call.adapter)
         if call.merges:
@@ -86,7 +96,7 @@ class Generate:
             return stock_loop(input_ids, **arguments)
         config, streamer = arguments.pop("generation_config"), arguments.pop("streamer", None)
         processors, criteria = arguments.pop("logits_processor"), arguments.pop("stopping_criteria")
-        for name in ("synced_gpus", "tokenizer", "assistant_tokenizer"):
+        for name in ("synced_gpus", "tokenizer", "assistant_tokenizer", "assistant_model", "inputs_tensor"):
             arguments.pop(name, None)
         with contextlib.closing(Decoder(call, config, input_ids, arguments)) as decoder:
             sequences, scores, logits = decode(decoder, input_ids, processors, criteria, config, streamer)

@@ -39,13 +39,15 @@ def decode(
         input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
         finished = finished | criteria(input_ids, all_scores)
 
-        mailbox.post(finished, None if streamer is None else tokens)
+        mailbox.post(finished, None if streamer is None and decoder.guesses is None else tokens)
         ahead = decoder.step(input_ids) if decoder.can_run_ahead(input_ids) else None
         done = mailbox.wait()
         if streamer is not None:
             streamer.put(mailbox.tokens.clone())
         if done:
             return input_ids, all_scores, all_logits
+        if decoder.guesses is not None:
+            decoder.guesses.hear(int(mailbox.tokens))
         logits = decoder.step(input_ids) if ahead is None else ahead
         decoder.accept(input_ids)
 

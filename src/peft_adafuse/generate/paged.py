@@ -12,8 +12,9 @@ from torch import Tensor
 
 from .._compat import generation
 from ..engine.cache import RecurrentLayer, Sizes
-from ..engine.engine import Engine, bucket
+from ..engine.engine import Engine, Result, bucket
 from ..engine.layout import Layout, held_layers
+from ..engine.linears import SMALL_STEP
 from ..engine.routes import Places, Routes
 from ..engine.step import SPARE_PAGE, Run, Step
 from ..routing.choice import Choice
@@ -58,6 +59,7 @@ class Start(NamedTuple):
     most_steps: int
     window: int | None
     may_run_ahead: bool
+    most_guesses: int
 
 
 class PagedRows:
@@ -69,7 +71,11 @@ class PagedRows:
         rows = range(len(self._real))
         self._choices = [choice.row(row) if choice.per_row else choice for row in rows]
         self._pages, self._sliding_pages = [array("i") for _ in rows], [array("i") for _ in rows]
-        at_once = math.inf if start.window is None else start.window + min(CHUNK_TOKENS, max(self._lengths))
+        at_once = (
+            math.inf
+            if start.window is None
+            else start.window + max(start.most_guesses, min(CHUNK_TOKENS, max(self._lengths)))
+        )
         self._ring = at_once / engine.cache.page_size + 2
         self._slides, self._steps, self._room = layout.window is not None, 0, 0
         self.routes: Routes | None = None
@@ -88,6 +94,13 @@ class PagedRows:
     @property
     def fused(self) -> bool:
         return self._engine.executor.fused
+
+    @property
+    def spare_room(self) -> int:
+        """How many guesses the next step may check."""
+        limit, columns = self._layout.rotary_limit or 0, self._real.shape[1] + self._steps
+        before_limit = limit - columns - 1 if columns <= limit else SMALL_STEP
+        return min(self._start.most_guesses, self._room - self._steps - 1, before_limit)
 
     def make_room(self) -> None:
         """For at least one more step."""
@@ -122,6 +135,17 @@ class PagedRows:
         logits, self.routes = self._engine.run(Step(runs, input_ids[:, -1]))
         self._steps += 1
         return logits
+
+    def check(self, input_ids: Tensor, guessed: list[int]) -> Result:
+        """A step of the only row that also gives the logits after each guess. `skip` accepts the next of them."""
+        tokens, position = [0, *guessed], self._start.positions[0] + self._steps
+        run = self._run(0, tokens, self._lengths[0] + self._steps, len(tokens), range(position, position + len(tokens)))
+        result = self._engine.run(Step([run], input_ids[:, -1], guesses=True))
+        self.skip(result.routes)
+        return result
+
+    def skip(self, routes: Routes) -> None:
+        self.routes, self._steps = routes, self._steps + 1
 
     def load(self, source: Any) -> None:
         """Copy in the prompt's states, keys and values, of which a sliding layer holds only the last."""

@@ -17,6 +17,7 @@ _COUNTERS = {
     "prompt_tokens": ("prefix_queried_tokens", "Prompt tokens that were looked up among the kept prefixes"),
     "cached_tokens": ("prefix_hit_tokens", "Prompt tokens that came from a kept prefix"),
     "set_aside": ("requests_set_aside", "Times that an answer gave up its pages, to be computed again"),
+    "guessed_tokens": ("guessed_tokens", "Tokens of answers that were guessed right, and so needed no step"),
     "hits": ("pool_hits", "Times that a request found its LoRA in a slot"),
     "loads": ("pool_loads", "Times that a LoRA was put into a slot"),
     "evictions": ("pool_evictions", "Times that a LoRA lost its slot"),
@@ -56,3 +57,6 @@ class Metrics:
             for key, (name, meaning) in table.items():
                 if key in self._stats:
                     yield family(f"adafuse_{name}", meaning, self._stats[key])
+        if own := self._stats.get("new_tokens", 0) - self._stats.get("guessed_tokens", 0):
+            meaning = "Tokens that a step has given an answer, on average"
+            yield GaugeMetricFamily("adafuse_tokens_per_step", meaning, self._stats["new_tokens"] / own)

@@ -16,6 +16,7 @@ class DecodeReport:
         graph: Whether the steps were replayed from a CUDA graph.
         fused: Whether the whole step ran on our kernels, rather than through the model's own modules.
         reason: Why a faster path wasn't taken; `None` if there is none.
+        tokens_per_step: The mean for one sequence. It exceeds 1 when guessed tokens were right.
     """
 
     strategy: str
@@ -23,6 +24,7 @@ class DecodeReport:
     graph: bool = False
     fused: bool = False
     reason: str | None = None
+    tokens_per_step: float = 1.0
 
 
 class LastCall(PerThread):

@@ -1,0 +1,43 @@
+"""How many tokens a step gives with `adafuse_speculate=True`, on greedy answers of the routed LoRAs."""
+
+import functools
+from typing import Any
+
+import torch
+
+from peft_adafuse import last_decode
+
+from . import imported
+from .lab import Lab
+
+PROMPTS, NEW_TOKENS = 8, 80
+QUESTIONS = (
+    "Why does ice float on water?",
+    "How did the printing press change Europe?",
+    "What should I think about before adopting a dog?",
+    "How does a central bank set interest rates?",
+    "What makes a short story memorable?",
+    "Why do we have seasons?",
+    "How can I sleep better?",
+    "What is the difference between a virus and a bacterium?",
+)
+
+
+def tokens_per_step(lab: Lab) -> dict[str, float]:
+    """For each domain's first test prompts, and for open questions in the chat template."""
+    prompts = {name: [row.prompt for row in lab.corpus.rows("test", name)[:PROMPTS]] for name in lab.corpus.domains}
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts["open questions"] = lab.corpus.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    model = functools.cache(lambda: imported.routed(lab))
+    results = lab.run({f"guessing {name}": lambda own=own: _measure(model(), own) for name, own in prompts.items()})  # type: ignore
+    return dict(zip(prompts, results.values(), strict=True))
+
+
+def _measure(model: Any, prompts: list[list[int]]) -> float:
+    """The prompt's own pass gives the first token, and counts for neither."""
+    tokens = steps = 0.0
+    for prompt in (torch.tensor([prompt]) for prompt in prompts):
+        options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "adafuse_speculate": True}
+        new = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).shape[1] - prompt.shape[1] - 1
+        tokens, steps = tokens + new, steps + new / last_decode(model).tokens_per_step  # type: ignore[union-attr]
+    return tokens / steps

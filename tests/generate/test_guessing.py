@@ -1,0 +1,85 @@
+"""Steps that check guessed tokens change how many steps an answer takes, and nothing else."""
+
+import collections
+
+import pytest
+import torch
+from paths import Dictate, cache_of, generate, logits_of, ran
+from test_families import LONGROPE, model_of
+from tiny import VOCAB, adapt, base_model, batch, distance
+
+from peft_adafuse import last_decode, record_routing
+from peft_adafuse.engine.engine import Engine
+from peft_adafuse.engine.guesser import Guesser
+from peft_adafuse.generate import paged
+
+FEW = {"suppress_tokens": [*range(7), *range(10, VOCAB)]}
+"""With three tokens left, some guesses are right and some are wrong."""
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    seen, run = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda self, step, **options: seen.append(step) or run(self, step, **options))
+    return seen
+
+
+def test_a_guess_follows_the_longest_and_then_the_latest_match():
+    assert Guesser([1, 2, 3, 9, 2, 4, 1, 2]).guess(3) == [3, 9, 2]
+    assert Guesser([1, 2, 3, 9, 2, 4, 8, 2]).guess(1) == [4]
+    assert Guesser([1, 2, 3]).guess(3) == Guesser([]).guess(3) == []
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    ("asked", "sampled"), [({"adafuse_speculate": True}, True), ({"prompt_lookup_num_tokens": 3}, False)]
+)
+def test_answers_routes_and_caches_are_those_of_the_stock_loop(graph_device, monkeypatch, family, asked, sampled):
+    monkeypatch.setattr(paged, "HEADROOM", 11)
+    model = adapt(base_model(device=graph_device)) if family == "llama" else model_of(family, graph_device)
+    model, inputs, outputs, records = model.float(), batch(1, 9, graph_device), [], []
+    for options in ({"adafuse_strategy": "off"}, asked):
+        torch.manual_seed(0)
+        with record_routing(model) as record:
+            outputs.append(generate(model, inputs, 40, do_sample=sampled, repetition_penalty=1.1, **FEW, **options))
+        records.append(record.ids)
+    stock, ours = outputs
+    assert torch.equal(ours.sequences, stock.sequences) and torch.equal(*records)
+    assert distance(logits_of(ours), logits_of(stock)) < 1e-4
+    assert distance(cache_of(ours).layers[-1].keys, cache_of(stock).layers[-1].keys) < 1e-4
+    assert last_decode(model).strategy == "gather" and last_decode(model).tokens_per_step > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["phi3", "qwen3_moe"])
+def test_guesses_are_checked_on_the_fused_step(device, steps, family):
+    own = {"original_max_position_embeddings": 13, "rope_parameters": dict(LONGROPE)} if family == "phi3" else {}
+    model, prompt = model_of(family, device, **own), torch.tensor([[5, 6, 7, 8, 9, 5]], device=device)
+    text = torch.tensor([[5, 6, 7, 8, 9, 5, 6, 7, 8, 20, 6, 7, 8, 20, 6, 7]], device=device)
+    options = {"logits_processor": [Dictate(text)], "experts": {"0": 0.5, "1": 1}}
+    stock = generate(model, {"input_ids": prompt}, 10, adafuse_strategy="off", **options)
+    ours = generate(model, {"input_ids": prompt}, 10, adafuse_speculate=True, **options)
+    assert ran(model) == ("gather", True, True, True) and distance(logits_of(ours), logits_of(stock)) < 0.05
+    assert last_decode(model).tokens_per_step >= 9 / 5 and sum(step.guesses for step in steps) >= 2
+
+
+def test_it_backs_off_while_guesses_miss_and_resumes_when_they_would_be_right(graph_device, steps):
+    model, prompt = adapt(base_model(device=graph_device)), list(range(10, 70))
+    text = torch.tensor([prompt + prompt[::-1][1:] + prompt[:1] * 40], device=graph_device)
+    generate(model, {"input_ids": text[:, :60]}, 99, adafuse_speculate=True, logits_processor=[Dictate(text)])
+    guessed = collections.Counter(step.runs[0].start // 30 for step in steps if step.guesses)
+    assert guessed[2] > 10 and guessed[3] == 0 and 0 < guessed[4] < 8
+
+
+def test_what_cannot_guess_says_so(device):
+    model, hybrid = adapt(base_model(device=device)), model_of("qwen3_5_text", device)
+    generate(model, batch(2, device=device), adafuse_speculate=True)
+    assert "nothing is guessed" in last_decode(model).reason
+    for subject, options, cause in [
+        (hybrid, {}, "recurrent state"),
+        (model, {"num_beams": 2}, "beam search"),
+        (model, {"adafuse_strategy": "merge"}, "each guess has its own"),
+        (model, {"prompt_lookup_num_tokens": 0}, "positive integer"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            generate(subject, batch(1, device=device), adafuse_speculate=True, **options)
