@@ -71,7 +71,7 @@ def test_padding_on_the_right_and_positions_of_the_callers_own(graph_device, fam
 def outcome_of(model_type):
     try:
         base, inputs = build(model_type), batch(2, padded=True)
-        base.generate(**inputs, max_new_tokens=3, do_sample=False)
+        assert logits_of(generate(base, inputs, 3, do_sample=False)).any()  # a tiny XLM's are all zero
     except Exception as error:
         return "can't be built" if isinstance(error, Unbuildable) else "can't generate in Transformers"
     try:

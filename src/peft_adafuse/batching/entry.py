@@ -51,8 +51,10 @@ def _manager(
     batching_config = batching_config or getattr(config, "continuous_batching_config", None)
     batching_config = batching_config or transformers.ContinuousBatchingConfig()
     with state.guard.hold(exclusive=False):
-        found = why_not_our_sampler(config) or find_path(state, inspect_model(state))
+        found = (unserved := why_not_our_sampler(config)) or find_path(state, inspect_model(state))
     if not isinstance(found, str) or why_not_plain(empty_cache(model)):  # Transformers' engine packs no states
+        if unserved:
+            raise ValueError(f"Continuous batching can't serve {type(model).__name__} here: {unserved}.")
         if config.min_new_tokens or config.min_length:
             warnings.warn("Continuous batching ignores `min_new_tokens` and `min_length`.", stacklevel=2)
         return Manager(state, config, batching_config, workload)

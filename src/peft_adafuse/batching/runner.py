@@ -103,7 +103,8 @@ def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_t
     budget, most = budget - running * unit.states, most_tokens // size + 2 * running
     even = min(most, budget // (unit.pages + unit.sliding_pages or 1))
     if limits.pages is not None:
-        return Sizes(*[-(-limits.pages * limits.page_size // size)] * 2, running)
+        pages = -(-limits.pages * limits.page_size // size)
+        return Sizes(pages, pages, running)
     if even < 1:
         raise MemoryError("No page of the cache fits into the device's free memory.")
     window, step = (layout.window or 0) // size + 2, limits.step_tokens // size

@@ -87,7 +87,8 @@ class Plan:
             return None
         paths = [] if layout.needs_fusing else [Path(ops) for ops in self.all_ops]
         other = next((layer.dtype for layer in layout.layers if layer.dtype != self.dtype), None)
-        if self._description is not None and self.allows(other and f"its cache is in {other}, not {self.dtype}"):
+        objection = None if other is None else f"its cache is in {other}, not {self.dtype}"
+        if self._description is not None and self.allows(objection):
             paths.insert(0, Path(self.ops, fused=True))
         for path in paths:
             size = 1 if path.ops is reference else bucket(min(rows, SMALL_STEP + 1))  # each has kernels of its own

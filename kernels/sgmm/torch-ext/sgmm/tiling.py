@@ -1,4 +1,4 @@
-"""How `sgmm_linear` divides its work. docs/kernels.md has the measurements behind the constants."""
+"""How `sgmm_linear` divides its work. docs/kernels.md has the reasons behind the constants."""
 
 from __future__ import annotations
 
