@@ -61,7 +61,7 @@ def expected_probabilities(logits, own):
 @pytest.mark.parametrize("sampling", SETTINGS, ids=range(len(SETTINGS)))
 def test_draws_follow_the_distribution_of_their_settings(logits, sampling):
     expected, count = expected_probabilities(logits, sampling), 4000
-    picked = pick(logits, [Row(draws_for(sampling, seed=0), logprobs=0)] * count)
+    picked = pick(logits, [Row(draws_for(sampling, seed=seed), logprobs=0) for seed in range(count)])
     tokens = torch.tensor([token for token, _ in picked])
     shares = tokens.bincount(minlength=VOCABULARY) / count
     assert ((shares - expected).abs() <= 4.5 * (expected * (1 - expected) / count).sqrt() + 2 / count).all()
@@ -69,9 +69,16 @@ def test_draws_follow_the_distribution_of_their_settings(logits, sampling):
 
 
 def test_a_requests_draws_do_not_depend_on_its_neighbours(logits):
+    def step(rows):
+        picked = [token for token, _ in pick(logits, rows)]
+        for row, token in zip(rows, picked, strict=True):
+            if row.draws is not None:
+                row.draws.accept(token)
+        return picked
+
     def tokens(indices):
         rows = [Row(draws_for(SETTINGS[index], seed=index)) if index >= 0 else Row() for index in indices]
-        return list(zip(*([token for token, _ in pick(logits, rows)] for _ in range(25)), strict=True))
+        return list(zip(*(step(rows) for _ in range(25)), strict=True))
 
     together = tokens([-1, *range(len(SETTINGS))])[1:]
     assert together == [tokens([index])[0] for index in range(len(SETTINGS))]
@@ -81,14 +88,15 @@ def test_a_requests_draws_do_not_depend_on_its_neighbours(logits):
 def test_greedy_rows_take_the_first_best_token_and_draw_nothing(logits):
     logits[[100, 200]] = 50.0
     greedy, penalised = draws_for(Sampling()), draws_for(SETTINGS[5], temperature=0, logit_bias={100: -1.0})
-    before = greedy.random.getstate()
+    before = greedy._random.getstate()
     picked = pick(logits, [Row(greedy), Row(draws_for(SETTINGS[0])), Row(penalised)])
-    assert (picked[0][0], picked[2][0]) == (100, 200) and greedy.random.getstate() == before
+    assert (picked[0][0], picked[2][0]) == (100, 200) and greedy._random.getstate() == before
 
 
 def test_a_mask_allows_only_its_tokens(logits):
     allowed = numpy.array([1 << 3, -(1 << 31)], numpy.int32)
-    rows = [Row(draws_for(Sampling(temperature=9.0), seed=1), allowed)] * 40 + [Row(draws_for(Sampling()))]
+    rows = [Row(draws_for(Sampling(temperature=9.0), seed=seed), allowed) for seed in range(40)]
+    rows.append(Row(draws_for(Sampling())))
     *masked, free = (token for token, _ in pick(logits, rows))
     assert set(masked) == {3, 63} and free == logits.argmax()
 
