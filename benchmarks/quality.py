@@ -14,7 +14,7 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-from study import controls, guessing, imported, scratch, shrinking
+from study import controls, fusion, guessing, imported, library, scratch, shrinking
 from study.lab import Lab, Losses, mean
 
 
@@ -44,6 +44,25 @@ def by_recipe(losses: dict[scratch.Recipe, Losses]) -> dict[str, list[Losses]]:
 def combining(lab: Lab) -> Iterable[str]:
     yield table("One LoRA for each domain", {label: [losses] for label, losses in imported.compare(lab).items()})
     yield f"fit_router took {imported.seconds_to_fit(lab):.1f} s of CPU time."
+
+
+def as_a_library(lab: Lab) -> Iterable[str]:
+    yield table("Prompts without templates", {label: [losses] for label, losses in library.compare(lab).items()})
+    yield table("The right expert", {label: [shares] for label, shares in library.right_in_chats(lab).items()})
+    if lab.chat is not None:
+        yield markdown(
+            ["", "Loss"], [[name, f"{loss:.3f}"] for name, loss in library.general_chat(lab, lab.chat).items()]
+        )
+
+
+def fused(lab: Lab) -> Iterable[str]:
+    yield table("One adapter for each domain", {label: [losses] for label, losses in fusion.compare(lab).items()})
+
+
+def started(lab: Lab) -> Iterable[str]:
+    runs = scratch.with_starts(lab, scratch.tune(lab)[0])
+    for split in ("validation", "test"):
+        yield table(f"Starts, on the {split} split", {name: [run[split] for run in own] for name, own in runs.items()})
 
 
 def from_scratch(lab: Lab) -> Iterable[str]:
@@ -78,7 +97,10 @@ def guessed(lab: Lab) -> Iterable[str]:
 
 SECTIONS = {
     "combining": combining,
+    "library": as_a_library,
+    "fusion": fused,
     "scratch": from_scratch,
+    "starts": started,
     "controls": explaining,
     "bottlenecks": bottlenecks,
     "shrinking": shrunk,
@@ -89,6 +111,9 @@ SECTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument(
+        "--chat", type=Path, help="JSON Lines of general prompts and completions, to test abstaining on"
+    )
     parser.add_argument("--out", type=Path, default=Path("adafuse-quality"), help="for adapters and finished results")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
@@ -98,7 +123,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    lab = Lab(options.model, options.data, options.out, options.share)
+    lab = Lab(options.model, options.data, options.out, options.share, options.chat)
     print(*[part for name in options.only for part in SECTIONS[name](lab)], sep="\n\n")
 
 

@@ -4,6 +4,7 @@ import types
 
 import emulator
 import pytest
+import tasks
 import torch
 
 from peft_adafuse.engine import graphs
@@ -24,6 +25,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def task_loras(tmp_path_factory):
+    """A folder for each of `tasks.NAMES`."""
+    return tasks.train_loras(tmp_path_factory)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ class PerToken:
 
     def __init__(self, base, adapted, router=ROUTER, top_k=2, scale=1.5):
         self.base, self.router, self.top_k, self.scale = base.double().requires_grad_(False), router, top_k, scale
+        self.experts = adapted.active_peft_config.num_experts  # a score past these is that of no expert
         self.weights = {
             key.removeprefix("base_model.model."): tensor.detach().cpu().double().clone().requires_grad_()
             for key, tensor in get_peft_model_state_dict(adapted, save_embedding_layers=False).items()
@@ -50,7 +51,7 @@ class PerToken:
         self.probabilities[row, token] = scores / scores.sum()
         best = sorted(range(len(scores)), key=lambda expert: -scores[expert].item())[: self.top_k]
         total = scores.sum() if self.top_k == 1 else sum(scores[expert] for expert in best)
-        self.routes[row][token] = {expert: scores[expert] / total for expert in best}
+        self.routes[row][token] = {expert: scores[expert] / total for expert in best if expert < self.experts}
 
     def _linear(self, name, x, y):
         a, b = (self.weights.get(f"{name}.adafuse_{factor}.weight") for factor in "AB")

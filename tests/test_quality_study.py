@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import base_model, word_tokenizer
+from tasks import chat_tokenizer
+from tiny import base_model
 
 datasets = pytest.importorskip("datasets")
 
@@ -16,7 +17,7 @@ datasets = pytest.importorskip("datasets")
 @pytest.mark.filterwarnings("ignore")
 def test_the_study_scores_completions_and_resumes(tmp_path, monkeypatch, capsys):
     base_model().save_pretrained(tmp_path / "base")
-    word_tokenizer().save_pretrained(tmp_path / "base")
+    chat_tokenizer().save_pretrained(tmp_path / "base")
     for domain, word in (("a", 10), ("b", 20)):
         for split in ("train", "test"):
             row = json.dumps({"prompt": f"w{word} w3", "completion": f"w{word + 1}"})
@@ -24,6 +25,7 @@ def test_the_study_scores_completions_and_resumes(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     arguments = f"--data {tmp_path} --out {tmp_path}/out --model {tmp_path}/base --share 0.05"
+    arguments += f" --chat {tmp_path}/a.test.jsonl"
     monkeypatch.setattr(sys, "argv", ["quality.py", *arguments.split()])
     quality = importlib.import_module("quality")
     monkeypatch.setattr(quality.shrinking, "REPEATS", 1)

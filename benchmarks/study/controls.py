@@ -16,7 +16,7 @@ from .scratch import EXPERTS, TOP_K, Recipe, fresh, train_and_score
 def compare(lab: Lab, best: Recipe, lora: Recipe) -> dict[str, Losses]:
     def by_domain() -> Losses:
         model = fresh(lab, best, num_experts=TOP_K * len(lab.corpus.domains))
-        route = functools.partial(_own_experts, model, lab.corpus.domains)
+        route = functools.partial(own_experts, model, lab.corpus.domains)
         train(model, lab.corpus.rows("mix"), best.seed, around=route)
         return lab.score(model, around=route)
 
@@ -34,8 +34,8 @@ def compare(lab: Lab, best: Recipe, lora: Recipe) -> dict[str, Losses]:
     )
 
 
-def _own_experts(model: Any, domains: list[str], rows: list[Row]) -> AbstractContextManager:
+def own_experts(model: Any, domains: list[str], rows: list[Row], each: int = TOP_K) -> AbstractContextManager:
     """Packed rows share one row of the batch, so `experts=` can't tell them apart."""
     owners = torch.tensor([domains.index(row.domain) for row in rows for _ in row.prompt + row.completion])
-    ids = TOP_K * owners[None, :, None] + torch.arange(TOP_K)
-    return replay_routing(model, ids, torch.full(ids.shape, 1 / TOP_K))
+    ids = each * owners[None, :, None] + torch.arange(each)
+    return replay_routing(model, ids, torch.full(ids.shape, 1 / each))

@@ -1,6 +1,7 @@
 """The study's data: one file pair for each domain, cut into splits that share no row."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from datasets import Dataset
 
 COMPLETION_TOKENS, BATCH_ROWS = 40, 6
 WRAPPER = "Below is a request. Write a response that completes it.\n\n{}"
+_LABEL = re.compile(r"^\w+: ?", re.MULTILINE)
 _SPLITS = {  # the file, and the rows of each domain
     "mix": ("train", 0, 120),
     "long": ("train", 0, 320),
@@ -20,7 +22,18 @@ _SPLITS = {  # the file, and the rows of each domain
 }
 
 
+def _question(prompt: str) -> str:
+    """The text after the last label that has any, such as `Question:`. A line break ends it in every domain."""
+    return [part for part in map(str.strip, _LABEL.split(prompt)) if part][-1] + "\n"
+
+
+STYLES: dict[str, Callable[[str], str]] = {"template": str, "wrapped": WRAPPER.format, "bare": _question}
+"""The forms of a prompt: as the file has it, after an instruction that all share, and as the question alone."""
+
+
 class Row(NamedTuple):
+    """An example in tokens."""
+
     domain: str
     prompt: list[int]
     completion: list[int]
@@ -35,24 +48,28 @@ class Corpus:
         if len(self.domains) < 2:
             raise SystemExit(f"{folder} must hold <domain>.train.jsonl and <domain>.test.jsonl for several domains.")
 
-    def rows(self, split: str, domain: str | None = None, wrapped: bool = False) -> list[Row]:
-        if domain is None:
-            return [row for name in self.domains for row in self.rows(split, name, wrapped)]
+    def examples(self, split: str, domain: str, style: str = "template") -> list[dict[str, str]]:
         part, *bounds = _SPLITS[split]
         start, stop = (round(bound * self.share) for bound in bounds)
         file = self.folder / f"{domain}.{part}.jsonl"
         examples = Dataset.from_json(str(file))
         if len(examples) < stop:
             raise SystemExit(f"{file} has {len(examples)} rows, and the study needs {stop}. Lower --share.")
-        encode, end = self.tokenizer.encode, self.tokenizer.eos_token_id
         return [
-            Row(
-                domain,
-                encode(WRAPPER.format(example["prompt"]) if wrapped else example["prompt"]),
-                [*encode(example["completion"], add_special_tokens=False)[:COMPLETION_TOKENS], end],
-            )
-            for example in examples.select(range(start, stop))
+            example | {"prompt": STYLES[style](example["prompt"])} for example in examples.select(range(start, stop))
         ]
+
+    def rows(self, split: str, domain: str | None = None, style: str = "template") -> list[Row]:
+        if domain is None:
+            return [row for name in self.domains for row in self.rows(split, name, style)]
+        return [
+            self.row(domain, self.tokenizer.encode(example["prompt"]), example["completion"])
+            for example in self.examples(split, domain, style)
+        ]
+
+    def row(self, domain: str, prompt: list[int], completion: str) -> Row:
+        answer = self.tokenizer.encode(completion, add_special_tokens=False)[:COMPLETION_TOKENS]
+        return Row(domain, prompt, [*answer, self.tokenizer.eos_token_id])
 
 
 def packed(rows: Sequence[Row], size: int = BATCH_ROWS) -> Iterator[dict[str, Any]]:

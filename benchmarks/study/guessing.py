@@ -28,7 +28,8 @@ def tokens_per_step(lab: Lab) -> dict[str, float]:
     prompts = {name: [row.prompt for row in lab.corpus.rows("test", name)[:PROMPTS]] for name in lab.corpus.domains}
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts["open questions"] = lab.corpus.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    model = functools.cache(lambda: imported.routed(lab))
+    imported.train_loras(lab)
+    model = functools.cache(lambda: imported.fitted(lab))
     results = lab.run({f"guessing {name}": lambda own=own: _measure(model(), own) for name, own in prompts.items()})  # type: ignore
     return dict(zip(prompts, results.values(), strict=True))
 

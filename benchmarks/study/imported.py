@@ -16,42 +16,35 @@ from .lab import Lab, Losses, train
 def compare(lab: Lab) -> dict[str, Losses]:
     """The test losses of each way, by its label in the table."""
     domains = lab.corpus.domains
-    _train_loras(lab)
+    train_loras(lab)
 
-    def pinned(**options: Any) -> Losses:
-        return lab.score(_imported(lab), experts=lambda row: row.domain, **options)
-
-    def chosen(**options: Any) -> Losses:
-        model = _fitted(lab, **options)
-
-        def mix(row: Row) -> Any:
-            return choose_experts(model, input_ids=torch.tensor([row.prompt]))
-
-        return lab.score(model, experts=mix, rows_at_once=1, **options)
+    def pinned(style: str = "template") -> Losses:
+        return lab.score(mixture(lab), experts=lambda row: row.domain, style=style)
 
     return lab.run(
         {
             "The base model": lambda: lab.score(lab.base()),
             "The right LoRA, pinned": pinned,
             "Their average": lambda: lab.score(
-                _imported(lab), experts=lambda _: dict.fromkeys(domains, 1 / len(domains))
+                mixture(lab), experts=lambda _: dict.fromkeys(domains, 1 / len(domains))
             ),
-            "PEFT's Arrow, Top-2": lambda: lab.score(_arrow(lab)),
-            "Fitted router, context input": lambda: lab.score(_fitted(lab)),
-            "Fitted router, token input": lambda: lab.score(_fitted(lab, router_input="token")),
-            "Fitted router, trained further": lambda: lab.score(_trained(lab, _fitted(lab))),
-            "Router trained without a fit": lambda: lab.score(_trained(lab, _imported(lab))),
-            "choose_experts": chosen,
-            "Wrapped prompts, the right LoRA pinned": functools.partial(pinned, wrapped=True),
-            "Wrapped prompts, fitted router": lambda: lab.score(_fitted(lab, wrapped=True), wrapped=True),
-            "Wrapped prompts, choose_experts": functools.partial(chosen, wrapped=True),
+            "PEFT's Arrow, Top-2": lambda: lab.score(arrow(lab)),
+            "Fitted router, context input": lambda: lab.score(fitted(lab)),
+            "Fitted router, token input": lambda: lab.score(fitted(lab, router_input="token")),
+            "Fitted router, trained further": lambda: lab.score(_trained(lab, fitted(lab))),
+            "Router trained without a fit": lambda: lab.score(_trained(lab, mixture(lab))),
+            "choose_experts": lambda: score_chosen(lab, fitted(lab), "template"),
+            "Fitted with no examples": lambda: lab.score(without_examples(lab)),
+            "Wrapped prompts, the right LoRA pinned": lambda: pinned("wrapped"),
+            "Wrapped prompts, fitted router": lambda: lab.score(fitted(lab, "wrapped"), style="wrapped"),
+            "Wrapped prompts, choose_experts": lambda: score_chosen(lab, fitted(lab, "wrapped"), "wrapped"),
         }
     )
 
 
 def seconds_to_fit(lab: Lab) -> float:
     def job() -> float:
-        model, batches = _imported(lab), _examples(lab, wrapped=False)
+        model, batches = mixture(lab), _batches(lab, "template")
         start = time.process_time()
         fit_router(model, batches)
         return time.process_time() - start
@@ -59,46 +52,55 @@ def seconds_to_fit(lab: Lab) -> float:
     return lab.run({"seconds to fit": job})["seconds to fit"]
 
 
-def routed(lab: Lab) -> Any:
-    """The LoRAs under a fitted router."""
-    _train_loras(lab)
-    return _fitted(lab)
+def score_chosen(lab: Lab, model: Any, style: str) -> Losses:
+    """With one mix for each row, chosen from its prompt."""
+
+    def mix(row: Row) -> Any:
+        return choose_experts(model, input_ids=torch.tensor([row.prompt]))
+
+    return lab.score(model, experts=mix, rows_at_once=1, style=style)
 
 
-def _train_loras(lab: Lab) -> None:
-    lab.run({f"train LoRA {domain}": functools.partial(_train_lora, lab, domain) for domain in lab.corpus.domains})
+def train_loras(lab: Lab, style: str = "template") -> None:
+    def job(domain: str) -> None:
+        base = lab.base()
+        torch.manual_seed(0)
+        model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
+        train(model, lab.corpus.rows("domain", domain, style), seed=0)
+        model.save_pretrained(loras(lab, style)[domain])
+
+    lab.run({f"train LoRA {domain} {style}": functools.partial(job, domain) for domain in lab.corpus.domains})
 
 
-def _train_lora(lab: Lab, domain: str) -> None:
-    base = lab.base()
-    torch.manual_seed(0)
-    model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"))
-    train(model, lab.corpus.rows("domain", domain), seed=0)
-    model.save_pretrained(lab.folder / f"LoRA {domain}")
+def loras(lab: Lab, style: str = "template") -> dict[str, str]:
+    """Wrapped prompts go to the LoRAs that were trained on templates."""
+    trained_on = "template" if style == "wrapped" else style
+    return {domain: str(lab.folder / f"LoRA {domain} {trained_on}") for domain in lab.corpus.domains}
 
 
-def _loras(lab: Lab) -> dict[str, str]:
-    return {domain: str(lab.folder / f"LoRA {domain}") for domain in lab.corpus.domains}
+def mixture(lab: Lab, style: str = "template", **config: Any) -> Any:
+    return from_loras(lab.base(), loras(lab, style), **config)
 
 
-def _imported(lab: Lab, **config: Any) -> Any:
-    return from_loras(lab.base(), _loras(lab), **config)
-
-
-def _examples(lab: Lab, wrapped: bool) -> dict[str, list[dict[str, Any]]]:
-    return {domain: list(packed(lab.corpus.rows("fit", domain, wrapped))) for domain in lab.corpus.domains}
-
-
-def _fitted(lab: Lab, wrapped: bool = False, **config: Any) -> Any:
-    model = _imported(lab, **config)
-    fit_router(model, _examples(lab, wrapped))
+def fitted(lab: Lab, style: str = "template", **config: Any) -> Any:
+    """On tokenized batches."""
+    fit_router(model := mixture(lab, style, **config), _batches(lab, style))
     return model
+
+
+def without_examples(lab: Lab, style: str = "template") -> Any:
+    fit_router(model := mixture(lab, style), tokenizer=lab.corpus.tokenizer)
+    return model
+
+
+def arrow(lab: Lab, style: str = "template") -> Any:
+    return create_arrow_model(lab.base(), list(loras(lab, style).values()), ArrowConfig(top_k=2, rng_seed=0))
+
+
+def _batches(lab: Lab, style: str) -> dict[Any, list[dict[str, Any]]]:
+    return {domain: list(packed(lab.corpus.rows("fit", domain, style))) for domain in lab.corpus.domains}
 
 
 def _trained(lab: Lab, model: Any) -> Any:
     train(model, lab.corpus.rows("router"), seed=0)
     return model
-
-
-def _arrow(lab: Lab) -> Any:
-    return create_arrow_model(lab.base(), list(_loras(lab).values()), ArrowConfig(top_k=2, rng_seed=0))

@@ -25,8 +25,10 @@ Around = Callable[[list[Row]], contextlib.AbstractContextManager]
 
 
 class Lab:
-    def __init__(self, model: str, data: Path, folder: Path, share: float) -> None:
-        self.model, self.folder = model, folder
+    """The model and the data of a study, and its folder of results."""
+
+    def __init__(self, model: str, data: Path, folder: Path, share: float, chat: Path | None = None) -> None:
+        self.model, self.folder, self.chat = model, folder, chat
         self.corpus = Corpus(data, AutoTokenizer.from_pretrained(model), share)
         folder.mkdir(parents=True, exist_ok=True)
         settings = {"model": model, "domains": self.corpus.domains, "share": share}
@@ -60,14 +62,14 @@ class Lab:
         split: str = "test",
         experts: Callable[[Row], Any] | None = None,
         rows_at_once: int = 4,
-        wrapped: bool = False,
+        style: str = "template",
         around: Around = contextlib.nullcontext,
     ) -> Losses:
         """`experts` gives a batch's `experts=` from its first row."""
         model.eval()
         losses = {}
         for domain in self.corpus.domains:
-            rows, total = self.corpus.rows(split, domain, wrapped), 0.0
+            rows, total = self.corpus.rows(split, domain, style), 0.0
             for index, batch in enumerate(packed(rows, rows_at_once)):
                 own = rows[index * rows_at_once :][:rows_at_once]
                 choice = {} if experts is None else {"experts": experts(own[0])}

@@ -11,6 +11,7 @@ from peft_adafuse import AdaFuseConfig
 
 from .lab import Lab, Losses, mean, train
 from .per_layer import route_every_layer
+from .starts import STARTS
 
 EXPERTS, TOP_K, RANK = 8, 2, 8
 BOTTLENECKS, WIDTH = ("houlsby", "pfeiffer", "parallel"), 64
@@ -62,6 +63,19 @@ def compare(lab: Lab, best: Recipe, lora: Recipe) -> tuple[dict[Recipe, Losses],
 def bottlenecks(lab: Lab, best: Recipe) -> dict[Recipe, Losses]:
     """Test losses on one seed, with the settings that were tuned for LoRA experts."""
     return _trials(lab, [best._replace(method=kind) for kind in BOTTLENECKS], "test")
+
+
+def with_starts(lab: Lab, best: Recipe) -> dict[str, list[dict[str, Losses]]]:
+    """For each way to start and each seed, the losses on the validation and the test split."""
+
+    def job(start: str, seed: int) -> dict[str, Losses]:
+        model, rows = fresh(lab, best._replace(seed=seed)), lab.corpus.rows("mix")
+        train(model, rows, seed, around=STARTS[start](model, rows))
+        return {split: lab.score(model, split) for split in ("validation", "test")}
+
+    jobs = {f"start {start} {seed}": functools.partial(job, start, seed) for seed in SEEDS for start in STARTS}
+    results = lab.run(jobs)
+    return {start: [results[f"start {start} {seed}"] for seed in SEEDS] for start in STARTS}
 
 
 def trained(lab: Lab, recipe: Recipe) -> Any:

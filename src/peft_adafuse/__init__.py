@@ -5,13 +5,16 @@ from .batching.entry import patch_batching
 from .config import AdaFuseConfig
 from .experts.compression import prune_experts, quantize_experts
 from .experts.dropping import adapter_drop
+from .experts.evaluation import evaluate_experts
 from .experts.export import export_lora
 from .experts.fitting import choose_experts, fit_router
-from .experts.importing import freeze_experts, from_loras
+from .experts.freezing import add_fusion, freeze_experts
+from .experts.importing import from_loras
+from .experts.library import add_expert, remove_expert, rename_expert
 from .generate.hook import last_decode, release_caches
 from .model import AdaFuseModel
 from .pool.expert_pool import ExpertPool
-from .routing.choice import Stack
+from .routing.choice import Fuse, Stack
 from .saving.load import guard_loaders
 from .saving.save import guard_savers
 from .training.mixin import AdaFuseTrainerMixin
@@ -23,9 +26,13 @@ __all__ = [
     "AdaFuseModel",
     "AdaFuseTrainerMixin",
     "ExpertPool",
+    "Fuse",
     "Stack",
     "adapter_drop",
+    "add_expert",
+    "add_fusion",
     "choose_experts",
+    "evaluate_experts",
     "export_lora",
     "fit_router",
     "forward_each",
@@ -36,6 +43,8 @@ __all__ = [
     "quantize_experts",
     "record_routing",
     "release_caches",
+    "remove_expert",
+    "rename_expert",
 ]
 
 register_tuner(AdaFuseConfig, AdaFuseModel)

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import weakref
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal
@@ -40,26 +42,31 @@ _CONTAINERS: dict[str, Any] = {
     "expert_vectors": dict,
     "expert_edits": list,
     "edits_module": str,
+    "fused_experts": list,
+    "frozen_experts": list,
 }
 _ENTRIES: dict[str, Any] = {
     **dict.fromkeys(("target_modules", "exclude_modules", "modules_to_save", "early_modules"), str),
     **dict.fromkeys(("rank_pattern", "alpha_pattern"), str),
     "layers_to_transform": Integral,
 }
-_FLAGS = ("use_rslora", "ensure_weight_tying", "experts_frozen", "inference_mode", "router_ready", "experts_imported")
+_FLAGS = ["use_rslora", "ensure_weight_tying", "experts_frozen", "inference_mode", "router_ready", "experts_imported"]
+_FLAGS += ["abstains"]
 VECTORS = ("gains", "biases")
 _EDIT_PARTS = {"lora": {"a", "b"}, "product": {"left", "right"}, "rows": {"indices", "values"}}
 _EDIT_PARTS |= {"offset": {"values"}, "whole": {"values"}}
-FORMAT_2_FIELDS = ("head_module", "expert_vectors", "expert_edits", "edits_module")
-"""Each is `None` where it isn't needed. An adapter that needs none is saved as format 1, without them."""
+FORMAT_2_FIELDS = ("head_module", "expert_vectors", "expert_edits", "edits_module", "abstains", "fused_experts")
+"""An adapter that needs none of these is saved as format 1."""
+LEFT_OUT_UNLESS_SET = (*FORMAT_2_FIELDS, "frozen_experts")
 DECIDE_OUTPUTS = (
     *("num_experts", "top_k", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "expert_type"),
     *("router_module", "expert_ranks", "early_modules", "expert_inputs", "expert_bits", "dropped_layers"),
     *FORMAT_2_FIELDS,
 )
 """With the weights, these fields give an adapter's outputs. The layers copy them when they are built."""
-_BUILT_IN = {*DECIDE_OUTPUTS, "lora_dropout", "router_input", "experts_frozen", "experts_imported"}
+_BUILT_IN = {*DECIDE_OUTPUTS, "lora_dropout", "router_input", "experts_frozen", "frozen_experts", "experts_imported"}
 _CHANGED_BY = {"experts_frozen": "freeze_experts", "dropped_layers": "adapter_drop", "expert_bits": "quantize_experts"}
+_CHANGED_BY |= {"frozen_experts": "freeze_experts", "abstains": "fit_router", "fused_experts": "add_fusion"}
 _locked: "weakref.WeakValueDictionary[int, AdaFuseConfig]" = weakref.WeakValueDictionary()
 """By `id`, so that a copy of a locked configuration is free."""
 
@@ -157,6 +164,9 @@ class AdaFuseConfig(PeftConfig):
     expert_vectors: dict[str, list[str]] | None = None
     expert_edits: list[dict[str, Any]] | None = None
     edits_module: str | None = None
+    abstains: bool = False
+    fused_experts: list[int] | None = None
+    frozen_experts: list[int] | None = None
 
     def __post_init__(self) -> None:
         self.peft_type = TunerType.ADAFUSE
@@ -175,7 +185,7 @@ class AdaFuseConfig(PeftConfig):
         super().__post_init__()
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {name: value for name, value in super().to_dict().items() if value or name not in FORMAT_2_FIELDS}
+        fields = {name: value for name, value in super().to_dict().items() if value or name not in LEFT_OUT_UNLESS_SET}
         return fields | {"format_version": self._needed_format}
 
     @property
@@ -203,6 +213,10 @@ class AdaFuseConfig(PeftConfig):
         return self.expert_names or [str(index) for index in range(self.num_experts)]
 
     @property
+    def _has_router(self) -> bool:
+        return self.num_experts > 1 or self.abstains
+
+    @property
     def _is_serial(self) -> bool:
         return self.expert_type in ("houlsby", "pfeiffer")
 
@@ -212,6 +226,11 @@ class AdaFuseConfig(PeftConfig):
                 f'Experts of `expert_type="{self.expert_type}"` have a non-linearity, so they are no change to a '
                 f"weight, and can't be {action}."
             )
+
+    def _index_of(self, name: Any) -> int:
+        if name not in (names := self._names):
+            raise unknown_expert(name, names)
+        return names.index(name)
 
     def _rank_of(self, module: str) -> int:
         return self.rank_pattern.get(pattern_key(self.rank_pattern, module), self.r)
@@ -297,8 +316,14 @@ class AdaFuseConfig(PeftConfig):
                 raise ConfigError(f"`expert_edits` holds a malformed entry: {entry!r}.")
 
     def _check_filled_in(self, expert_ranks: dict[str, int | list[int]]) -> None:
-        if self.num_experts > 1 and self.router_module is None:
+        if self._has_router and self.router_module is None:
             raise ConfigError("`router_module` is missing, and an adapter with several experts needs its router.")
+        for name in ("fused_experts", "frozen_experts"):
+            indices = getattr(self, name) or []
+            if not all(type(i) is int and 0 <= i < self.num_experts and indices.count(i) == 1 for i in indices):
+                raise ConfigError(f"`{name}` takes distinct indices of experts; got {indices!r}.")
+        if self.fused_experts and self.expert_type == "lora":
+            raise ConfigError("`fused_experts` needs bottleneck experts.")
         if self.expert_inputs.keys() != (expert_ranks.keys() if self.expert_type == "parallel" else set()):
             raise ConfigError("`expert_inputs` must name an input for each module with parallel experts, and no other.")
         for module, ranks in expert_ranks.items():
@@ -314,6 +339,11 @@ class AdaFuseConfig(PeftConfig):
                 check_count(name, max(ranks), MAX_RANK)
             else:
                 raise ConfigError(f"`{name}` must hold one rank, 0 or more, for each expert.")
+
+
+def unknown_expert(name: Any, names: Collection[str]) -> ValueError:
+    shown = ", ".join(map(repr, itertools.islice(names, 20))) + (", ..." if len(names) > 20 else "")
+    return ValueError(f"Unknown expert {name!r}. This adapter's experts are {shown}.")
 
 
 def _is_edit(entry: Any, experts: int) -> bool:

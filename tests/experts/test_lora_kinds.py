@@ -16,6 +16,7 @@ from tiny import FAMILIES, VOCAB, base_model, batch, distance, fingerprint, seei
 from peft_adafuse import (
     ExpertPool,
     adapter_drop,
+    add_expert,
     export_lora,
     fit_router,
     forward_each,
@@ -24,6 +25,7 @@ from peft_adafuse import (
     prune_experts,
     quantize_experts,
     record_routing,
+    remove_expert,
 )
 
 pytestmark = pytest.mark.filterwarnings(
@@ -93,6 +95,25 @@ def assert_rows_are_pefts(model, build, sources):
     assert distance(logits(model, inputs, experts="x"), expected[0]) < 1e-5
     by_row = torch.stack([whole[row] for row, whole in enumerate(expected)])
     assert distance(logits(model, inputs, experts=["x", "plain", {}]), by_row) < 1e-5
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_added_to_a_live_adapter_and_removed_again(case, kind, tmp_path):
+    build, sources = case(kind)
+    model = from_loras(build(), {"first": sources["plain"]}).eval()
+    for name, source in (("twin", sources["x"]), ("x", sources["x"]), ("plain", sources["plain"])):
+        add_expert(model, name, source)
+    remove_expert(model, "twin")
+    assert_rows_are_pefts(model, build, sources)
+    model.save_pretrained(tmp_path)
+    assert_rows_are_pefts(model := PeftModel.from_pretrained(build(), tmp_path), build, sources)
+
+    remove_expert(model, "x")
+    model.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 1
+    for one in (model, PeftModel.from_pretrained(build(), tmp_path)):
+        assert distance(logits(one, experts="plain"), logits(stock(sources["plain"], build()))) < 1e-5
+        assert not any("forward" in vars(module) for module in one.modules())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -311,12 +332,13 @@ def test_dora_on_a_4_bit_base(case):
         if isinstance(layer, torch.nn.Linear):
             packed = bitsandbytes.nn.Linear4bit(*layer.weight.shape[::-1], layer.bias is not None, quant_type="nf4")
             packed.load_state_dict(layer.state_dict())
+            packed.support_avx512bf16_for_cpu = False  # that path takes only widths that are multiples of 64
             quantized.model.set_submodule(name, packed.to("cpu"))
             values = bitsandbytes.functional.dequantize_4bit(packed.weight.data, packed.weight.quant_state)
             twin.model.get_submodule(name).weight.data = values
     expected, pool = logits(stock(sources["x"], twin)), ExpertPool(copy.deepcopy(quantized), sources, max_resident=1)
     assert distance(logits(from_loras(quantized, sources), experts="x"), expected) < 1e-4
-    assert distance(logits(pool, experts="x"), expected) < 0.03  # in evaluation mode, some CPUs compute in bf16
+    assert distance(logits(pool, experts="x"), expected) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["embedding, DoRA", "whole norms and MLP", "head"])

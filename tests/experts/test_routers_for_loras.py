@@ -5,41 +5,20 @@ import copy
 import pytest
 import torch
 from loras import logits
-from peft import LoraConfig, PeftModel, get_peft_model
-from tiny import adapt, base_model, batch, distance, labelled, one_sgd_step
+from peft import PeftModel
+from tasks import NAMES, batches, descend, shortfall, task
+from tiny import adapt, base_model, batch, distance, one_sgd_step
 from transformers import Trainer, TrainingArguments
 
 from peft_adafuse import choose_experts, fit_router, from_loras, last_decode, record_routing
 from peft_adafuse.ops import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*run before the router")
-NAMES = ["a", "b", "c", "d"]
 
 
-def task(name, rows=8, length=10, seed=0):
-    """Each task counts through twenty tokens of its own, by a step of its own."""
-    index = NAMES.index(name)
-    starts = torch.randint(20, (rows, 1), generator=torch.Generator().manual_seed(seed))
-    ids = 5 + 20 * index + (starts + (1, 3, 7, 9)[index] * torch.arange(length)) % 20
-    return labelled({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-
-
-def descend(model, batches, rate):
-    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], rate)
-    for inputs in batches:
-        model.train()(**inputs).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model.eval()
-
-
-@pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    folders = {name: tmp_path_factory.mktemp(name) for name in NAMES}
-    for name, folder in folders.items():
-        lora = get_peft_model(base_model(), LoraConfig(r=8, target_modules=["o_proj", "up_proj", "down_proj"]))
-        descend(lora, (task(name, seed=seed) for seed in range(40)), 0.02).save_pretrained(folder)
-    return folders
+@pytest.fixture
+def sources(task_loras):
+    return task_loras
 
 
 @pytest.fixture
@@ -49,18 +28,12 @@ def model(sources):
 
 @pytest.fixture
 def fitted(model):
-    fit_router(model, {name: [task(name, 12, seed=seed) for seed in (50, 51)] for name in reversed(NAMES)})
+    fit_router(model, {name: batches(name) for name in reversed(NAMES)})
     return model
 
 
-@torch.no_grad()
-def held_out(model, experts=lambda name: None):
-    return sum(model(**task(name, seed=99), experts=experts(name)).loss.item() for name in NAMES) / len(NAMES)
-
-
 def test_a_fitted_router_comes_close_to_the_right_expert(fitted):
-    pinned, average = held_out(fitted, lambda name: name), held_out(fitted, lambda _: dict.fromkeys(NAMES, 0.25))
-    assert held_out(fitted) - pinned < 0.2 * (average - pinned)
+    assert shortfall(fitted) < 0.2
     for index, name in enumerate(NAMES):
         with record_routing(fitted) as record:
             logits(fitted, task(name, seed=99))
@@ -92,11 +65,9 @@ def test_padding_changes_neither_the_fit_nor_the_choice(family):
 
 
 def test_a_router_trained_without_a_fit_beats_the_average(model):
-    average = held_out(model, lambda _: dict.fromkeys(NAMES, 0.25))
     mixed = ({key: torch.cat([task(n, 2, seed=seed)[key] for n in NAMES]) for key in task("a")} for seed in range(40))
     descend(model, mixed, 0.01)
-    pinned = held_out(model, lambda name: name)
-    assert held_out(model) - pinned < 0.2 * (average - pinned)
+    assert shortfall(model) < 0.2
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

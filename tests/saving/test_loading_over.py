@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import adapt, base_model, batch, fingerprint
 
 from peft_adafuse import AdaFuseConfig, ExpertPool, adapter_drop, from_loras, quantize_experts
-from peft_adafuse.experts import lora_reader
+from peft_adafuse.experts import base_view
 from peft_adafuse.saving import files
 from peft_adafuse.tuner import model as tuner
 
@@ -116,7 +116,7 @@ def test_transformers_replaces_the_adapter_or_refuses(tmp_path):
 )
 def test_no_loader_maps_the_weights(is_lora, load, tmp_path, monkeypatch):
     (get_peft_model(base_model(), LoraConfig()) if is_lora else adapt(base_model())).save_pretrained(tmp_path)
-    owner, name = (lora_reader, "is_finite") if is_lora else (tuner, "check_weights")
+    owner, name = (base_view, "is_finite") if is_lora else (tuner, "check_weights")
     check, mapped = getattr(owner, name), []
 
     def look_at_maps(*args):

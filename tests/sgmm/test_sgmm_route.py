@@ -6,18 +6,23 @@ from sgmm_cases import BF16, FP16, FP32, TOLERANCE, randn, rms_norm
 from tiny import distance
 
 
-@pytest.mark.parametrize(("inputs", "experts", "top_k"), [(1280, 8, 2), (67, 70, 5), (64, 3, 1)])
-def test_route_matches_float64_and_leaves_pinned_rows(sgmm, device, inputs, experts, top_k):
+@pytest.mark.parametrize(
+    ("inputs", "experts", "top_k", "abstains"),
+    [(1280, 8, 2, False), (67, 70, 5, False), (64, 3, 1, False), (64, 3, 3, True)],
+)
+def test_route_matches_float64_and_leaves_pinned_rows(sgmm, device, inputs, experts, top_k, abstains):
     x = randn(4, inputs, dtype=BF16, device=device, std=0.002)
     weight = randn(experts, inputs, dtype=FP32, device=device, std=inputs**-0.5)
     bias = randn(experts, dtype=FP32, device=device)
     routed = torch.tensor([True, False, True, True], device=device)
     ids, weights = torch.full((4, 6), -1, dtype=torch.int32, device=device), torch.zeros(4, 6, device=device)
-    sgmm.route(x, weight, bias, top_k, 1e-6, routed, (ids, weights))
+    sgmm.route(x, weight, bias, top_k, 1e-6, routed, (ids, weights), abstains)
 
     logits = (rms_norm(x, torch.ones(1, device=device), 1e-6) @ weight.double().T + bias)[routed]
     best, expected_ids = logits.topk(top_k)
     expected = best.softmax(-1) if top_k > 1 else logits.softmax(-1).amax(-1, keepdim=True)
+    unused = abstains & (expected_ids == experts - 1)
+    expected_ids, expected = expected_ids.masked_fill(unused, -1), expected.masked_fill(unused, 0)
     assert torch.equal(ids[routed, :top_k].long(), expected_ids)
     assert distance(weights[routed, :top_k], expected) < 1e-5
     assert (ids[1] == -1).all() and (ids[:, top_k:] == -1).all()

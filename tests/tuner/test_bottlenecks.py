@@ -1,58 +1,12 @@
-import math
-
 import pytest
 import torch
+from bottlenecks import KINDS, LAYOUTS, Bottlenecks
 from loras import logits
 from paths import assert_as_exact_as_stock, assert_equals_stock, ran
 from peft import PeftModel
-from per_token import PerToken
 from tiny import adapt, base_model, batch, distance, labelled, trainable
 
 from peft_adafuse import Stack, adapter_drop, export_lora, prune_experts, quantize_experts, record_routing
-
-KINDS = ["houlsby", "pfeiffer", "parallel"]
-# A block's name; its attention's last layer, and its MLP's first and last.
-LAYOUTS = {
-    "llama": ("model.layers.{}.", "self_attn.o_proj", "mlp.gate_proj", "mlp.down_proj"),
-    "gemma2": ("model.layers.{}.", "self_attn.o_proj", "mlp.gate_proj", "mlp.down_proj"),
-    "phi3": ("model.layers.{}.", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"),
-    "gpt2": ("transformer.h.{}.", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"),
-    "gpt_neox": ("gpt_neox.layers.{}.", "attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
-    "opt": ("model.decoder.layers.{}.", "self_attn.out_proj", "fc1", "fc2"),
-    "falcon": ("transformer.h.{}.", "self_attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
-}
-
-
-class Bottlenecks(PerToken):
-    """A row's `stacks` lists the experts that follow its route."""
-
-    def __init__(self, family, adapted, kind, stacks=((), ())):
-        block, attention, opening, closing = LAYOUTS[family]
-        super().__init__(base_model(family), adapted, router=block.format(0) + attention)
-        self.kind, self.stacks, self.opening = kind, stacks, opening
-        self.sites = (attention, closing) if kind == "houlsby" else (closing,)
-
-    def _linear(self, name, x, y):
-        for index, vector in enumerate(x.flatten(0, -2) if name == self.router else ()):
-            if self.pinned[index // self.length] is None:
-                self._route(*divmod(index, self.length), vector)
-        if name.endswith(self.opening):
-            self.mlp_input = x.flatten(0, -2)
-        if not name.endswith(self.sites):
-            return None
-        a, b = (self.weights[f"{name}.adafuse_{factor}.weight"] for factor in "AB")
-        outputs = []
-        for index, output in enumerate(y.flatten(0, -2)):
-            row, token = divmod(index, self.length)
-            for route in (self.routes[row][token], *({expert: 1} for expert in self.stacks[row])):
-                source = self.mlp_input[index] if self.kind == "parallel" else output
-                for expert, weight in route.items():
-                    hidden = a[expert] @ source
-                    output = output + weight * self.scale * b[expert].T @ (
-                        hidden * (1 + (hidden / math.sqrt(2)).erf()) / 2
-                    )
-            outputs.append(output)
-        return torch.stack(outputs).view(y.shape)
 
 
 @pytest.mark.parametrize("family", LAYOUTS)
@@ -94,7 +48,7 @@ def test_one_launch_for_each_bottleneck(device, kind, sgmm, monkeypatch):
     monkeypatch.setattr(
         sgmm.driver,
         "launch",
-        lambda kernel, *args: gelu.append(dict(kernel.macros).get("GELU")) or launch(kernel, *args),
+        lambda kernel, *args, **more: gelu.append(dict(kernel.macros).get("GELU")) or launch(kernel, *args, **more),
     )
     assert_as_exact_as_stock(model, inputs, ("gather", True, True, False), new=3, flips=0.25)
     last_step = gelu[len(gelu) - gelu[::-1].index(None) :]  # from the router's kernel on

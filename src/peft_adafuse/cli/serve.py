@@ -3,13 +3,13 @@
 import argparse
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ..batching.request import Limits
 from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK
-from ..server.settings import AUTO, BASE, Loading, Settings
+from ..server.settings import AUTO, BASE, Settings
+from .options import ADAPTER_HELP, BASE_HELP, add_model_options, add_named, read_loading, read_named
 
 SUMMARY = "serve an adapter, or a pool of LoRAs, behind an OpenAI-compatible endpoint"
 DEFAULT_SLOTS = 8
@@ -23,20 +23,15 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
         from ..server.app import serve
     except ImportError as error:
         sys.exit(f'peft-adafuse serve needs its extra: pip install "peft-adafuse[serve]" ({error})')
-    try:
-        serve(settings)
-    except (ValueError, OSError) as error:
-        sys.exit(f"peft-adafuse serve: {error}")
+    serve(settings)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     switch, count = argparse.BooleanOptionalAction, _between(1, sys.maxsize)
     add = parser.add_argument_group("what to serve").add_argument
-    add(
-        "adapter", nargs="?", metavar="ADAPTER", help="an AdaFuse adapter: a folder, or org/repo[/subfolder][@revision]"
-    )
-    add("--base", help="the base model, a folder or org/repo[@revision]; by default the one that the adapter names")
-    add("--lora", nargs="+", action="extend", default=[], metavar="NAME=SOURCE", help="LoRAs for a pool; repeatable")
+    add("adapter", nargs="?", metavar="ADAPTER", help=ADAPTER_HELP)
+    add("--base", help=BASE_HELP)
+    add_named(add, "--lora", "SOURCE", "LoRAs for a pool")
     add("--lora-root", type=Path, metavar="DIR", help="let requests load LoRAs from under this folder, and remove any")
     add(
         "--max-resident",
@@ -52,12 +47,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--max-requests", type=count, default=256, help="running and waiting together (%(default)s)")
     add("--max-model-len", type=count, help="tokens of a request, prompt and answer (the model's context)")
 
-    add = parser.add_argument_group("the model").add_argument
-    add("--device", default="auto", help="such as cpu or cuda:0 (%(default)s)")
-    add("--dtype", default="auto", help="such as bfloat16 or float32 (that of the weights)")
-    add("--attn-implementation", help="such as sdpa, for a model that can't use the paged cache")
-    add("--quantization", choices=("bnb-4bit", "bnb-8bit"), help="of the base model")
-    add("--trust-remote-code", action="store_true", help="run the code in the base model's repository")
+    add_model_options(parser)
 
     add = parser.add_argument_group("batching").add_argument
     add("--continuous-batching", action=switch, help="off, requests wait their turn and answers are repeatable (on)")
@@ -79,14 +69,9 @@ def _between(least: float, most: float, kind: Callable[[str], Any] = int) -> Cal
 
 
 def read_settings(options: argparse.Namespace, parser: argparse.ArgumentParser) -> Settings:
-    loras: dict[str, str] = {}
-    for entry in options.lora:
-        name, _, source = entry.partition("=")
-        if not name or not source:
-            parser.error(f"--lora takes NAME=SOURCE; got {entry!r}")
-        if name in (AUTO, BASE, *loras):
-            parser.error(f"--lora: the name {name!r} is taken")
-        loras[name] = source
+    loras = read_named(parser, "--lora", "SOURCE", options.lora)
+    for name in sorted(loras.keys() & {AUTO, BASE}):
+        parser.error(f"--lora: the name {name!r} is taken")
     root, given = options.lora_root, vars(options)
     pooled = bool(loras) or root is not None
     if (options.adapter is None) != pooled or (pooled and options.base is None):
@@ -100,7 +85,7 @@ def read_settings(options: argparse.Namespace, parser: argparse.ArgumentParser) 
         lora_root=root and root.resolve(),
         max_resident=options.max_resident or (DEFAULT_SLOTS if root else min(len(loras), DEFAULT_SLOTS)),
         max_rank=options.max_rank or DEFAULT_SLOT_RANK,
-        loading=Loading(**{field.name: given[field.name] for field in fields(Loading)}),
+        loading=read_loading(options),
         limits=_limits(options),
         **{name: given[name] for name in ("adapter", "base", "host", "port", "max_body_bytes", "max_requests")},
     )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..ops import compiled, reference
 from ..ops.paged import Paging
 from ..ops.reference import Operand
-from ..routing.choice import Choice
+from ..routing.choice import FUSED, Choice
 from ..routing.route import choose_by_row
 from ..routing.router import NORM_EPS, Router
 from ..tuner.layer import AdaFuseLinear
@@ -56,6 +56,7 @@ class Linears:
         self._arranged: dict[int, Any] = {}
         self.outputs: Tensor | None = None
         self._head_route: Places | None = None
+        self._unfused: Places | None = None
         self._mlp_input: Tensor | None = None
         self._chained = self._prompts = self.large = False
 
@@ -85,7 +86,7 @@ class Linears:
                 yield
         finally:
             self._arranged.clear()
-            self.outputs = self._head_route = None
+            self.outputs = self._head_route = self._unfused = None
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if layer in self.routers:
@@ -95,7 +96,7 @@ class Linears:
         if (operand := self.operands.get(layer)) is None:
             return layer.base_layer(x, *args, **kwargs)
         if self.adapter in layer.bottlenecks:
-            return self._bottleneck(operand, layer.base_layer(x, *args, **kwargs))
+            return self._bottleneck(layer, operand, layer.base_layer(x, *args, **kwargs))
         return self._adapted(layer, operand, x, *args, **kwargs)
 
     def fused(self, x: Tensor, layers: Layers, norm: Norm | None = None, **options: Any) -> Tensor:
@@ -119,7 +120,7 @@ class Linears:
         route, routed = self.routes.route, self.routes.routed
         if self._takes(x) and not torch.compiler.is_compiling():
             weight, bias = router.weight.float(), router.bias.float()
-            self.ops.route(x.contiguous(), weight, bias, router.top_k, NORM_EPS, routed, route)
+            self.ops.route(x.contiguous(), weight, bias, router.top_k, NORM_EPS, routed, route, router.abstains)
         else:
             fill(route, choose_by_row(routed[:, None], router.pick(router(x)), route))
         self._chained = False  # a chained kernel reads the route before the kernel ahead of it has ended
@@ -199,11 +200,17 @@ class Linears:
             y = self._launch(flat.contiguous(), [operand], route, residual=None if base is None else base.contiguous())
         return y.view(*x.shape[:-1], -1)
 
-    def _bottleneck(self, operand: Operand, output: Tensor) -> Tensor:
-        """Down, GELU and up add to the base layer's `output`."""
+    def _bottleneck(self, layer: AdaFuseLinear, operand: Operand, output: Tensor) -> Tensor:
+        """Down, GELU and up add to the base layer's `output`. A graph has no branch, so a fusion always runs."""
         y, beside, self._mlp_input = output.reshape(-1, output.shape[-1]).contiguous(), self._mlp_input, None
-        for route in (self.routes.route, *self.routes.stacked):
-            x = y if beside is None else beside.reshape(y.shape).to(y.dtype).contiguous()
+        beside = None if beside is None else beside.reshape(y.shape).to(y.dtype).contiguous()
+        first = ids, weights = self.routes.route
+        if self.adapter is not None and layer.fusion(self.adapter) is not None:
+            y = layer.add_fused(y, y if beside is None else beside, self.adapter, ids[:, :1] == FUSED)
+            first = self._unfused = self._unfused or (ids.clamp(min=-1), weights)
+            self._chained = False
+        for route in (first, *self.routes.stacked):
+            x = y if beside is None else beside
             if self._takes(x) and not torch.compiler.is_compiling():
                 y = self._launch(x, [operand], route, gelu=True, residual=y)
             else:

@@ -33,8 +33,9 @@ def prompts_of(batch: Any) -> Tensor:
 def router_input(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
     """Run the model as far as the router. Returns its input `[rows, tokens, features]`, and which tokens are real."""
     inputs = _inputs(state, batch)
+    inputs.pop("labels", None)
     try:
-        with _evaluating(state), state.channel.scoped(default_choice=None, stops_at_router=True):
+        with evaluating(state), state.channel.scoped(default_choice=None, stops_at_router=True):
             state.model(**inputs)
     except RouterReached as reached:
         return reached.args
@@ -44,7 +45,7 @@ def router_input(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
 def mean_loss(state: State, batches: list[Batch]) -> float:
     """Per token. A batch without `labels` is scored on every token that follows a real one."""
     total, count = 0.0, 0
-    with _evaluating(state):
+    with evaluating(state):
         for batch in batches:
             inputs = _inputs(state, batch)
             if "labels" not in inputs:
@@ -71,7 +72,7 @@ def _inputs(state: State, batch: Batch) -> dict[str, Any]:
 
 
 @contextmanager
-def _evaluating(state: State) -> Iterator[None]:
+def evaluating(state: State) -> Iterator[None]:
     """No dropout and no gradients. Linear layers keep their mode: bitsandbytes repacks 4-bit weights in eval mode."""
     training = [module for module in state.model.modules() if module.training and linear_features(module) is None]
     for module in training:

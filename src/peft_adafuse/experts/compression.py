@@ -7,17 +7,15 @@ from numbers import Real
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from ..ops.mixing import Factors, decompose
 from ..ops.quantized import CODE_TYPES, Quantized, Stacked
 from ..tuner.bank import Bank
-from ..tuner.edits import SavedEdits, hold_edits
-from ..tuner.keys import plain
 from ..tuner.layer import AdaFuseLinear
 from ..tuner.state import State, find_state
 from .calibration import Batch, each_batch, router_input
+from .reshaping import changing, layers_of, set_experts
 
 Rebuilt = tuple[Stacked, Stacked, list[int]]
 """A layer's two banks, and its experts' true ranks."""
@@ -38,9 +36,9 @@ def quantize_experts(model: nn.Module, bits: int) -> None:
         a, b = (Quantized.of(bank.values(), bits) for bank in layer.banks(adapter))
         return a, b, list(layer.true_ranks(adapter))
 
-    with state.guard.hold(exclusive=True):
-        _rebuild(state, adapter, quantize, list(range(config.num_experts)))
-        config._record(expert_bits=bits, experts_frozen=True)
+    with changing(state, adapter):
+        config._record(expert_bits=bits, experts_frozen=True, frozen_experts=None)
+        _rebuild(state, adapter, quantize)
 
 
 def prune_experts(
@@ -70,21 +68,21 @@ def prune_experts(
         )
 
     def prune(layer: AdaFuseLinear) -> Rebuilt:
-        before = [layer.true_ranks(adapter)[expert] for expert in kept]
+        before = list(layer.true_ranks(adapter))
         ranks = [math.ceil(round(rank * (rank_fraction or 1), 9)) for rank in before]
         if ranks == before:
-            a, b = (bank.stack[kept, : max(ranks)] for bank in layer.banks(adapter))
+            a, b = (bank.stack for bank in layer.banks(adapter))
             return a, b, ranks
-        a, b = (bank.values()[kept] for bank in layer.banks(adapter))
+        a, b = (bank.values() for bank in layer.banks(adapter))
         a, b = _cut(a, b, before, ranks, _strongest_units if adapter in layer.bottlenecks else _strongest_directions)
         bits = config.expert_bits
         return (Quantized.of(a, bits), Quantized.of(b, bits), ranks) if bits else (a, b, ranks)
 
-    with state.guard.hold(exclusive=True):
-        _rebuild(state, adapter, prune, kept)
+    with changing(state, adapter):
         if len(kept) < config.num_experts:
-            _keep_edits(state, adapter, kept)
-            _keep_in_router(state, adapter, kept)
+            set_experts(state, adapter, {config._names[expert]: expert for expert in kept})
+        if rank_fraction is not None:
+            _rebuild(state, adapter, prune)
 
 
 def _picked(state: State, adapter: str, batches: Iterable[Batch] | Batch) -> list[int]:
@@ -97,7 +95,9 @@ def _picked(state: State, adapter: str, batches: Iterable[Batch] | Batch) -> lis
         picked.update(router.pick(router(x[real]))[0].unique().tolist())
     if not picked:
         raise ValueError("`unused_on` holds no tokens.")
-    return sorted(picked)
+    if picked == {-1}:
+        raise ValueError("The router picks no expert for any token of `unused_on`, so none would be left.")
+    return sorted(picked - {-1})
 
 
 def _cut(
@@ -123,58 +123,19 @@ def _strongest_units(factors: Factors) -> Factors:
 
 
 @torch.no_grad()
-def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebuilt], kept: list[int]) -> None:
-    """Every new bank is made before the first is put in, so that a failure loses nothing."""
-    layers = {
-        plain(name): layer
-        for name, layer in state.model.named_modules()
-        if isinstance(layer, AdaFuseLinear) and adapter in layer.scaling
-    }
-    for name, layer in layers.items():
-        for bank in layer.banks(adapter):
-            if isinstance(bank.weight, DTensor) or bank.weight.is_meta:
-                raise ValueError("The experts are sharded or offloaded. Load the adapter in one process first.")
-            if not bank.weight.isfinite().all():
-                raise ValueError(f"The experts of `{name}` hold NaN or infinite values.")
-    rebuilt = {name: rebuild(layer) for name, layer in layers.items()}
-    expert_ranks = (config := state.config(adapter)).expert_ranks
-    assert expert_ranks is not None
-    for name, (a, b, ranks) in rebuilt.items():
-        layer = layers[name]
-        if not any(ranks):  # only removed experts had weights here
-            del layer.adafuse_A[adapter], layer.adafuse_B[adapter], layer.scaling[adapter], expert_ranks[name]
-            (config.expert_vectors or {}).pop(name, None)
-            config._record(head_module=None if layer.is_head else config.head_module)
-            continue
+def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebuilt]) -> None:
+    """Inside `changing`."""
+    config = state.config(adapter)
+    expert_ranks = dict(config.expert_ranks or {})
+    for name, layer in layers_of(state, adapter).items():
+        if not all(bank.weight.isfinite().all() for bank in layer.banks(adapter)):
+            raise ValueError(f"The experts of `{name}` hold NaN or infinite values.")
+        a, b, ranks = rebuild(layer)
         trainable, vectors = layer.banks(adapter)[0].weight.requires_grad, layer.banks(adapter)[1].vectors
         if adapter in layer.ranks or max(ranks) != expert_ranks[name]:
             layer.ranks[adapter], expert_ranks[name] = tuple(ranks), ranks
         layer.adafuse_A[adapter], layer.adafuse_B[adapter] = Bank(a, trainable), Bank(b, trainable)
         for kind, values in vectors.items():
-            layer.adafuse_B[adapter].register_buffer(kind, values[kept])
-    state.kept.release()
-
-
-def _keep_edits(state: State, adapter: str, kept: list[int]) -> None:
-    if not isinstance(before := state.edits.get(adapter), SavedEdits):
-        return
-    every = map(before.edit, range(len(before.entries)))
-    edits = [(kept.index(expert), edit) for expert, edit in every if expert in kept]
-    config, entries = state.config(adapter), SavedEdits.describe(edits)
-    hold_edits(state, adapter, state.model.get_submodule(config.edits_module), entries).fill(edits)
-    config._record(expert_edits=entries or None, edits_module=config.edits_module if entries else None)
-
-
-@torch.no_grad()
-def _keep_in_router(state: State, adapter: str, kept: list[int]) -> None:
-    config, router = state.config(adapter), state.router(adapter)
-    assert router is not None
-    config._record(expert_names=[config._names[expert] for expert in kept], num_experts=len(kept))
-    router.weight = nn.Parameter(router.weight[kept], router.weight.requires_grad)
-    router.bias = nn.Parameter(router.bias[kept], router.bias.requires_grad)
-    if len(kept) == 1:  # one expert needs no router
-        config._record(router_module=None, early_modules=[])
-        for layer in state.layers:
-            layer.early[adapter] = False
-            if adapter in layer.adafuse_router:
-                del layer.adafuse_router[adapter]
+            layer.adafuse_B[adapter].register_buffer(kind, values)
+        layer.keep_frozen(adapter, config)
+    config._record(expert_ranks=expert_ranks)

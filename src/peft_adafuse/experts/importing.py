@@ -1,7 +1,7 @@
 """Makes an adapter whose experts are existing LoRAs."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -55,29 +55,19 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
     model = get_peft_model(base, describe(settings, survey, experts))
     _fill(base, experts)
     settings._lock()
-    ahead = {edit.module for expert in experts for edit in expert.edits if edit.kind == "lora" and len(experts) > 1}
-    ahead = {name for name in ahead if own_module(base, name) in survey.traced.before_blocks}
-    if early := [*ahead, *settings.early_modules]:
-        warnings.warn(
-            f"{some(early)} run before the router, or read cached tokens again, so their experts act "
-            'only on pinned routes. `router_input="token"` routes those in the first block too, but sees no context.',
-            stacklevel=2,
-        )
+    warn_of_early_layers(survey, settings, experts)
     return model
 
 
-def freeze_experts(model: nn.Module, frozen: bool = True) -> None:
-    """Train the active adapter's router alone, or with `frozen=False` its experts too. The choice is saved."""
-    if not (isinstance(frozen, Hashable) and frozen in (True, False)):
-        raise TypeError(f"`frozen` must be True or False, and applies to all experts; got {frozen!r}.")
-    state = find_state(model)
-    config = state.config(adapter := state.require_adapter())
-    if config.expert_bits and not frozen:
-        raise ValueError("Quantized experts can't be trained. Train the adapter that they were quantized from.")
-    config._record(experts_frozen=bool(frozen), inference_mode=False)
-    for layer in state.layers:
-        layer.keep_frozen(adapter, frozen)
-        layer.set_requires_grad(adapter, True)
+def warn_of_early_layers(survey: Survey, config: AdaFuseConfig, loras: list[Lora]) -> None:
+    ahead = {edit.module for lora in loras for edit in lora.edits if edit.kind == "lora" and config._has_router}
+    ahead = {name for name in ahead if own_module(survey.model, name) in survey.traced.before_blocks}
+    if early := [*ahead, *(name for name in config.early_modules if any(name in lora.factors for lora in loras))]:
+        warnings.warn(
+            f"{some(early)} run before the router, or read cached tokens again, so their experts act "
+            'only on pinned routes. `router_input="token"` routes those in the first block too, but sees no context.',
+            stacklevel=3,
+        )
 
 
 def check_ranks(lora: Lora, most: int, limit: str) -> None:
@@ -106,8 +96,7 @@ def describe(config: AdaFuseConfig, survey: Survey, experts: list[Lora]) -> AdaF
     config.experts_imported = True
     if config.num_experts > 1:
         config.router_module, config.router_ready = survey.router_site(config.router_input), False
-        unrouted = {*survey.usable[: survey.usable.index(config.router_module)], *survey.rereading()}
-        config.early_modules = [name for name in survey.usable if name in ranks and name in unrouted]
+        config.early_modules = [name for name in survey.unrouted(config.router_module) if name in ranks]
     return config
 
 

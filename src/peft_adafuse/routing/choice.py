@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config import AdaFuseConfig, unknown_expert
 from .route import Route
 
 Mix = tuple[tuple[int, float], ...]
 """Pairs of an expert's index and its weight, in index order."""
+FUSED = -2
+"""The id in the first place of a token that uses its adapter's fusion. To everything else, that place is unused."""
+FUSION: Mix = ((FUSED, 0.0),)
 
 
 class Stack:
@@ -28,9 +32,24 @@ class Stack:
         return f"Stack({', '.join(map(repr, self.names))})"
 
 
+class Fuse:
+    """An `experts=` value that attends over the outputs of `names`: the experts that `add_fusion` was given."""
+
+    def __init__(self, *names: str) -> None:
+        if not names or not all(isinstance(name, str) for name in names):
+            raise TypeError(
+                f'`Fuse` takes the names that `add_fusion` got, as in `Fuse("sql", "bash")`; got {names!r}.'
+            )
+        self.names = names
+
+    def __repr__(self) -> str:
+        return f"Fuse({', '.join(map(repr, self.names))})"
+
+
 @dataclass(frozen=True)
 class Choice:
-    """
+    """A checked `experts=`.
+
     Attributes:
         mixes: One for each row, or a single one for all. `None` leaves a row to the router.
         per_row: Whether the caller gave a list.
@@ -45,7 +64,21 @@ class Choice:
     lengths: tuple[int, ...] = ()
 
     @classmethod
-    def parse(cls, experts: Any, names: Sequence[str] | Mapping[str, int], serial: bool = False) -> "Choice":
+    def of(cls, experts: Any, config: AdaFuseConfig, stacks: bool = True) -> "Choice":
+        """For an adapter. `stacks` says whether the caller can carry a `Stack`."""
+        names = config._names
+        fused = [names[index] for index in config.fused_experts or ()]
+        return cls.parse(experts, names, stacks and config._is_serial, config._has_router, fused)
+
+    @classmethod
+    def parse(
+        cls,
+        experts: Any,
+        names: Sequence[str] | Mapping[str, int],
+        serial: bool = False,
+        has_router: bool = True,
+        fused: Sequence[str] = (),
+    ) -> "Choice":
         """`names` lists the experts in order. A pool, which may have very many, gives each name's index."""
         per_row = isinstance(experts, list)
         if per_row and not experts:
@@ -58,7 +91,7 @@ class Choice:
             )
         rows = [entry.names if isinstance(entry, Stack) else (entry,) for entry in entries]
         first, *stacked = (
-            cls(tuple(_parse_mix(entry, names) for entry in place), per_row, len(names))
+            cls(tuple(_parse_mix(entry, names, has_router, fused) for entry in place), per_row, len(names))
             for place in itertools.zip_longest(*rows, fillvalue={})
         )
         return replace(first, stacked=tuple(stacked))
@@ -86,11 +119,16 @@ class Choice:
     @property
     def used(self) -> list[int]:
         """The pinned experts, in order."""
-        return sorted({index for place in (self, *self.stacked) for mix in place.mixes for index, _ in mix or ()})
+        mixes = (mix for place in (self, *self.stacked) for mix in place.mixes)
+        return sorted({index for mix in mixes for index, _ in mix or ()} - {FUSED})
 
     @property
     def needs_router(self) -> bool:
         return None in self.mixes
+
+    @property
+    def fuses(self) -> bool:
+        return FUSION in self.mixes
 
     @property
     def width(self) -> int:
@@ -122,9 +160,9 @@ class Choice:
     def pinned_route(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Route | None:
         """The pinned rows' route, with the router's rows left empty; `None` if it uses no expert."""
         mixes = [dict(mix or ()) for mix in self.mixes]
-        used = sorted({index for mix in mixes for index in mix})
-        if not used:
+        if not any(mixes):
             return None
+        used = sorted({index for mix in mixes for index in mix} - {FUSED}) or [0]
         width = self.width
         ids = self._by_row([list(mix) + [-1] * (width - len(mix)) for mix in mixes], torch.long, device)
         weights = self._by_row([list(mix.values()) + [0.0] * (width - len(mix)) for mix in mixes], dtype, device)
@@ -157,9 +195,16 @@ def _index(experts: list[int], device: torch.device) -> int | slice | Tensor:
     return experts[0] if len(experts) == 1 else slice(experts[0], experts[-1] + 1)
 
 
-def _parse_mix(entry: Any, names: Sequence[str] | Mapping[str, int]) -> Mix | None:
+def _parse_mix(
+    entry: Any, names: Sequence[str] | Mapping[str, int], has_router: bool, fused: Sequence[str]
+) -> Mix | None:
     if entry is None:
-        return ((0, 1.0),) if len(names) == 1 else None
+        return None if has_router else ((0, 1.0),)
+    if isinstance(entry, Fuse):
+        if sorted(entry.names) != sorted(fused):
+            advice = f"Its fusion is {Fuse(*fused)}." if fused else "`add_fusion` gives bottleneck experts one."
+            raise ValueError(f"This adapter has no {entry}. {advice}")
+        return FUSION
     if isinstance(entry, str):
         entry = {entry: 1.0}
     if not isinstance(entry, Mapping):
@@ -169,8 +214,7 @@ def _parse_mix(entry: Any, names: Sequence[str] | Mapping[str, int]) -> Mix | No
         )
     for name, weight in entry.items():
         if name not in names:
-            shown = ", ".join(map(repr, itertools.islice(names, 20))) + (", ..." if len(names) > 20 else "")
-            raise ValueError(f"Unknown expert {name!r}. This adapter's experts are {shown}.")
+            raise unknown_expert(name, names)
         if not isinstance(weight, Real) or not math.isfinite(weight):
             raise ValueError(f"The weight of expert {name!r} must be a finite number; got {weight!r}.")
     index = names.__getitem__ if isinstance(names, Mapping) else names.index

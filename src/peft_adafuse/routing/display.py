@@ -24,7 +24,7 @@ def show(ids: Tensor, weights: Tensor, tokens: Tensor, names: list[str], tokeniz
     coloured = console.is_jupyter or (console.color_system is not None and not console.no_color)
     _require_tokens(ids)
     heaviest = ids.gather(-1, weights.abs().argmax(-1, keepdim=True)).squeeze(-1)
-    labels = {_NO_EXPERT: "no expert", **{index: _printable(name) for index, name in enumerate(names)}}
+    labels = {_NO_EXPERT: "no expert", **{index: printable(name) for index, name in enumerate(names)}}
     real = (tokens >= 0) | (heaviest >= 0)
 
     text = Text("Experts:")
@@ -36,7 +36,7 @@ def show(ids: Tensor, weights: Tensor, tokens: Tensor, names: list[str], tokeniz
             heaviest[row, real[row]].tolist(), _pieces(tokens[row, real[row]].tolist(), tokenizer), strict=True
         )
         for expert, run in groupby(pieces, key=lambda pair: pair[0]):
-            words = _printable("".join(piece for _, piece in run))
+            words = printable("".join(piece for _, piece in run))
             text.append(words if coloured else f"{words}[{labels[expert]}]", _style(expert))
     console.print(text)
 
@@ -75,7 +75,7 @@ def _require_tokens(ids: Tensor) -> None:
 
 def _ticks(names: list[str]) -> tuple[range, list[str]]:
     places = range(0, len(names), -(-len(names) // _MOST_TICKS))
-    return places, [_printable(str(names[place])) for place in places]
+    return places, [printable(str(names[place])) for place in places]
 
 
 def _pieces(tokens: list[int], tokenizer: Any) -> Iterator[str]:
@@ -97,7 +97,7 @@ def _pieces(tokens: list[int], tokenizer: Any) -> Iterator[str]:
             context, pending = pending, []
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Spell out control characters, which a terminal would obey."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 

@@ -59,7 +59,7 @@ class RoutingRecord:
     def _add(self, ids: Tensor, weights: Tensor, tokens: Tensor | None) -> None:
         """`tokens` is `[rows, tokens]`, or `None` when the model was given embeddings."""
         tokens = ids.new_full(ids.shape[:2], -1) if tokens is None else tokens
-        self._pieces.append(_Piece(*(tensor.detach().clone() for tensor in (ids, weights, tokens))))
+        self._pieces.append(_Piece(*(tensor.detach().clone() for tensor in (ids.clamp(min=-1), weights, tokens))))
 
     def _joined(self) -> _Piece:
         if not self._pieces:

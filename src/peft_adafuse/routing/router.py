@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..config import AdaFuseConfig
+from .summary import Summary
+
 NORM_EPS = 1e-6
 
 
@@ -20,30 +23,53 @@ class Router(nn.Module):
     Attributes:
         learns_from_all: Whether training takes the gradient through the softmax over all experts. Through the picked
             ones alone, a router never learns of a finished expert that it doesn't pick yet.
+        abstains: Whether one more score, the last, stands for no expert.
+        summaries: For each score, what its text looked like when the router was fitted, if that is known.
     """
 
     def __init__(
-        self, in_features: int, num_experts: int, top_k: int, *, ready: bool = True, learns_from_all: bool = False
+        self,
+        in_features: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        ready: bool = True,
+        learns_from_all: bool = False,
+        abstains: bool = False,
     ) -> None:
         super().__init__()
-        self.top_k, self.learns_from_all = top_k, learns_from_all
-        self.weight = nn.Parameter(torch.zeros(num_experts, in_features, dtype=torch.float32))
-        self.bias = nn.Parameter(torch.zeros(num_experts, dtype=torch.float32))
+        self.num_experts, self.top_k, self.learns_from_all, self.abstains = (
+            num_experts,
+            top_k,
+            learns_from_all,
+            abstains,
+        )
+        self.weight = nn.Parameter(torch.zeros(num_experts + abstains, in_features, dtype=torch.float32))
+        self.bias = nn.Parameter(torch.zeros(num_experts + abstains, dtype=torch.float32))
+        self.summaries: list[Summary | None] = [None] * len(self.bias)
         if ready:  # otherwise it stays zero, which is how we tell that nothing has trained it
             nn.init.uniform_(self.weight, -(in_features**-0.5), in_features**-0.5)
 
+    @classmethod
+    def of(cls, config: AdaFuseConfig, in_features: int) -> Self:
+        options = {"ready": config.router_ready, "learns_from_all": config.experts_imported}
+        return cls(in_features, config.num_experts, config.top_k, abstains=config.abstains, **options)
+
     def forward(self, x: Tensor) -> Tensor:
-        """`[..., in_features]` to logits `[..., num_experts]`."""
+        """`[..., in_features]` to logits `[..., num_experts + abstains]`."""
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         with torch.autocast(x.device.type, enabled=False):
             return functional.linear(normalise(x.to(dtype)), self.weight.to(dtype), self.bias.to(dtype))
 
     def pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids and weights `[..., top_k]` of the best experts."""
+        """The ids and weights `[..., top_k]` of the best experts. The place of no expert is left unused."""
         best, ids = logits.topk(self.top_k, dim=-1)
-        if self.top_k == 1:  # a softmax over one logit is constant, and would give the router no gradient
-            return ids, logits.softmax(-1).gather(-1, ids)
-        return ids, best.softmax(-1)
+        # A softmax over one logit is constant, and would give the router no gradient.
+        weights = logits.softmax(-1).gather(-1, ids) if self.top_k == 1 else best.softmax(-1)
+        if not self.abstains:
+            return ids, weights
+        unused = ids == self.num_experts
+        return ids.masked_fill(unused, -1), weights.masked_fill(unused, 0)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `model.to(...)` to another device, but not down to 16 bits."""
@@ -55,4 +81,5 @@ class Router(nn.Module):
         return super()._apply(keep_precision, recurse)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.weight.shape[1]}, num_experts={self.weight.shape[0]}, top_k={self.top_k}"
+        sizes = f"in_features={self.weight.shape[1]}, num_experts={self.num_experts}, top_k={self.top_k}"
+        return sizes + ", abstains=True" * self.abstains

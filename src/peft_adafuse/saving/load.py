@@ -24,6 +24,7 @@ from ..tuner.state import adafuse_configs, optional_state
 from .errors import naming, naming_unreadable_config
 from .files import parse_weights, read_whole
 from .replacing import load_over
+from .summaries import read_summaries
 
 _HUB_OPTIONS = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
 _loading: ContextVar[tuple[nn.Module, str] | None] = ContextVar("loading", default=None)
@@ -72,8 +73,10 @@ def _add_with_peft(call: PendingCall) -> Any:
     being_created, before = _loading.get() is not None, adafuse_configs(model).get(adapter)
     with _loading_with_peft(call, model):
         result = call() if being_created or before is None else load_over(call, _saved_config(call))
-    if (config := adafuse_configs(model).get(adapter)) is not None and config is not before:
-        config._lock()
+    if (config := adafuse_configs(model).get(adapter)) is not None:
+        read_summaries(model, adapter, call["model_id"], _hub_options(call))
+        if config is not before:
+            config._lock()
     return result
 
 
@@ -97,8 +100,11 @@ def _saved_config(call: PendingCall) -> PeftConfig | None:
     folder = _folder(call["model_id"], call["subfolder"]) or ""
     if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, CONFIG_NAME)):
         return None
-    options = {name: value for name in _HUB_OPTIONS if (value := call[name]) is not None}
-    return PeftConfig.from_pretrained(call["model_id"], **options)
+    return PeftConfig.from_pretrained(call["model_id"], **_hub_options(call))
+
+
+def _hub_options(call: PendingCall) -> dict[str, Any]:
+    return {name: value for name in _HUB_OPTIONS if (value := call[name]) is not None}
 
 
 def _will_load_adafuse(call: PendingCall, model: nn.Module) -> bool:
@@ -129,6 +135,9 @@ def _load_with_transformers(call: PendingCall) -> Any:
             (file,) = map(Path, files)
             weights = parse_weights(file, read_whole(file))
         set_peft_model_state_dict(model, {key.removeprefix(KEY_PREFIX): t for key, t in weights.items()}, adapter)
+        if call["peft_model_id"] is not None:
+            options = {name: value for name, value in (call["adapter_kwargs"] or {}).items() if name in _HUB_OPTIONS}
+            read_summaries(model, adapter, call["peft_model_id"], options)
         if call["peft_config"] is None:
             model.peft_config[adapter]._lock()
         return True

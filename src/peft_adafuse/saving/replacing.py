@@ -27,6 +27,9 @@ def load_over(call: PendingCall, saved: PeftConfig | None) -> Any:
         return _rebuild(call)
     result = call()
     live.router_ready = saved.router_ready
+    frozen = saved.experts_frozen, saved.frozen_experts or []
+    if call["is_trainable"] and frozen != (live.experts_frozen, live.frozen_experts or []):
+        find_state(call["self"]).freeze(call["adapter_name"], *frozen)  # as a resumed optimizer expects
     return result
 
 

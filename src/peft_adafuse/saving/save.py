@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import nn
 
 from .._compat.patches import patch
@@ -17,6 +17,7 @@ from .._compat.wrapping import PendingCall
 from ..tuner.checks import check_unedited
 from ..tuner.state import adafuse_configs, find_state
 from .card import CARD_NAME, write_card
+from .summaries import SUMMARIES_NAME, write_summaries
 
 
 def guard_savers() -> None:
@@ -38,6 +39,7 @@ def _save(call: PendingCall) -> Any:
             shutil.copy(destination / CARD_NAME, staged)
         result = call(save_directory=str(staged))
         write_card(model, staged, str(destination))
+        write_summaries(model, staged)
     return result
 
 
@@ -60,6 +62,8 @@ def _move_files(staged: Path, destination: Path) -> None:
             os.fsync(written.fileno())
     for file, target in moves.items():
         file.replace(target)
+        if target.name == CONFIG_NAME and file.with_name(SUMMARIES_NAME) not in moves:
+            target.with_name(SUMMARIES_NAME).unlink(missing_ok=True)  # an older save's
         if target.name == WEIGHTS_NAME:  # loaders would prefer an older save's safetensors
             target.with_name(SAFETENSORS_WEIGHTS_NAME).unlink(missing_ok=True)
 

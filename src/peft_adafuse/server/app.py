@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import uvicorn
 
+from ..loading import Sources
 from . import link
 from .client import CRASHED, ModelClient
 from .connection import Connection
@@ -23,7 +24,6 @@ from .models import Models
 from .routes import make_app
 from .settings import AUTO, BASE, Settings
 from .vocabulary import Vocabulary
-from .worker.loading import Sources
 from .worker.main import run_worker
 
 KEY_VARIABLE = "ADAFUSE_API_KEY"
@@ -41,7 +41,7 @@ def serve(settings: Settings) -> None:
     for stop in _STOP_SIGNALS:  # while loading; uvicorn then handles them, and raises them again
         signal.signal(stop, lambda *_: sys.exit(0))
     with _bind(settings.host, settings.port) as listener:
-        sources = Sources.find(settings)
+        sources = Sources.find(settings.adapter, settings.base, settings.loading)
         with _model_process(settings, sources) as to_model:
             vocabulary = Vocabulary(sources.load_tokenizer())
             models = Models(settings, _wait_until_loaded(to_model), vocabulary)

@@ -12,6 +12,7 @@ from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 from ..experts.lora_options import LoraOptions
 from ..experts.lora_reader import naming
 from ..experts.sources import HubPath, LoraContents, LoraError, LoraFiles
+from ..loading import end_tokens
 from .vocabulary import Vocabulary
 
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -53,11 +54,6 @@ def named_templates(templates: str | dict[str, str] | list[dict[str, str]] | Non
     if isinstance(templates, list):
         return {entry["name"]: entry["template"] for entry in templates}
     return {"default": templates} if isinstance(templates, str) else dict(templates or {})
-
-
-def end_tokens(value: int | list[int] | None) -> frozenset[int]:
-    """From a generation config's `eos_token_id`."""
-    return frozenset([value] if isinstance(value, int) else map(int, value or ()))
 
 
 def _check_config(config: dict[str, Any], max_rank: int) -> None:

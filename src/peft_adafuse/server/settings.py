@@ -4,20 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..batching.request import Limits
+from ..loading import Loading
 
 AUTO, BASE = "auto", "base"
 """The names of the routed model, and of the model without experts."""
-
-
-@dataclass(frozen=True)
-class Loading:
-    """How the base model is loaded."""
-
-    device: str
-    dtype: str
-    attn_implementation: str | None
-    quantization: str | None
-    trust_remote_code: bool
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..routing.choice import Choice
+from ..config import AdaFuseConfig
+from ..routing.choice import FUSION, Choice, Mix
 from ..tuner.state import optional_state
 
 COLUMN = "experts"
@@ -19,23 +20,26 @@ _ONE_ROW_EACH = (
 
 
 class ExpertsCollator:
-    """Turns the column into weights `[rows, experts]`, NaN for the router: Accelerate can split only tensors."""
+    """Turns the column into weights `[rows, experts]`, because Accelerate can split only tensors.
 
-    def __init__(self, collate: Callable[[list[Any]], Any], names: list[str]) -> None:
-        self.collate, self.names = collate, names
+    A row starts with NaN for the router, and with infinity for the fusion.
+    """
+
+    def __init__(self, collate: Callable[[list[Any]], Any], config: AdaFuseConfig) -> None:
+        self.collate, self.config = collate, config
 
     def __call__(self, examples: list[Any]) -> Any:
         if not any(isinstance(example, Mapping) and COLUMN in example for example in examples):
             return self.collate(examples)
-        choice = Choice.parse([_without_gaps(example.get(COLUMN)) for example in examples], self.names)
+        choice = Choice.of([_without_gaps(example.get(COLUMN)) for example in examples], self.config, stacks=False)
         batch = self.collate([{key: value for key, value in example.items() if key != COLUMN} for example in examples])
         if not isinstance(batch, Mapping) or len(batch.get("input_ids", batch.get("inputs_embeds", ()))) != len(
             examples
         ):
             raise ValueError(_ONE_ROW_EACH)
-        weights = torch.zeros(len(examples), len(self.names))
+        weights = torch.zeros(len(examples), choice.num_experts)
         for row, mix in zip(weights, choice.mixes, strict=True):
-            for expert, weight in [(0, math.nan)] if mix is None else mix:
+            for expert, weight in [(0, math.nan)] if mix is None else [(0, math.inf)] if mix == FUSION else mix:
                 row[expert] = weight
         return {**batch, COLUMN: weights}
 
@@ -55,12 +59,15 @@ def pinned_by_column(model: nn.Module, inputs: Any) -> Iterator[Any]:
         return
     if isinstance(model, nn.DataParallel):
         raise ValueError("`DataParallel` can't carry the `experts` column. Start one process a GPU, with `torchrun`.")
-    mixes = tuple(
-        None if math.isnan(row[0]) else tuple((expert, weight) for expert, weight in enumerate(row) if weight)
-        for row in inputs[COLUMN].tolist()
-    )
+    mixes = tuple(map(_mix_of, inputs[COLUMN].tolist()))
     with state.channel.scoped(default_choice=Choice(mixes, True, inputs[COLUMN].shape[1])):
         yield {key: value for key, value in inputs.items() if key != COLUMN}
+
+
+def _mix_of(weights: list[float]) -> Mix | None:
+    if not math.isfinite(weights[0]):
+        return None if math.isnan(weights[0]) else FUSION
+    return tuple((expert, weight) for expert, weight in enumerate(weights) if weight)
 
 
 def check_column_kept(given: list[Any], prepared: list[Any]) -> None:

@@ -85,7 +85,7 @@ class AdaFuseTrainerMixin(_Base):
                 EXPERTS_COLUMN.require()
             warnings.warn(EXPERTS_COLUMN.problem, stacklevel=1)  # not every data set tells its columns
             return nullcontext()
-        return keeping_column(self, COLUMN, functools.partial(ExpertsCollator, names=state.config(adapter)._names))
+        return keeping_column(self, COLUMN, functools.partial(ExpertsCollator, config=state.config(adapter)))
 
     def _balanced_loss(self, model: nn.Module, inputs: Any, return_outputs: bool, num_items_in_batch: Any) -> Any:
         options = {"return_outputs": return_outputs, "num_items_in_batch": num_items_in_batch}

@@ -75,13 +75,14 @@ class Balance:
         """What the model should add to its loss."""
         if finished.logits is None or finished.route is None:
             return None
+        logits = finished.logits[..., : config.num_experts]  # abstaining isn't balanced
         if self._collector.loads is not None:
             if torch.is_grad_enabled():
-                self._collector.loads.append(Load.of(finished, finished.logits, config.top_k))
+                self._collector.loads.append(Load.of(finished, logits, config.top_k))
             return None
         if not config.router_aux_loss_coef:
             return None
-        loss = config.router_aux_loss_coef * Load.of(finished, finished.logits, config.top_k).loss
+        loss = config.router_aux_loss_coef * Load.of(finished, logits, config.top_k).loss
         if not torch.compiler.is_compiling() and not self._warned and finished.logits.requires_grad:
             self._warn_if_dropped(loss, finished.route.gates)
         return loss

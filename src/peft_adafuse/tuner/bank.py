@@ -20,6 +20,9 @@ class Bank(nn.Module):
     """`weight` is a parameter `[experts, rank, features]`; or if quantized, a buffer of codes beside `scales`.
 
     The bank of B may also have `gains` and `biases`: fp32 `[experts, features]`, as `Operand` defines them.
+
+    Attributes:
+        frozen: The experts that stay as they are while the bank trains.
     """
 
     weight: Tensor
@@ -28,6 +31,7 @@ class Bank(nn.Module):
     def __init__(self, stack: Stacked, trainable: bool = True) -> None:
         super().__init__()
         self.features = stack.shape[-1]
+        self.frozen: tuple[int, ...] = ()
         if isinstance(stack, Quantized):
             self.register_buffer("weight", stack.codes)
         else:
@@ -60,7 +64,15 @@ class Bank(nn.Module):
 
     def forward(self, x: Tensor, product: Callable[[Tensor, Stacked], Tensor]) -> Tensor:
         """`product(x, stack)`. Offloading and sharding libraries keep the stack in place only during this call."""
+        if self.frozen and self.weight.requires_grad and torch.is_grad_enabled():
+            return product(x, torch.where(self.frozen_rows(self.weight.device), self.weight.detach(), self.weight))
         return product(x, self.stack)
+
+    def frozen_rows(self, device: torch.device) -> Tensor:
+        """`[experts, 1, 1]`: true for the frozen ones."""
+        rows = torch.zeros(len(self.weight), 1, 1, dtype=torch.bool, device="cpu")
+        rows[list(self.frozen)] = True
+        return rows.to(device, non_blocking=True)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes, scales and vectors keep their dtypes."""

@@ -81,7 +81,12 @@ def check_unedited(state: State, adapter: str) -> None:
     router, ranks = state.router(adapter), config.expert_ranks or {}
     agrees = {
         "`top_k`": router is None or router.top_k == config.top_k,
-        "`num_experts`": router is None or len(router.bias) == config.num_experts,
+        "`num_experts`": router is None or router.num_experts == config.num_experts,
+        "`abstains`": bool(router and router.abstains) == config.abstains,
+        "`fused_experts`": all(
+            (fusion.experts.tolist() if (fusion := layer.fusion(adapter)) else None) == config.fused_experts
+            for layer in holders.values()
+        ),
         "`expert_ranks`": holders.keys() == ranks.keys(),
         "`lora_alpha`, `alpha_pattern` or `use_rslora`": all(
             layer.scaling[adapter] == config._scale_of(name) for name, layer in holders.items()

@@ -132,7 +132,8 @@ def _check_fits(model: nn.Module, entry: dict[str, Any]) -> Any:
 def hold_edits(state: "State", adapter: str, host: AdaFuseLinear, entries: list[dict[str, Any]]) -> SavedEdits:
     """Keep new edits in the layer `host`, where PEFT saves and deletes them with the rest of the adapter."""
     edits = SavedEdits(entries, state)
-    host.hold_edits(adapter, edits)
+    host.hold("adafuse_edits", adapter, edits)
+    edits.to(host.device)
     set_edits(state, adapter, edits)
     return edits
 

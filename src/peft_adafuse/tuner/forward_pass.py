@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..routing.choice import Choice
+from ..routing.choice import FUSED, Choice
 from ..routing.route import Route, choose_by_row
 from ..routing.router import Router
 from .layer import AdaFuseLinear
@@ -70,6 +70,11 @@ class ForwardPass:
         serial = layer.bottlenecks.get(self.adapter) == "serial"
         for place in (route, *self.stacked):
             y = layer.add_experts(y, y if serial else x, self.adapter, place)
+        if self.choice.fuses and (fusion := layer.fusion(self.adapter)) is not None:
+            if self.expects_grad:
+                self._check_grad(fusion)
+            fused = (route.ids[..., 0] == FUSED).expand(self.rows, self.length).reshape(*y.shape[:-1], 1)
+            y = layer.add_fused(y, y if serial else x, self.adapter, fused)
         return y
 
     def at_logits(self, values: Tensor, logits: Tensor) -> Tensor:
@@ -94,13 +99,13 @@ class ForwardPass:
         if any(mix is not None for mix in self.choice.mixes):
             pinned = (self.pinned.ids, self.pinned.weights) if self.pinned else (ids[..., :0], weights[..., :0])
             ids, weights = choose_by_row(self.choice.routed_rows(logits.device), (ids, weights), pinned)
-        self.route = Route.over_all(ids, weights, logits.shape[-1])
+        self.route = Route.over_all(ids, weights, router.num_experts)
         if router.learns_from_all and logits.requires_grad:  # the same values, with another gradient
-            dense = logits.softmax(-1) * self.choice.routed_rows(logits.device)
+            dense = logits.softmax(-1)[..., : router.num_experts] * self.choice.routed_rows(logits.device)
             self.route = Route(ids, weights, self.route.gates.detach() + (dense - dense.detach()))
 
     def _check_grad(self, module: Any) -> None:
-        if self.expects_grad and not torch.is_grad_enabled() and module.weight.requires_grad:
+        if self.expects_grad and not torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
             raise RuntimeError(
                 "An AdaFuse layer ran without gradients inside a forward pass that has them, so the router's gradient "
                 "would be wrong. If the blocks are wrapped in torch's reentrant checkpointing, pass "

@@ -16,6 +16,6 @@ def plain(key: str) -> str:
 
 
 def own_keys(model_keys: Iterable[str], adapter: str) -> dict[str, str]:
-    """The keys of `adapter`'s banks, router and edits among `model_keys`, by their plain form without its name."""
-    own = re.compile(rf"(.*\.adafuse_(?:A|B|router|edits))\.{re.escape(adapter)}(\.\w+)")
+    """The keys of all of `adapter`'s parts among `model_keys`, by their plain form without its name."""
+    own = re.compile(rf"(.*\.adafuse_(?:A|B|router|edits|fusion))\.{re.escape(adapter)}(\.\w+)")
     return {plain(match[1] + match[2]): key for key in model_keys if (match := own.fullmatch(key))}

@@ -15,13 +15,14 @@ from .._compat.torch import forward_hooks
 from ..config import AdaFuseConfig
 from ..ops.masked import add_up_projection, add_vectors, as_rows, down_projection, mask_experts
 from ..ops.mixing import Factors, join_experts
-from ..ops.quantized import Stacked
+from ..ops.quantized import Stacked, expanded
 from ..routing.channel import Channel
 from ..routing.choice import Mix
 from ..routing.route import Route
 from ..routing.router import Router
 from . import tensor_parallel
 from .bank import Bank
+from .fusion import Fusion
 
 NO_MERGE = (
     "An AdaFuse adapter picks experts for each token, so it has no single merged form. Name a mix, as in "
@@ -46,7 +47,8 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 class AdaFuseLinear(nn.Module, BaseTunerLayer):
-    """
+    """Wraps a linear layer of the base model.
+
     Attributes:
         scaling: Each adapter's factor on its experts' output.
         ranks: The true rank of each expert, for adapters whose banks are padded with zeros.
@@ -95,8 +97,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     def update_layer(self, adapter: str, config: AdaFuseConfig, name: str) -> None:
         """Create what `config` puts in the module called `name`: banks, the router, or both."""
         if name == config.router_module:
-            options = {"ready": config.router_ready, "learns_from_all": config.experts_imported}
-            self.adafuse_router[adapter] = Router(self.in_features, config.num_experts, config.top_k, **options)
+            self.adafuse_router[adapter] = Router.of(config, self.in_features)
         if name in config.expert_inputs.values():
             self.opens_mlp[adapter] = None
         if ranks := (config.expert_ranks or {}).get(name):
@@ -117,21 +118,22 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
                 self.ranks[adapter] = tuple(ranks)
             self.scaling[adapter] = config._scale_of(name)
             self.early[adapter] = name in config.early_modules
-            self.keep_frozen(adapter, config.experts_frozen)
+            if config.fused_experts:
+                self.hold("adafuse_fusion", adapter, Fusion(self.out_features, config.fused_experts))
+        self.keep_frozen(adapter, config)
         self._move_adapter_to_device_of_base_layer(adapter)
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
 
-    def hold_edits(self, adapter: str, edits: nn.Module) -> None:
-        """One layer of a model keeps an adapter's `SavedEdits`. The others have no table for them."""
-        if "adafuse_edits" not in self.adapter_layer_names:
-            self.adafuse_edits = nn.ModuleDict()
-            self.adapter_layer_names = (*self.adapter_layer_names, "adafuse_edits")
-        self.adafuse_edits[adapter] = edits
-        self._move_adapter_to_device_of_base_layer(adapter)
+    def hold(self, table: str, adapter: str, part: nn.Module) -> None:
+        """Keep an adapter's edits or fusion. Few layers have any, so the table is made when it is first needed."""
+        if table not in self.adapter_layer_names:
+            setattr(self, table, nn.ModuleDict())
+            self.adapter_layer_names = (*self.adapter_layer_names, table)
+        getattr(self, table)[adapter] = part
 
     def delete_adapter(self, adapter_name: str) -> None:
         if adapter_name in getattr(self, "adafuse_edits", ()):
-            self.adafuse_edits[adapter_name].withdraw(adapter_name)  # type: ignore[operator]
+            self.adafuse_edits[adapter_name].withdraw(adapter_name)  # type: ignore
         super().delete_adapter(adapter_name)
 
     def acts(self, adapter: str | None) -> bool:
@@ -145,9 +147,12 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         experts, rank, _ = self.banks(adapter)[0].stack.shape
         return self.ranks.get(adapter, (rank,) * experts)
 
-    def keep_frozen(self, adapter: str, frozen: bool) -> None:
-        """Say whether PEFT must pass over the experts whenever it makes `adapter` trainable."""
-        self.frozen_peft_weight_names[adapter] = ("adafuse_A", "adafuse_B") if frozen else ()
+    def keep_frozen(self, adapter: str, config: AdaFuseConfig) -> None:
+        """Say what PEFT must pass over whenever it makes `adapter` trainable, and which experts of a bank stay."""
+        banks = ("adafuse_A", "adafuse_B") if config.experts_frozen else ()
+        self.frozen_peft_weight_names[adapter] = (*banks, *(("adafuse_router",) if config.fused_experts else ()))
+        for bank in self.banks(adapter) if adapter in self.scaling else ():
+            bank.frozen = tuple(config.frozen_experts or ())
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (current := self.channel.current) is not None:
@@ -162,8 +167,12 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     def router(self, adapter: str | None) -> Router | None:
         return self.adafuse_router[adapter] if adapter in self.adafuse_router else None  # type: ignore  # noqa: SIM401
 
+    def fusion(self, adapter: str | None) -> Fusion | None:
+        table: Any = getattr(self, "adafuse_fusion", {})
+        return table[adapter] if adapter in table else None  # noqa: SIM401
+
     def weights_of(self, adapter: str) -> list[nn.Parameter]:
-        parts = (self.adafuse_A, self.adafuse_B, self.adafuse_router)
+        parts = [getattr(self, table) for table in self.adapter_layer_names]
         return [parameter for part in parts if adapter in part for parameter in part[adapter].parameters()]
 
     def add_experts(self, y: Tensor, x: Tensor, adapter: str, route: Route) -> Tensor:
@@ -198,6 +207,18 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         if not route.unweighted:  # Gemma 4 gives its last blocks only the last tokens, whose logits are wanted
             hidden = mask_experts(hidden, route.gates[:, -(len(hidden) // len(route.gates)) :])
         return self.adafuse_B[adapter](hidden, up)
+
+    def add_fused(self, y: Tensor, x: Tensor, adapter: str, tokens: Tensor) -> Tensor:
+        """Where `tokens` is true, add to the base layer's output `y` the fusion of the experts' outputs for `x`."""
+        fusion, (a, b) = self.fusion(adapter), self.banks(adapter)
+        assert fusion is not None
+
+        def product(equation: str) -> Callable[[Tensor, Stacked], Tensor]:
+            return lambda x, bank: torch.einsum(equation, x, expanded(bank[fusion.experts.to(x.device)]).to(x.dtype))
+
+        hidden = functional.gelu(a(x.to(y.dtype), product("...f,erf->...er")))
+        change = fusion(y, b(hidden, product("...er,erf->...ef")) * self.scaling[adapter])
+        return torch.where(tokens.to(y.device), y + change, y)
 
     def _add_vectors(self, y: Tensor, vectors: dict[str, Tensor], route: Route) -> Tensor:
         gates = route.gates[:, -(y.shape[:-1].numel() // len(route.gates)) :].to(y.device)
@@ -234,6 +255,11 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     def unload_and_optionally_merge_module(self, **options: Any) -> nn.Module:
         """PEFT's hook for taking a layer out. `merge_and_unload` has folded the mix in by then."""
         return self.base_layer
+
+    @property
+    def device(self) -> torch.device:
+        """Where the layer runs."""
+        return offloaded_execution_device(self.base_layer) or next(self.base_layer.parameters()).device
 
     def _move_adapter_to_device_of_base_layer(self, adapter_name: str, device: torch.device | None = None) -> None:
         """An offloaded weight is on the meta device between calls. Its experts stay where it runs."""

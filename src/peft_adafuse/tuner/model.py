@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from peft.tuners.tuners_utils import BaseTuner, check_target_module_exists
 from torch import Tensor, nn
 
-from .._compat.peft import set_disabled, tie_modules_to_save
+from .._compat.peft import tie_modules_to_save
 from ..config import AdaFuseConfig
 from .checks import check_weights
 from .edits import hold_edits, set_edits
@@ -43,6 +43,7 @@ class Tuner(BaseTuner):
             super().inject_adapter(model, adapter_name, *args, **kwargs)
             state, config = find_state(model), self.peft_config[adapter_name]
             state.drop(adapter_name, config.dropped_layers)
+            state.shield_frozen_experts()
             if config.expert_edits:
                 hold_edits(state, adapter_name, model.get_submodule(config.edits_module), config.expert_edits)  # type: ignore[arg-type]
         except BaseException:
@@ -75,13 +76,7 @@ class Tuner(BaseTuner):
         current_key: str,
         parameter_name: str | None = None,
     ) -> None:
-        if not isinstance(target, AdaFuseLinear):
-            state = find_state(self.model)
-            target = AdaFuseLinear(target, state.channel).train(target.training)
-            set_disabled(target, bool(state.layers and state.layers[0].disable_adapters))
-            state.layers.append(target)
-            setattr(parent, target_name, target)
-        target.update_layer(adapter_name, peft_config, current_key)
+        find_state(self.model).wrap(current_key).update_layer(adapter_name, peft_config, current_key)
 
     def _replace_module(self, parent: nn.Module, child_name: str, new_module: nn.Module, child: nn.Module) -> None:
         """Only unloading calls this. PEFT 0.21's also copies `child.weight`, which fails for trainable tokens."""

@@ -39,6 +39,7 @@ class _ModelCall:
     balance: Tensor | None = None
     running: bool = False
     logits_to_keep: Tensor | None = None
+    has_labels: bool = False
 
 
 class _ThisThread(PerThread):
@@ -87,6 +88,7 @@ class PassHooks:
             choice = None if experts is None else self._state.choose(experts)
             named = dict(zip(self._model_arguments, args, strict=False)) | kwargs
             self._thread.call = _ModelCall(named.get("input_ids"), named.get("attention_mask"), choice, None, True)
+            self._thread.call.has_labels = named.get("labels") is not None
         if isinstance(positions := kwargs.get("logits_to_keep"), Tensor):
             if not self._state.channel.decoding:
                 self._thread.call.logits_to_keep = positions
@@ -110,7 +112,8 @@ class PassHooks:
             raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
         if choice is None:
             default = channel.scope.default_choice
-            choice = default.spread_over(len(inputs)) if default else self._state.choose(None)
+            learning = decoder.training or call.has_labels
+            choice = default.spread_over(len(inputs)) if default else self._state.unnamed_choice(learning)
         choice.check_rows(len(inputs))
 
         adapter = self._state.active_adapter()
@@ -127,6 +130,8 @@ class PassHooks:
                 *channel.scope.replay.take(started.length, inputs.device), choice.num_experts
             )
             started.needs_router = False
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            self._state.shield_frozen_experts()
         if torch.is_grad_enabled() and decoder.training:
             self._prepare_training()
         elif started.needs_router and not (decoder.training or channel.scope.stops_at_router):

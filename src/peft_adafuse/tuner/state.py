@@ -6,14 +6,16 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from .._compat.peft import set_disabled
 from .._compat.torch import all_modules
 from ..config import AdaFuseConfig, ConfigError
 from ..routing.channel import Channel
-from ..routing.choice import BASE, Choice
+from ..routing.choice import BASE, FUSION, Choice
 from ..routing.router import Router
 from .balance import Balance
 from .edits import EditedForward, Edits
 from .exclusive import WeightGuard
+from .frozen import shield_from_optimizers
 from .kept import Kept
 from .layer import AdaFuseLinear
 from .report import LastCall
@@ -140,7 +142,16 @@ class State:
         if self.residency is not None:
             raise ValueError(POOLED)
         config = self.config(adapter)
-        return Choice.parse(experts, config._names, config._is_serial)
+        return Choice.of(experts, config)
+
+    def unnamed_choice(self, learning: bool) -> Choice:
+        """For a pass without `experts=`. While a fusion is trainable, those that train or take a loss use it."""
+        choice, adapter = self.choose(None), self.active_adapter()
+        if learning and adapter is not None and self.config(adapter).fused_experts:
+            fusions = (fusion for layer in self.layers if (fusion := layer.fusion(adapter)) is not None)
+            if any(fusion.value.requires_grad for fusion in fusions):
+                return Choice((FUSION,), False, choice.num_experts)
+        return choice
 
     def select(self, experts: Any) -> Choice | Selection:
         """Like `choose`, for callers that also serve pools. `lease` turns the result into a choice."""
@@ -159,6 +170,31 @@ class State:
             return nullcontext(selection)
         assert self.residency is not None
         return self.residency.lease(selection, abandoned, synchronize)
+
+    def wrap(self, name: str) -> AdaFuseLinear:
+        """Our layer around the model's linear layer `name`. A new one is switched as the others are."""
+        if not isinstance(layer := self.model.get_submodule(name), AdaFuseLinear):
+            layer = AdaFuseLinear(layer, self.channel).train(layer.training)
+            if self.layers:
+                layer.set_adapter(self.layers[0].active_adapters)
+                set_disabled(layer, bool(self.layers[0].disable_adapters))
+                layer.adapters = dict(self.layers[0].adapters)
+            self.layers.append(layer)
+            self.model.set_submodule(name, layer)
+        return layer
+
+    def freeze(self, adapter: str, whole_banks: bool, experts: list[int]) -> None:
+        """Make `adapter` trainable, but for its whole banks, or for these experts in them."""
+        (config := self.config(adapter))._record(experts_frozen=whole_banks, frozen_experts=experts or None)
+        for layer in self.layers:
+            layer.keep_frozen(adapter, config)
+            layer.set_requires_grad(adapter, True)
+        self.shield_frozen_experts()
+
+    def shield_frozen_experts(self) -> None:
+        """Each pass with gradients calls this too, unless it is compiled, so a copy of the model is covered."""
+        if any(config.frozen_experts for config in self.configs().values()):
+            shield_from_optimizers(self.layers)
 
     def layers_by_block(self) -> list[list[AdaFuseLinear]]:
         return [[layer for layer in all_modules(block) if isinstance(layer, AdaFuseLinear)] for block in self.blocks]

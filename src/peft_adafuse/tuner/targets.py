@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._compat.transformers import is_pipeline_stage
-from ..config import FORMAT_2_FIELDS, AdaFuseConfig, ConfigError
+from ..config import LEFT_OUT_UNLESS_SET, AdaFuseConfig, ConfigError
 from .layer import AdaFuseLinear, linear_features
 from .tracing import Trace, rereading_layers, trace
 
@@ -102,6 +102,11 @@ class Survey(NamedTuple):
         """The layers that decoding gives cached tokens again. Their routes are gone, so only a pinned one is exact."""
         return rereading_layers(self.model, self.linears)
 
+    def unrouted(self, router_site: str) -> list[str]:
+        """The usable layers that only a pinned route reaches: those ahead of the router, and those that read again."""
+        unrouted = {*self.usable[: self.usable.index(router_site)], *self.rereading()}
+        return [name for name in self.usable if name in unrouted]
+
     def sublayers(self, expert_type: str) -> tuple[list[str], dict[str, str]]:
         """For bottleneck experts: the last layer of each attention; and the first layer of each MLP, by its last."""
         blocks: dict[str, dict[str, list[str]]] = {}
@@ -135,7 +140,7 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
         return config
 
     config = copy.deepcopy(config)
-    config._record(**dict.fromkeys(FORMAT_2_FIELDS), format_version=1)
+    config._record(**{name: getattr(AdaFuseConfig, name) for name in LEFT_OUT_UNLESS_SET}, format_version=1)
     survey = Survey.of(model)
     _warn_of_missing_blocks(config.layers_to_transform, len(model.get_submodule(survey.prefix)))
     usable = sites = survey.usable

@@ -170,7 +170,7 @@ def _probing(model: Any, linears: dict[str, nn.Module]) -> Iterator[Callable[...
             return torch.func.functional_call(model, stand_ins, kwargs={"input_ids": input_ids, **options})
 
     modes = {module: module.training for module in model.modules()}
-    adapted = {layer: bool(layer.disable_adapters) for layer in linears.values() if isinstance(layer, AdaFuseLinear)}
+    adapted = {layer: bool(layer.disable_adapters) for layer in modes if isinstance(layer, AdaFuseLinear)}
     try:
         model.eval()
         for module in linears.values():  # in eval mode, bitsandbytes repacks 4-bit CPU weights so that they can't train

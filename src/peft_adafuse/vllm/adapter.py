@@ -17,15 +17,15 @@ from ..tuner.checks import some
 from ..tuner.keys import plain
 from .layer import Banks
 
-SERVED_FORMAT = 1
+SERVED_FORMAT = 2
 SERVED_FIELDS = {
     *("num_experts", "top_k", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "expert_names"),
-    *("router_module", "router_ready", "expert_ranks", "early_modules", "expert_bits", "dropped_layers"),
+    *("router_module", "router_ready", "expert_ranks", "early_modules", "expert_bits", "dropped_layers", "abstains"),
     # These describe the adapter, or matter only when it is made or trained.
     *("peft_type", "peft_version", "format_version", "task_type", "auto_mapping", "base_model_name_or_path"),
     *("revision", "inference_mode", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("router_input", "init_weights", "lora_dropout", "router_aux_loss_coef", "experts_frozen", "experts_imported"),
-    "ensure_weight_tying",
+    *("ensure_weight_tying", "frozen_experts"),
 }
 """Any other field must have its default, so a feature that is added to the format is refused until it is listed."""
 
@@ -50,7 +50,7 @@ class Adapter(NamedTuple):
     def read(cls, source: Source, experts: Any = None) -> "Adapter":
         contents = LoraFiles.find(source).read()
         config = _served_config(contents.parse_config())
-        choice = Choice.parse(experts, config._names)
+        choice = Choice.of(experts, config)
         if choice.per_row:
             raise ValueError("`experts` holds for every request: give a name, or a dict of names and weights.")
         mix = choice.mixes[0]
@@ -117,9 +117,9 @@ def _take_banks(unread: dict[str, Tensor], name: str, config: AdaFuseConfig) -> 
 def _take_router(unread: dict[str, Tensor], config: AdaFuseConfig) -> Router | None:
     if config.router_module is None:
         return None
-    key, experts = f"{config.router_module}.adafuse_router", config.num_experts
-    weight, bias = _take(unread, f"{key}.weight", experts, None), _take(unread, f"{key}.bias", experts)
-    router = Router(weight.shape[1], experts, config.top_k, ready=False)
+    key, scores = f"{config.router_module}.adafuse_router", config.num_experts + config.abstains
+    weight, bias = _take(unread, f"{key}.weight", scores, None), _take(unread, f"{key}.bias", scores)
+    router = Router(weight.shape[1], config.num_experts, config.top_k, ready=False, abstains=config.abstains)
     router.load_state_dict({"weight": weight, "bias": bias})
     return router
 

@@ -75,7 +75,8 @@ class Routing(nn.Module):
         """Route the tokens `x`, `[tokens, in]`."""
         assert self.router is not None
         if self.kernels:
-            self.current = operators.route(x, self.router.weight, self.router.bias, self.router.top_k)
+            router = self.router
+            self.current = operators.route(x, router.weight, router.bias, router.top_k, router.abstains)
         else:
             self.current = (*self.router.pick(self.router(x)), None)
 
@@ -129,7 +130,7 @@ class JoinedExperts(nn.Module):
         if routing.router is None:
             gates = weights[:1]
         else:
-            gates = weights.new_zeros(x.shape[0], downs[0].shape[0]).scatter(1, ids.long(), weights)
+            gates = weights.new_zeros(x.shape[0], downs[0].shape[0]).scatter_add(1, ids.long().clamp(min=0), weights)
         parts = zip(base.split(self.sizes, 1), downs, ups, strict=True)
         outputs = [add_masked_experts(y, x, a, b, gates[:, None], 1.0) for y, a, b in parts]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]

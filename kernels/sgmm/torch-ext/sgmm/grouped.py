@@ -167,7 +167,7 @@ def _describe(
     if not 1 <= len(layers) <= MAX_LAYERS:
         raise ValueError(f"A launch takes one to four layers; got {len(layers)}.")
     first, described = next((bank for bank in banks if bank is not None), None), []
-    for layer, bank, features in zip(layers, banks, sizes, strict=True):
+    for layer, bank, features in zip(layers, banks, sizes):
         experts, rank = (0, 0) if bank is None or first is None else (first.shape[0], bank.shape[1])
         values, scales = bank_addresses(bank, like, [experts, rank, features], first)
         described.append(_Bank(values, scales, address(layer.ranks, like, [experts], torch.int32), rank, features))

@@ -10,7 +10,14 @@ _Args = structure("x weight bias routed ids weights", "width", "eps")
 
 
 def route(
-    x: Tensor, weight: Tensor, bias: Tensor, top_k: int, eps: float, routed: Tensor, out: tuple[Tensor, Tensor]
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    top_k: int,
+    eps: float,
+    routed: Tensor,
+    out: tuple[Tensor, Tensor],
+    abstains: bool = False,
 ) -> None:
     """Write the best `top_k` experts of `weight @ rms_norm(x) + bias`, and the softmax over them, into `out`.
 
@@ -21,6 +28,7 @@ def route(
         weight: fp32 `[experts, in]`.
         routed: bool `[rows]`; other rows of `out` are left as they are.
         out: int32 ids and fp32 weights `[rows, width]`, of which the first `top_k` places are written.
+        abstains: Whether the last row of `weight` stands for no expert. Its place is left unused: id -1 and weight 0.
     """
     (rows, inputs), experts, width = x.shape, len(weight), out[0].shape[-1]
     if not 1 <= top_k <= min(experts, width):
@@ -36,4 +44,5 @@ def route(
         eps,
     )
     macros = {"IS_BF16": is_bf16(x), "IN": inputs, "EXPERTS": experts, "TOP_K": top_k, "ALIGNED": aligned([x, weight])}
+    macros["ABSTAINS"] = abstains
     driver.launch(driver.Kernel.of("route", "route", 32 * min(experts, 32), 0, **macros), (rows, 1, 1), args, x.device)

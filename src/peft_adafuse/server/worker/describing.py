@@ -6,9 +6,9 @@ from typing import Any
 from ...batching.batcher import Batcher
 from ...batching.request import Sampling
 from ...batching.runner import model_context
+from ...loading import end_tokens
 from ...tuner.state import find_state
 from ..link import Served
-from ..loras import end_tokens
 from ..settings import Settings
 
 _APPLIED = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "suppress_tokens"}

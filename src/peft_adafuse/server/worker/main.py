@@ -16,6 +16,8 @@ import torch
 from ...batching.batcher import Batcher
 from ...batching.request import Output
 from ...experts.sources import LoraError
+from ...loading import Sources
+from ...pool.expert_pool import ExpertPool
 from .. import link
 from ..errors import Refusal, unusable_lora
 from ..link import Job, Row
@@ -23,7 +25,6 @@ from ..log import start_logging
 from ..settings import Settings
 from ..vocabulary import Vocabulary
 from .describing import check_context, describe
-from .loading import Sources
 from .masks import STACK_BYTES, Grammars
 
 COMPILING_THREADS = 2
@@ -64,7 +65,12 @@ class Worker:
         self._lora_sources = dict(settings.loras)
         self._compiling, self._loading = ThreadPoolExecutor(COMPILING_THREADS), ThreadPoolExecutor(1)
         vocabulary = Vocabulary(sources.load_tokenizer())
-        model, self._pool = sources.load_model(settings, vocabulary.tokenizer)
+        self._pool: ExpertPool | None = None
+        if sources.adapter is None:
+            sizes: dict[str, Any] = {"max_resident": settings.max_resident, "max_rank": settings.max_rank}
+            self._pool = ExpertPool(model := sources.load_base(), settings.loras, **sizes)
+        else:
+            model = sources.load_adapted(vocabulary.tokenizer).get_base_model()
         check_context(model, settings.limits.context)
         if model.device.type != "cpu" and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # the host's tensors are tiny, and waking other threads for them costs more

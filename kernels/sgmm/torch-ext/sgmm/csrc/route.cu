@@ -58,7 +58,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const BY_CONST_REFER
   for (int column = threadIdx.x; column < TOP_K; column += THREADS) {
     float top = logits[best[0]], sum = 0.f;
     for (int i = 0; i < (TOP_K == 1 ? EXPERTS : TOP_K); i++) sum += expf(logits[TOP_K == 1 ? i : best[i]] - top);
-    p.ids[blockIdx.x * p.width + column] = best[column];
-    p.weights[blockIdx.x * p.width + column] = expf(logits[best[column]] - top) / sum;
+    bool unused = ABSTAINS && best[column] == EXPERTS - 1;  // the last score is then that of no expert
+    p.ids[blockIdx.x * p.width + column] = unused ? -1 : best[column];
+    p.weights[blockIdx.x * p.width + column] = unused ? 0.f : expf(logits[best[column]] - top) / sum;
   }
 }

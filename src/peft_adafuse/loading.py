@@ -1,6 +1,7 @@
-"""Finds and loads the model that the operator named."""
+"""Finds and loads the model that a command line names."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,62 +12,65 @@ from peft import PeftConfig, PeftModel
 from peft.utils import CONFIG_NAME
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from ...config import AdaFuseConfig
-from ...experts.sources import HubPath
-from ...pool.expert_pool import ExpertPool
-from ..loras import end_tokens
-from ..settings import Loading, Settings
+from .config import AdaFuseConfig
+from .experts.sources import HubPath
+from .saving.summaries import SUMMARIES_NAME
 
-_ADAPTER_FILES = ("adapter_*", "tokenizer*", "*.jinja", "*tokens*.json", "vocab.*", "merges.txt")
+_ADAPTER_FILES = ("adapter_*", SUMMARIES_NAME, "tokenizer*", "*.jinja", "*tokens*.json", "vocab.*", "merges.txt")
 _QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "bnb-4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "bnb-8bit": {"load_in_8bit": True},
 }
 
 
+@dataclass(frozen=True)
+class Loading:
+    """How the base model is loaded."""
+
+    device: str
+    dtype: str
+    attn_implementation: str | None
+    quantization: str | None
+    trust_remote_code: bool
+
+
 class Sources(NamedTuple):
-    """Where the base and the adapter are. `adapter` is a folder, or `None` for a pool."""
+    """Where the base and the adapter are. `adapter` is a folder, if there is one."""
 
     base: str
     adapter: Path | None
     loading: Loading
 
     @classmethod
-    def find(cls, settings: Settings) -> "Sources":
-        _dtype(settings.loading.dtype)
-        folder = None if settings.adapter is None else _folder(settings.adapter)
-        base = settings.base
+    def find(cls, adapter: str | None, base: str | None, loading: Loading) -> "Sources":
+        _dtype(loading.dtype)
+        folder = None if adapter is None else _folder(adapter)
         if folder is not None:
-            if not isinstance(config := PeftConfig.from_pretrained(str(folder)), AdaFuseConfig):
-                raise ValueError(
-                    f"{settings.adapter} isn't an AdaFuse adapter. Serve a LoRA with `--base BASE --lora NAME=SOURCE`."
-                )
+            config = read_adapter_config(folder, adapter)
             if base is None and config.base_model_name_or_path:
                 base = config.base_model_name_or_path + (f"@{config.revision}" if config.revision else "")
         if base is None:
-            raise ValueError(f"{settings.adapter} doesn't name its base model. Pass `--base`.")
-        return cls(base, folder, settings.loading)
+            raise ValueError(f"{adapter} doesn't name its base model. Pass `--base`.")
+        return cls(base, folder, loading)
 
     def load_tokenizer(self) -> Any:
         """The adapter's, if it has one. Never a processor, which would fetch the images that a request names."""
-        repo, options = self._where(str(self.adapter) if self._has_own_tokenizer else self.base)
+        repo, options = self._where(str(self.adapter) if self.has_own_tokenizer else self.base)
         return AutoTokenizer.from_pretrained(repo, **options)
 
-    def load_model(self, settings: Settings, tokenizer: Any) -> tuple[Any, ExpertPool | None]:
-        """The Transformers model with its adapter or its pool in it, and that pool."""
-        model = self._load_base()
-        if self.adapter is None:
-            return model, ExpertPool(
-                model, settings.loras, max_resident=settings.max_resident, max_rank=settings.max_rank
-            )
-        if self._has_own_tokenizer:
-            _fit_to_tokenizer(model, tokenizer)
-        PeftModel.from_pretrained(model, str(self.adapter))
-        return model.eval(), None
+    def load_adapted(self, tokenizer: Any) -> PeftModel:
+        base = self.load_base()
+        if self.has_own_tokenizer:
+            _fit_to_tokenizer(base, tokenizer)
+        return PeftModel.from_pretrained(base, str(self.adapter)).eval()
 
     @property
-    def _has_own_tokenizer(self) -> bool:
+    def has_own_tokenizer(self) -> bool:
         return self.adapter is not None and (self.adapter / "tokenizer_config.json").is_file()
+
+    @property
+    def base_revision(self) -> str | None:
+        return self._where(self.base)[1].get("revision")
 
     def _where(self, source: str) -> tuple[str, dict[str, Any]]:
         """The arguments of `from_pretrained` for a folder or `org/repo[@revision]`, with an optional `:file.gguf`."""
@@ -77,7 +81,7 @@ class Sources(NamedTuple):
             source, _, options["revision"] = source.partition("@")
         return source, options
 
-    def _load_base(self) -> Any:
+    def load_base(self) -> Any:
         """As the class that it was saved from, whose names an adapter's weights follow."""
         loading, (repo, options) = self.loading, self._where(self.base)
         saved_as = AutoConfig.from_pretrained(repo, **options).architectures or [""]
@@ -90,6 +94,19 @@ class Sources(NamedTuple):
             attn_implementation=loading.attn_implementation,
             **options,
         )
+
+
+def read_adapter_config(
+    folder: Path, source: Any = None, advice: str = "Name a LoRA as in `--base BASE --lora NAME=SOURCE`."
+) -> AdaFuseConfig:
+    if not isinstance(config := PeftConfig.from_pretrained(str(folder)), AdaFuseConfig):
+        raise ValueError(f"{source or folder} isn't an AdaFuse adapter. {advice}")
+    return config
+
+
+def end_tokens(value: int | list[int] | None) -> frozenset[int]:
+    """From a generation config's `eos_token_id`."""
+    return frozenset([value] if isinstance(value, int) else map(int, value or ()))
 
 
 def _dtype(name: str) -> torch.dtype | str:

@@ -1,0 +1,88 @@
+"""Examples for an expert that has none: it writes them, prompted with its cues. The base writes for `None`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from .cues import find_cues
+from .examples import Tokens
+from .features import Name, Reader, context_of
+
+TEXTS, LENGTH, LIKELIEST, TEMPERATURE = 32, 64, 50, 0.7
+LINE, CUED = 16, 0.7
+"""Left alone, an expert drifts into general prose. So a line is ended after `LINE` tokens on average, and this share of
+all lines starts with a cue."""
+
+
+def written_examples(reader: Reader, adapter: str, names: list[Name]) -> Iterator[tuple[Name, list[list[Tokens]]]]:
+    """As `Reader.take` gives them. They are the same every time, and the caller's random numbers stay as they were."""
+    if not names:
+        return
+    config = reader.state.config(adapter)
+    with tqdm(total=len(names) + 1, desc="Experts are writing examples", leave=False) as progress:
+        cues = None if names == [None] else find_cues(reader.state, adapter)
+        progress.update()
+        for name in names:
+            own = None if name is None or cues is None else cues[config._index_of(name)]
+            yield name, [[text] for text in _write(reader, name, own)]
+            progress.update()
+
+
+def _write(reader: Reader, name: Name, cues: Tensor | None) -> list[Tokens]:
+    """Half of the texts are chats, if there is a template. The model then writes the user's turn too."""
+    model, encoder = reader.state.model, reader.encoder
+    preamble = encoder.preamble if encoder and encoder.preamble else []
+    line_break = encoder.tokenizer("\n", add_special_tokens=False)["input_ids"][-1:] if encoder else []
+    steer = _Steering(cues, line_break, model.device)
+    count = TEXTS if cues is not None else 2 * TEXTS  # general text is more varied than any expert's
+    heads = [preamble if row % 4 < 2 else [] for row in range(count)]
+    if cues is None:
+        starts = [head or [_start_token(model)] for head in heads]
+    else:
+        starts = [[*head, cue] for head, cue in zip(heads, steer.draw_cues(count).tolist(), strict=True)]
+    width = max(map(len, starts))
+    ids = torch.tensor([[0] * (width - len(start)) + start for start in starts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(start)) + [1] * len(start) for start in starts], device=model.device)
+    options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None}
+    options |= {"max_new_tokens": max(1, min(LENGTH, context_of(reader.state) - width)), "max_length": None}
+    options |= {"return_dict_in_generate": False, "experts": {} if name is None else name}
+    texts = model.generate(input_ids=ids, attention_mask=mask, logits_processor=[steer], **options).tolist()
+    return [Tokens(start + text[width:], len(head)) for head, start, text in zip(heads, starts, texts, strict=True)]
+
+
+def _start_token(model: Any) -> int:
+    config = model.generation_config
+    token = next((token for token in (config.bos_token_id, config.eos_token_id) if token is not None), 0)
+    return token[0] if isinstance(token, list) else token
+
+
+class _Steering:
+    """A logits processor that draws each next token itself, from a random stream of its own."""
+
+    def __init__(self, cues: Tensor | None, line_break: list[int], device: torch.device) -> None:
+        self._cues, self._line_break = None if cues is None else cues.to(device), line_break
+        self._temperature = 1 if cues is None else TEMPERATURE
+        self._random = torch.Generator(device).manual_seed(0)
+
+    def draw_cues(self, count: int) -> Tensor:
+        """The stronger ones more often."""
+        assert self._cues is not None
+        weights = 1 / torch.arange(1, len(self._cues) + 1, device=self._cues.device)
+        return self._cues[torch.multinomial(weights, count, replacement=True, generator=self._random)]
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        best, likeliest = scores.nan_to_num(0).topk(min(LIKELIEST, scores.shape[1]))
+        tokens = likeliest.gather(
+            1, torch.multinomial((best / self._temperature).softmax(-1), 1, generator=self._random)
+        )[:, 0]
+        if self._cues is not None:
+            chance = torch.rand(len(ids), generator=self._random, device=scores.device)
+            cued = chance < 1 / LINE
+            for line_break in self._line_break:
+                tokens = tokens.masked_fill(cued, line_break)
+                cued = (ids[:, -1] == line_break) & (chance < CUED)
+            tokens = torch.where(cued, self.draw_cues(len(ids)), tokens)
+        return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, None], 0.0)

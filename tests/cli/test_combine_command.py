@@ -1,0 +1,122 @@
+"""`peft-adafuse combine` and `evaluate`."""
+
+import json
+
+import pytest
+from peft import PeftModel
+from tasks import chat_tokenizer, shortfall, texts
+from tiny import base_model
+
+from peft_adafuse import evaluate_experts
+from peft_adafuse.cli.data import read_examples
+from peft_adafuse.cli.main import main
+
+datasets = pytest.importorskip("datasets")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(run before the router|as its base model)")
+ROWS = [{"prompt": 'say "007", née', "completion": " None"}, {"prompt": "two\nlines", "completion": "007"}]
+
+
+@pytest.fixture
+def run(tmp_path, task_loras, capsys, monkeypatch):
+    """In a folder with a base, and for each task a LoRA and a file of examples."""
+    monkeypatch.chdir(tmp_path)
+    base_model().save_pretrained("base")
+    chat_tokenizer().save_pretrained("base")
+    for name, folder in task_loras.items():
+        (tmp_path / name).symlink_to(folder)
+        (tmp_path / f"{name}.txt").write_text("\n".join(texts(name)))
+
+    def call(command):
+        main(command.split())
+        return capsys.readouterr().out
+
+    return call
+
+
+def load(folder="mix"):
+    return PeftModel.from_pretrained(base_model(), folder)
+
+
+def test_a_library_through_its_life(run):
+    report = run("combine --base base --lora a=a b=b --lora c=d --examples a=a.txt c=c.txt -o mix").splitlines()
+    assert report[0] == "Saved 3 experts to mix." and report[3].split()[-3:] == ["a", "b", "c"]
+    assert "b *" in report[5] and shortfall(load(), "ab") < 0.25
+
+    assert "\nd  " in run("combine --adapter mix --lora d=d c=c --examples d=d.txt")
+    assert shortfall(load()) < 0.4
+    assert "c ~" in run("combine --adapter mix --remove a b -o less")
+    assert load("less").active_peft_config.expert_names == ["c", "d"] and load().active_peft_config.num_experts == 4
+    run("combine --adapter less --remove c d --lora a=a")
+    assert load("less").active_peft_config.expert_names == ["a"]
+
+    table = run("evaluate mix --examples sums=a.txt")
+    assert table == f"{evaluate_experts(load(), {'sums': texts('a')}, tokenizer=chat_tokenizer())}\n"
+    assert "(none)" in run("combine --adapter less --examples a=a.txt --general b.txt")
+    assert load("less").active_peft_config.abstains
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("combine --lora a=a -o out", "give --base"),
+        ("combine --base base --lora a=a", "-o is needed"),
+        ("combine --base base --lora a -o out", "NAME=SOURCE"),
+        ("combine --base base --lora a=a a=b -o out", "is taken"),
+        ("combine --base base --lora a=a --examples b=b.txt -o out", "no expert 'b'"),
+        ("combine --base base --lora a=a --examples a=x.jsonl -o out", "x.jsonl: no such file"),
+        ("combine --base base --lora a=a b=./x -o out", "'b'.*isn't a folder"),
+        ("combine --base base --lora a=a -o b", "would overwrite"),
+        ("combine --base base --lora a=a -o base", "whole model"),
+        ("combine --adapter a --remove a", "isn't an AdaFuse adapter"),
+        ("combine --adapter mix --remove x", "no expert 'x'"),
+        ("combine --adapter mix --remove a b", "only expert"),
+        ("combine --adapter mix --examples a=a.txt", "for every expert"),
+        ("evaluate mix", "--examples"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(run, command, message, tmp_path, capsys):
+    run("combine --base base --lora a=a b=b --examples a=a.txt b=b.txt -o mix")
+    before = {file: file.read_bytes() for file in tmp_path.glob("*/*")}
+    with pytest.raises(SystemExit) as stop:
+        run(command)
+    with pytest.raises(SystemExit, match=message):
+        raise SystemExit(f"{stop.value} {capsys.readouterr().err}")
+    assert {file: file.read_bytes() for file in tmp_path.glob("*/*")} == before and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("rows.jsonl", "\r\n\r\n".join(map(json.dumps, ROWS))),
+        ("rows [1].JSON", "\ufeff" + json.dumps(ROWS, indent=2, ensure_ascii=False)),
+        ("rows.csv", 'prompt,completion\n"say ""007"", née", None\n"two\nlines",007\n'),
+        ("excel.csv", '\ufeffPrompt;Completion\r\n"say ""007"", née"; None\r\n;\r\n"two\nlines";007\r\n'),
+        ("rows.tsv", 'prompt\tcompletion\n"say ""007"", née"\t None\n"two\nlines"\t007\n'),
+        ("rows.parquet", None),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, contents):
+    if contents is None:
+        datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / name)
+    else:
+        (tmp_path / name).write_bytes(contents.encode())
+    assert read_examples(str(tmp_path / name)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("rows.jsonl", b"", "no examples"),
+        ("rows.csv", b"prompt,completion\n", "no examples"),
+        ("rows.csv", b"question,answer\na,b\n", r"row 2.*\['question', 'answer'\]"),
+        ("rows.csv", b"text\na,b\n", "Expected 1 fields in line 2"),
+        ("rows.csv", "text\nnée\n".encode("cp1252"), "UTF-8"),
+        ("rows.jsonl", b'{"text": "a"}\n{"text": \n', "can't be read"),
+        ("rows.jsonl", b'{"prompt": "a", "completion": "b"}\n{"completion": "b"}\n', "row 2"),
+        ("rows.xlsx", b"PK", "ends in one of"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_cause(tmp_path, name, contents, message):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read_examples(str(tmp_path / name))
