@@ -60,7 +60,7 @@ def guessing() -> dict[str, Any]:
     """Milliseconds for a step that checks guesses, and for a token of a text in which no guess is right."""
 
     def dictated(ids: Any, scores: Any) -> Any:
-        scores[:, ids.shape[1] * 7 % 400] = math.inf
+        scores[:, 5 + ids.shape[1] * 7 % 400] = math.inf  # never the end token
         return scores
 
     with adapted(base_model()) as model:

@@ -98,7 +98,14 @@ def generator(model: Any, rows: int = 1, prompt: int = PROMPT, **options: Any) -
         DEVICE
     )
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": False}
-    return lambda new: model.generate(**inputs, max_new_tokens=new, min_new_tokens=new, **options)
+
+    def generate(new: int) -> Any:
+        output = model.generate(**inputs, max_new_tokens=new, min_new_tokens=new, **options)
+        if getattr(output, "sequences", output).shape[1] != prompt + new:
+            raise RuntimeError("The answer ended early, so its time is for fewer tokens.")
+        return output
+
+    return generate
 
 
 def ms_per_token(generate: Callable[[int], Any], long: int = LONG, repeats: int = 5) -> float:
