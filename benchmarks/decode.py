@@ -25,7 +25,7 @@ def headline() -> dict[str, Any]:
     """Llama2-7B, batch 1: against the base model's own `generate`, in our loop, and against the memory's speed."""
     base, bandwidth = base_model(), harness.copy_bandwidth()
     figures: dict[str, Any] = {"copy TB/s": bandwidth / 1e9, "floor": harness.weight_bytes(base) / bandwidth}
-    figures["base"] = _with_details(base, ms_per_token(generator(base), repeats=1))
+    figures["base"] = _with_details(base, ms_per_token(generator(base), 56, 2))
     with bare_in_our_loop(base) as model:
         figures["base, our loop"] = _with_details(model, our_ms_per_token(model))
         with baselines.generic_graph(model):

@@ -19,9 +19,9 @@ def test_the_study_scores_completions_and_resumes(tmp_path, monkeypatch, capsys)
     base_model().save_pretrained(tmp_path / "base")
     chat_tokenizer().save_pretrained(tmp_path / "base")
     for domain, word in (("a", 10), ("b", 20)):
-        for split in ("train", "test"):
-            row = json.dumps({"prompt": f"w{word} w3", "completion": f"w{word + 1}"})
-            (tmp_path / f"{domain}.{split}.jsonl").write_text(f"{row}\n" * 20)
+        for split, seconds in (("train", range(30, 50)), ("test", [3] * 20)):
+            rows = [json.dumps({"prompt": f"w{word} w{second}", "completion": f"w{word + 1}"}) for second in seconds]
+            (tmp_path / f"{domain}.{split}.jsonl").write_text("\n".join(rows))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     arguments = f"--data {tmp_path} --out {tmp_path}/out --model {tmp_path}/base --share 0.05"

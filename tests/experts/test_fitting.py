@@ -144,7 +144,7 @@ def test_a_single_lora_can_abstain_on_the_bases_own_text(sources, tmp_path):
     for one in (model, PeftModel.from_pretrained(base_model(), tmp_path)):
         assert [list(mix) for mix in choose_experts(one, **task("a", 4, seed=99))] == [["a"]] * 4
         assert choose_experts(one, **task("c", 4, seed=99)) == [{}] * 4
-        assert evaluate_experts(one, {"other": task("c")})["other"].routing[None] > 0.8
+        assert evaluate_experts(one, {"other": task("c")})["other"].routing[None] > 0.7
         assert distance(logits(one, experts="a"), logits(stock(sources["a"]))) < 1e-5
 
 

@@ -44,15 +44,16 @@ def test_one_launch_for_each_bottleneck(device, kind, sgmm, monkeypatch):
         adapt(base_model(dtype=torch.bfloat16, device=device), expert_type=kind),
         batch(rows=1, device=device),
     )
-    launch, gelu = sgmm.driver.launch, []
+    launch, seen = sgmm.driver.launch, []
     monkeypatch.setattr(
         sgmm.driver,
         "launch",
-        lambda kernel, *args, **more: gelu.append(dict(kernel.macros).get("GELU")) or launch(kernel, *args, **more),
+        lambda kernel, *args, **more: seen.append(dict(kernel.macros)) or launch(kernel, *args, **more),
     )
     assert_as_exact_as_stock(model, inputs, ("gather", True, True, False), new=3, flips=0.25)
-    last_step = gelu[len(gelu) - gelu[::-1].index(None) :]  # from the router's kernel on
-    assert last_step == [True] * (4 if kind == "houlsby" else 2)
+    last_route = max(index for index, macros in enumerate(seen) if "ABSTAINS" in macros)
+    products = [macros["GELU"] for macros in seen[last_route:] if "GELU" in macros]
+    assert products == [True] * (4 if kind == "houlsby" else 2)
 
 
 @pytest.mark.parametrize("kind", KINDS[:2])
