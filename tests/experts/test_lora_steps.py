@@ -96,13 +96,14 @@ def test_a_pool_of_plain_loras_has_no_vectors_and_leaves_the_head_alone(sources)
 
 def test_a_batcher_frees_its_cache_before_it_makes_one_for_a_grown_pool(sources, monkeypatch):
     """Each takes most of the free memory. The server's objects are frozen, so no collector would free the first."""
-    caches, reserve = weakref.WeakSet(), Engine.reserve
+    caches, made, reserve = weakref.WeakSet(), [], Engine.reserve
 
-    def reserve_alone(self, pages):
-        if pages > 3:  # the engines that check a path have three
+    def reserve_alone(self, sizes):
+        if sizes.pages > 3:  # the engines that check a path have three
             assert not caches
             caches.add(self.cache)
-        reserve(self, pages)
+            made.append(sizes)
+        reserve(self, sizes)
 
     monkeypatch.setattr(Engine, "reserve", reserve_alone)
     gc.disable()
@@ -112,7 +113,7 @@ def test_a_batcher_frees_its_cache_before_it_makes_one_for_a_grown_pool(sources,
         )
     finally:
         gc.enable()
-    assert [result.error for result in results.values()] == [None, None]
+    assert [result.error for result in results.values()] == [None, None] and len(made) == 2
 
 
 @pytest.mark.parametrize("engine", ["ours", "stock"])
