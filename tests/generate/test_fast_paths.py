@@ -8,7 +8,7 @@ from transformers import CompileConfig
 
 from peft_adafuse import last_decode, release_caches
 from peft_adafuse._compat import generation
-from peft_adafuse.engine import linears, plan
+from peft_adafuse.engine import linears, plan, rounding
 from peft_adafuse.generate import paged
 from peft_adafuse.ops import loader
 from peft_adafuse.tuner.state import find_state
@@ -134,6 +134,22 @@ def test_results_are_bit_identical_from_run_to_run(device):
     assert torch.equal(logits_of(generate(model, inputs)), first)
     release_caches(model)
     assert torch.equal(logits_of(generate(model, inputs)), first) and ran(model) == FUSED
+
+
+def test_a_model_that_amplifies_rounding_keeps_the_fused_step(device, monkeypatch):
+    def sharp():
+        model = model_on(device)
+        for name, weight in model.named_parameters():
+            if name.endswith("q_proj.base_layer.weight"):
+                weight.data *= 16
+        return model
+
+    monkeypatch.setattr(rounding, "ROUNDINGS_PER_BLOCK", 0)
+    generate(model := sharp(), batch(device=device), 2)
+    assert ran(model) == FUSED
+    monkeypatch.setattr(rounding, "SLACK", 0)
+    with pytest.warns(UserWarning, match="from the stock step's"):
+        generate(sharp(), batch(device=device), 2)
 
 
 def test_a_fused_step_that_disagrees_is_not_used(device, monkeypatch):

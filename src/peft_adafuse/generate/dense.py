@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._compat import generation
-from ..engine.check import compare
 from ..engine.engine import failure
 from ..engine.graphs import CaptureError, DeviceConstants, Graphs, lasting_tensors, uncached_autocast
 from ..engine.linears import Linears
+from ..engine.rounding import Yardstick
 from ..engine.routes import Places, Routes
 from ..routing.choice import Choice
 from ..routing.record import RoutingRecord
+from ..tuner.recording import replay_routing
 from ..tuner.report import DecodeReport, joined
 from . import paged
 from .dense_cache import DenseCache, UnchangedCache, capacity_for
@@ -72,18 +73,29 @@ class DenseRows:
     def check(self, inputs: dict[str, Any], choice: Choice) -> None:
         """Compare the first step with the stock model's, on the same route. It leaves no trace in either cache."""
         state, record = self.linears.state, RoutingRecord([])
+
+        def stock_step() -> Any:
+            return self._model(
+                **inputs | {generation.CACHE: UnchangedCache(inputs[generation.CACHE])}, return_dict=True
+            )
+
+        def on_the_same_route() -> Any:
+            route = record.ids[..., :width], record.weights[..., :width]
+            with state.channel.scoped(records=()), replay_routing(state.model, *route):
+                return stock_step()
+
         with state.channel.scoped(records=(record,), replay=None):
-            unchanged = {generation.CACHE: UnchangedCache(inputs[generation.CACHE])}
-            expected = self._model(**inputs | unchanged, return_dict=True).logits[:, -1]
+            stock = Yardstick(state, stock_step(), on_the_same_route)
         width = record.ids.shape[-1] - len(choice.stacked)
         self.routes.force((record.ids[:, -1, :width], record.weights[:, -1, :width]))
         self.linears.begin(choice)
         try:
             self.linears.before_step()
             with lasting_tensors():
-                compare(state, "logits", self._run(), expected)
+                logits = self._run()
         finally:
             self.linears.finish()
+        stock.compare("logits", logits, lambda output: output.logits[:, -1])
         self.routes.follow(choice)
 
     def make_room(self) -> None:
