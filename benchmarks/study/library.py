@@ -56,7 +56,7 @@ def general_chat(lab: Lab, file: Path) -> dict[str, float]:
     examples = Dataset.from_json(str(file))
     rows = [lab.corpus.row("chat", _in_chat(lab, one["prompt"]), one["completion"]) for one in examples]
     models = {
-        "the base model": lab.base,
+        "the base model": lambda: lab.base(),
         "abstaining": lambda: _abstaining(lab),
         "not abstaining": lambda: _fitted(lab),
     }

@@ -2,7 +2,16 @@
 
 import pytest
 import torch
-from paths import assert_as_exact_as_stock, assert_equals_stock, cache_of, generate, idle_engines, logits_of, ran
+from paths import (
+    assert_as_exact_as_stock,
+    assert_equals_stock,
+    cache_of,
+    generate,
+    idle_engines,
+    logits_of,
+    ran,
+    require_stock_to_read_again,
+)
 from tiny import VOCAB, adapt, batch, distance
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
@@ -118,6 +127,8 @@ def test_caches_go_out_and_come_back_in(device, family):
 @pytest.mark.parametrize("length", [9, 12, 15])
 def test_longrope_stays_fused_on_both_sides_of_its_original_length(device, length):
     model = model_of("phi3", device, original_max_position_embeddings=12, rope_parameters=dict(LONGROPE))
+    if length <= 12:
+        require_stock_to_read_again(model)
     assert_as_exact_as_stock(model, batch(2, length, device), FUSED, new=7, flips=0.2, experts="1")
 
 
