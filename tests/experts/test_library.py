@@ -137,7 +137,7 @@ def test_a_saved_mixture_is_format_1_and_holds_no_tokens(sources, tmp_path):
     assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 1
     assert not any(texts("a")[0][:11].encode() in file.read_bytes() for file in tmp_path.iterdir())
     shapes = {(tensor.dtype, *tensor.shape) for tensor in load_file(tmp_path / SUMMARIES).values()}
-    assert shapes == {(torch.float32, 64), (torch.float32, 32, 64)}
+    assert shapes == {(torch.float32, 64), (torch.float32, 64, 64)}
 
     from_loras(base_model(), sources).save_pretrained(tmp_path)
     assert not (tmp_path / SUMMARIES).exists()

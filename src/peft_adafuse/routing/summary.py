@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-DIRECTIONS = 32
+DIRECTIONS, TOKENS_PER_DIRECTION = 128, 8
+"""With nearly as many directions as tokens, the directions would give the tokens away."""
 
 
 class Summary(NamedTuple):
@@ -25,7 +26,7 @@ class Summary(NamedTuple):
     def of(cls, features: Tensor) -> Self:
         mean = features.mean(0)
         centred = (features - mean) / len(features) ** 0.5
-        axes = _normal(DIRECTIONS, len(mean)).to(centred).T
+        axes = _normal(min(DIRECTIONS, -(-len(features) // TOKENS_PER_DIRECTION)), len(mean)).to(centred).T
         for _ in range(4):  # subspace iteration
             axes = torch.linalg.qr(centred.T @ (centred @ axes)).Q
         directions = torch.linalg.qr(centred @ axes, mode="r").R @ axes.T
