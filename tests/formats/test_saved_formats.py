@@ -10,19 +10,24 @@ from safetensors.torch import load_file
 from tiny import distance
 from transformers import AutoModelForCausalLM
 
+from peft_adafuse import Fuse
 from peft_adafuse.config import FORMAT_VERSION
 
-KINDS = {1: ("plain", "imported", "8-bit", "4-bit", "houlsby", "pfeiffer", "parallel"), 2: ("vectors", "edits")}
+KINDS = {
+    1: ("plain", "imported", "8-bit", "4-bit", "houlsby", "pfeiffer", "parallel"),
+    2: ("vectors", "edits", "abstaining", "fusion"),
+}
 
 
-@pytest.mark.filterwarnings("ignore:An expert changes")
+@pytest.mark.filterwarnings("ignore:An expert changes", "error:router_summaries")
 @pytest.mark.parametrize(("version", "kind"), [(v, kind) for v in range(1, FORMAT_VERSION + 1) for kind in KINDS[v]])
 def test_it_loads_and_can_be_saved_again(version, kind, tmp_path):
     folder = Path(__file__).parent / str(version)
     saved = load_file(folder / "logits.safetensors")
+    base = folder / ("fusion-base" if kind == "fusion" else "base")
     for source in (folder / kind, tmp_path):
-        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder / "base"), source)
-        routes = (None, "b", "a")[: len(saved[kind])]
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), source)
+        routes = (None, "b", "a", Fuse("a", "c"))[: len(saved[kind])]
         logits = torch.stack([model(saved["tokens"], experts=experts).logits for experts in routes])
         assert distance(logits, saved[kind]) < 1e-5
         with model.disable_adapter():
