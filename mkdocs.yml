@@ -47,6 +47,7 @@ nav:
       - Fine-tune with Trainer: tutorials/fine-tune.md
       - TRL, 4 bits, several GPUs: tutorials/trl.md
       - Combine LoRAs: tutorials/combine.md
+      - Keep a library: tutorials/library.md
       - Share on the Hub: tutorials/share.md
       - Generate fast: tutorials/generate.md
       - Serve over HTTP: tutorials/serve.md
@@ -58,6 +59,7 @@ nav:
       - training.md
       - routing.md
       - combining.md
+      - library.md
       - generation.md
       - speculation.md
       - batching.md

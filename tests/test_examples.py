@@ -82,6 +82,20 @@ def test_combine_loras(run, datasets):
     assert stock("out/blend").peft_config["default"].r == 8
 
 
+def test_keep_library(run, datasets):
+    run("combine_loras.py", "--model base --steps 2 --output loras")
+    stages = {
+        "combine": {"swap": "swap", "json": "json"},
+        "add": {"swap": "swap", "json": "json", "range": "range"},
+        "replace withdraw": {"json": "blend", "range": "range"},
+    }
+    for stage, sources in stages.items():
+        assert "Tokens routed to" in run("keep_library.py", f"{stage} --model base --loras loras --output out")
+        assert (model := trained()).peft_config["default"].expert_names == list(sources)
+        for name, source in sources.items():
+            assert distance(logits(model, experts=name), logits(stock(f"loras/{source}"))) < 1e-5
+
+
 def share(folder):
     os.chdir(folder)
     sys.argv = ["share.py", "org/mine"]
