@@ -65,6 +65,7 @@ def test_fine_tune(run, datasets):
     assert loss(trained()) < loss(base_model()) - 0.3
 
 
+@pytest.mark.slow
 def test_trl_on_a_4_bit_base_in_two_processes(run, datasets):
     pytest.importorskip("trl"), pytest.importorskip("bitsandbytes")
     ranks = min(torch.cuda.device_count() or 2, 2)
@@ -82,6 +83,7 @@ def test_combine_loras(run, datasets):
     assert stock("out/blend").peft_config["default"].r == 8
 
 
+@pytest.mark.slow
 def test_keep_library(run, datasets):
     run("combine_loras.py", "--model base --steps 2 --output loras")
     stages = {
@@ -102,6 +104,7 @@ def share(folder):
     return logits(runpy.run_path(str(EXAMPLES / "share.py"))["theirs"].float()).tolist()
 
 
+@pytest.mark.slow
 def test_share(run, tmp_path):
     with mock_hub.serve(tmp_path / "home") as hub:
         assert distance(torch.tensor(hub.run(share, tmp_path)), logits(trained("my-adapter"))) < 1e-5
@@ -137,6 +140,7 @@ def write_task(name, rows, **fields):
     Path(f"tasks/{name}.yaml").write_text(json.dumps(task))
 
 
+@pytest.mark.slow
 def test_lm_harness(run, datasets):
     pytest.importorskip("lm_eval")
     metrics = [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}]
@@ -148,6 +152,7 @@ def test_lm_harness(run, datasets):
     assert list(map(float, printed)) == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_papers_domain_study(run, datasets):
     pytest.importorskip("lm_eval"), pytest.importorskip("trl")
     choices = {"label": list("ABC"), "text": list("xyz")}
@@ -165,6 +170,7 @@ def test_the_papers_domain_study(run, datasets):
     assert scores["base"]["mean"] < 100 and scores["AdaFuse"] == dict.fromkeys([*rows, "mean"], 100)
 
 
+@pytest.mark.slow
 def test_the_papers_general_study(run, datasets):
     pytest.importorskip("lm_eval"), pytest.importorskip("trl")
     names = ("arc_challenge", "hellaswag", "mmlu", "truthfulqa_mc2", "winogrande")

@@ -14,6 +14,7 @@ from tiny import base_model
 datasets = pytest.importorskip("datasets")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_study_scores_completions_and_resumes(tmp_path, monkeypatch, capsys):
     base_model().save_pretrained(tmp_path / "base")

@@ -14,6 +14,7 @@ CHECKOUT = Path(__file__).parents[1]
 LOAD = "from peft_adafuse.ops import build, loader; print(build.SOURCE); print(loader.load_package().__name__)"
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_the_wheel_brings_the_kernel_and_no_top_level_package_but_ours(tmp_path):
     pytest.importorskip("build")

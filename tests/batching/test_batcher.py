@@ -114,6 +114,7 @@ def test_random_arrivals_and_cancellations_in_a_small_cache(graph_device, tmp_pa
     assert kind != "pool" or (not find_state(model).residency._users and model.stats["evictions"])
 
 
+@pytest.mark.slow
 def test_a_request_that_overflows_fails_alone_and_its_pages_spoil_no_other(device):
     model = adapt(base_model(dtype=torch.bfloat16, device=device))
     model.get_input_embeddings().weight.data[2] = torch.inf  # `text` never draws this token
@@ -126,6 +127,7 @@ def test_a_request_that_overflows_fails_alone_and_its_pages_spoil_no_other(devic
     assert client.batcher.report.fused
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_draws_alone_and_in_a_crowd_that_sets_it_aside(graph_device):
     def seeded(seed):
         return Request(text(5), 40, sampling=Sampling(temperature=1.0, top_p=0.9, frequency_penalty=0.3, seed=seed))

@@ -112,6 +112,7 @@ def test_transformers_engine_serves_what_ours_cannot():
     assert "`typical_p`" in last_decode(model).reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_steps_run_on_the_kernels(device, family):
     model = adapt(base_model(family, torch.bfloat16, device))
@@ -121,6 +122,7 @@ def test_steps_run_on_the_kernels(device, family):
     assert_each_equals_alone(results, model, experts, tolerance=0.02, greedy=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asynchronous", [None, False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_pools_captured_steps_run_the_kernels(device, sources, request, asynchronous):
     """`asynchronous` is a setting of Transformers' engine, and `None` stands for ours."""
@@ -147,6 +149,7 @@ def test_wide_mixes_and_stacks(either_engine, graph_device):
     assert ("without a graph" in reason) == ("Transformers" in reason)
 
 
+@pytest.mark.slow
 def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(either_engine, sources, tmp_path):
     pool = ExpertPool(base_model(), {**sources, "broken": tmp_path}, max_resident=2)
     mixes = [{name: 1} for name in ["broken", *sources] * 3] + [{}, {"sql": 0.5, "upper": 2}]

@@ -37,6 +37,7 @@ def load(folder="mix"):
     return PeftModel.from_pretrained(base_model(), folder)
 
 
+@pytest.mark.slow
 def test_a_library_through_its_life(run):
     report = run("combine --base base --lora a=a b=b --lora c=d --examples a=a.txt c=c.txt -o mix").splitlines()
     assert report[0] == "Saved 3 experts to mix." and report[3].split()[-3:] == ["a", "b", "c"]

@@ -41,6 +41,7 @@ def test_export_and_merge_equal_the_sum_of_the_sources(model, sources, tmp_path,
     assert "generate" not in vars(merged)
 
 
+@pytest.mark.slow
 def test_an_export_loads_without_us(model, tmp_path):
     base_model().save_pretrained(tmp_path / "base")
     export_lora(model, MIX, tmp_path / "lora")

@@ -77,6 +77,7 @@ def test_plain_batches_alone_would_misroute_those_chats(model):
     assert sum(choices(model, chat_tokenizer(), name).count(name) for name in NAMES) < 0.8 * 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["", "ac"])
 def test_experts_without_examples_write_their_own(model, given, capsys):
     model.generation_config.update(eos_token_id=30, num_beams=2, do_sample=True)
@@ -86,6 +87,7 @@ def test_experts_without_examples_write_their_own(model, given, capsys):
     assert set(report.written) == set(NAMES) - set(given) and "b *" in str(report)
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize(("family", "kind"), [("gpt2", "lora"), ("opt", "parallel"), ("mixtral", "lora")])
 def test_other_models_and_experts_write_examples_too(family, kind):

@@ -47,6 +47,7 @@ def router_of(model):
     return model.get_base_model().model.layers[0].self_attn.o_proj.adafuse_router["default"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [list(VARIED), list(VARIED)[::-1]])
 def test_experts_of_any_rank_and_targets_join_and_leave_the_others_bit_for_bit(order, tmp_path):
     sources = save_varied(tmp_path)
@@ -154,6 +155,7 @@ def test_summaries_come_back_through_transformers_and_under_another_name(sources
     assert distance(logits(base), logits(model)) < 1e-6 > distance(logits(last), logits(model))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*no summary")
 def test_a_lora_joins_a_trained_adapter_beside_another_adapter(tmp_path):
     model = adapt(base_model(), target_modules=["up_proj"], lora_dropout=0.1, modules_to_save=["norm"])
@@ -196,6 +198,7 @@ def test_decoding_follows_every_change(sources, graph_device, tmp_path):
     assert_equals_stock(model, inputs, experts=["new", None])
 
 
+@pytest.mark.slow
 def test_a_changed_mixture_decodes_on_the_fused_step(sources, device):
     model = from_loras(base_model(dtype=torch.bfloat16, device=device), {name: sources[name] for name in "ab"}).eval()
     add_expert(model, "c", sources["c"], examples=batches("c"))

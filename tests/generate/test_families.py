@@ -147,6 +147,7 @@ def test_blocks_that_see_only_the_last_tokens_use_their_routes(kept):
     torch.testing.assert_close(model(**inputs, logits_to_keep=kept).logits, model(**inputs).logits[:, -kept:])
 
 
+@pytest.mark.slow
 def test_a_sliding_layer_reuses_its_pages_in_a_long_answer(graph_device, monkeypatch):
     monkeypatch.setattr(paged, "HEADROOM", 40)
     model = model_of("gemma3_text", graph_device).float()

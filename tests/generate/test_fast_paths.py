@@ -46,6 +46,7 @@ def test_fused_step(device, family, dtype, overrides):
     assert last_decode(model).reason is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [
@@ -65,6 +66,7 @@ def test_fused_step_with_other_adapters(device, config):
     assert_as_exact_as_stock(model, batch(3, device=device), FUSED)
 
 
+@pytest.mark.slow
 def test_pinned_and_routed_rows_share_a_batch(device):
     experts = ["1", None, {"0": 0.5, "2": -0.3, "3": 0.4}, {}]
     assert_as_exact_as_stock(model_on(device), batch(4, device=device, padded=True), FUSED, experts=experts)
@@ -78,11 +80,13 @@ def test_banks_ahead_of_the_router_take_pinned_experts_only(device):
     assert_as_exact_as_stock(model_on(device, config=saved), inputs, FUSED, experts=["1", None, "2"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", OTHER_DENSE)
 def test_other_dense_families_use_the_kernels_in_a_graph(device, family):
     assert_as_exact_as_stock(model_on(device, family), batch(3, device=device, padded=True), GENERIC)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 3])
 def test_layers_with_their_own_product_share_a_launch_of_the_experts(sgmm, device, monkeypatch, rows):
     class Custom(torch.nn.Linear):
@@ -98,6 +102,7 @@ def test_layers_with_their_own_product_share_a_launch_of_the_experts(sgmm, devic
     assert sizes == {1, 2, 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("images", [False, True])
 def test_multimodal_gemma_gets_the_fused_step(device, images):
     inputs = with_images() if images else batch(3, padded=True)
@@ -118,6 +123,7 @@ def test_eager_attention_is_captured():
     assert_as_exact_as_stock(model, batch(3, device="cuda", padded=True), GENERIC)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("strategy", ["merge", "merge_inplace"])
 @pytest.mark.parametrize("experts", [None, {"1": 0.7, "3": -0.4}])
@@ -205,6 +211,7 @@ def test_other_machines_are_told_apart(monkeypatch, hip, capability, kind, cause
     assert cause in loader.kernels_for.__wrapped__(torch.device(kind))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "path"), [("llama", FUSED), ("gpt2", GENERIC)])
 def test_large_batches_read_the_weights_once(sgmm, device, monkeypatch, family, path):
     monkeypatch.setattr(linears, "SMALL_STEP", 2)
@@ -212,6 +219,7 @@ def test_large_batches_read_the_weights_once(sgmm, device, monkeypatch, family, 
     assert_as_exact_as_stock(model_on(device, family), batch(3, device=device), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "path"), [("mistral", FUSED), ("gemma2", GENERIC)])
 def test_prompts_run_on_the_engine_in_chunks(device, monkeypatch, family, path):
     monkeypatch.setattr(paged, "CHUNK_TOKENS", 23)
@@ -222,6 +230,7 @@ def test_prompts_run_on_the_engine_in_chunks(device, monkeypatch, family, path):
     assert ran(model) == path
 
 
+@pytest.mark.slow
 def test_compile_config_is_honoured_and_disable_compile_keeps_the_graph(device):
     compiled = []
 

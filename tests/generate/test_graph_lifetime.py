@@ -40,6 +40,7 @@ def count_captures(monkeypatch):
     return captures
 
 
+@pytest.mark.slow
 def test_graphs_serve_new_prompts_routes_and_weights(device, monkeypatch):
     model, captures = adapt(base_model(dtype=BF16, device=device)), count_captures(monkeypatch)
     first = logits_of(generate(model, batch(3, device=device)))
@@ -236,6 +237,7 @@ def test_pytorchs_own_capture_works_too(monkeypatch, family):
     assert_as_exact_as_stock(model, batch(2, length=250, device="cuda"), path, new=12)
 
 
+@pytest.mark.slow
 def test_threads_on_two_models_get_what_serial_calls_get(graph_device):
     dtype = BF16 if graph_device.type == "cuda" else torch.float32
     models = [adapt(base_model(family, dtype, graph_device)) for family in ("llama", "gpt2")]

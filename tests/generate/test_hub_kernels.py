@@ -57,6 +57,7 @@ def kernelized(repo, device, family):
         return adapt(kernels.kernelize(base, mode=kernels.Mode.INFERENCE, device=device.type))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "fused"), [("llama", True), ("qwen3", True), ("gemma2", False)])
 def test_hub_kernels_keep_the_fast_path(repo, device, family, fused):
     model, calls = kernelized(repo, device, family), kernels.get_local_kernel(repo).layers.calls

@@ -28,6 +28,7 @@ def unchanged(model, weights):
     return all(map(torch.equal, base_weights(model), weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 def test_weights_stay_within_one_percent_and_come_back_after_2000_tokens(graph_device, dtype):
     model = adapt(base_model(dtype=dtype, device=graph_device, num_hidden_layers=1, max_position_embeddings=4096))

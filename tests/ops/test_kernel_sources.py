@@ -68,6 +68,7 @@ def load(environment):
     return getattr(package, "MARK", "bundled")
 
 
+@pytest.mark.slow
 def test_the_bundled_copy_is_the_default_and_asks_no_hub(hub, publish):
     publish("peft-adafuse/sgmm", "v1", "unclaimed")
     assert hub.run(load, {}) == "bundled"
@@ -82,6 +83,7 @@ def test_a_named_repo_by_version_branch_and_commit(hub, publish):
         assert hub.run(load, {"ADAFUSE_KERNEL_REPO": source}) == mark
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("repo", "pin"), [("org/cached", ""), ("org/cached-branch", "@v1")])
 def test_the_cache_serves_while_the_hub_is_down(hub, publish, repo, pin):
     publish(repo, "v1", "cached")
@@ -112,6 +114,7 @@ def test_an_edited_download_is_refused(hub, publish, tmp_path):
     assert re.match(r"(?s)failed.*__init__\.py", hub.run(load, {"ADAFUSE_KERNEL_REPO": "org/edited"}))
 
 
+@pytest.mark.slow
 def test_one_command_makes_a_folder_that_loads_from_a_hub(hub, publish, tmp_path):
     subprocess.run([sys.executable, "-m", "peft_adafuse.ops.build", tmp_path], check=True, capture_output=True)
     hub.commit("org/built", "v1", files_of(tmp_path))

@@ -57,6 +57,7 @@ def test_gated_delta_in_chunks_and_token_by_token(sgmm, device, key_heads, key_d
     assert memory[1][1].isnan().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experts", "top_k", "hidden", "inner", "normalised", "shared", "dtype"),
     [(70, 8, 1160, 24, True, True, BF16), (3, 2, 16, 4200, False, False, FP16)],

@@ -72,6 +72,7 @@ def test_the_choice_survives_saving_copying_and_reshaping(tmp_path):
     assert moved(model) == [True] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeated", [True, False], ids=["by the same script", "from the checkpoint alone"])
 @pytest.mark.parametrize(
     ("at_first", "options"),

@@ -76,6 +76,7 @@ DROPPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropper", DROPPERS)
 def test_the_mixin_keeps_a_loss_that_the_trainer_would_drop(dropper, tmp_path):
     options = {**DROPPERS[dropper], "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
@@ -147,6 +148,7 @@ def test_packed_rows_equal_separate_rows():
     assert distance(packed.loss, model(**separate).loss) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_the_router_does_not_collapse_on_a_mix_of_tasks(top_k, tmp_path):
     """Each task counts upwards in its own stride, within its own quarter of the vocabulary."""

@@ -124,6 +124,7 @@ def test_a_router_of_the_base_model_is_refused():
         adapt(base_model("qwen2_moe"), target_modules=["shared_expert_gate"])
 
 
+@pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "family"), [("distilbert/distilgpt2", "gpt2"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "llama")]

@@ -101,6 +101,7 @@ def test_torchs_reentrant_wrapper_is_refused():
         model(**labelled(batch()), use_cache=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["non-reentrant", "torch-blocks"])
 def test_under_torch_compile(way):
     torch.compiler.reset()

@@ -46,6 +46,7 @@ def fused(base, kind="houlsby", **config):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "opt"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_matches_the_reference_is_saved_and_decodes_on_a_graph(tmp_path, graph_device, kind, family):
@@ -97,6 +98,7 @@ class RoutedTrainer(AdaFuseTrainerMixin, Trainer):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "column", "settings"),
     [(Trainer, {}, {}), (Trainer, {}, {"gradient_checkpointing": True}), (RoutedTrainer, {"experts": FUSE}, {})],

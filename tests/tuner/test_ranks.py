@@ -92,6 +92,7 @@ def saved_weights(folder, base=None):
     return trainable(PeftModel.from_pretrained(base or base_model(), folder, is_trainable=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "fsdp-each-bank"])
 @pytest.mark.parametrize("checkpointing", [None, "reentrant", "non-reentrant"])
 def test_data_parallel(on_two_ranks, kind, checkpointing, tmp_path):
@@ -123,6 +124,7 @@ def tensor_parallel_trainer_step(mixin, folder):
         return trainer_step(mixin, 4, folder / "two", sharded(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixin", [False, True])
 @pytest.mark.parametrize("kind", ["ddp", "tensor-parallel"])
 def test_trainer(on_two_ranks, kind, mixin, tmp_path):
@@ -162,6 +164,7 @@ def tensor_parallel(folder):
     return trained, behaviour(PeftModel.from_pretrained(sharded(folder), folder / "one")), behaviour(by_transformers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_tensor_parallel(on_two_ranks, family, tmp_path):
     base_model(family).save_pretrained(tmp_path / "base")

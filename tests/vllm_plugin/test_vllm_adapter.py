@@ -23,6 +23,7 @@ def change(banks, expert):
     return banks.b[expert].T @ banks.a[expert]
 
 
+@pytest.mark.slow
 def test_only_the_entry_point_imports_vllm():
     modules = "peft_adafuse.vllm, peft_adafuse.vllm.adapter, peft_adafuse.vllm.support, peft_adafuse.cli.main"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'vllm' not in sys.modules"], check=True)

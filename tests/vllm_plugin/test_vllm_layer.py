@@ -75,6 +75,7 @@ def compiled_once(model, backend):
     return run, counter
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("routed", [True, False], ids=["routed", "pinned"])
 @torch.no_grad()
 def test_one_trace_serves_every_number_of_tokens(device, routed):
