@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import types
 
@@ -20,6 +21,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all the libraries' objects
 
 
 @pytest.fixture(autouse=True)
