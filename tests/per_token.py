@@ -16,6 +16,7 @@ class PerToken:
     def __init__(self, base, adapted, router=ROUTER, top_k=2, scale=1.5):
         self.base, self.router, self.top_k, self.scale = base.double().requires_grad_(False), router, top_k, scale
         self.experts = adapted.active_peft_config.num_experts  # a score past these is that of no expert
+        self.shared = adapted.active_peft_config.shared_expert
         self.weights = {
             key.removeprefix("base_model.model."): tensor.detach().cpu().double().clone().requires_grad_()
             for key, tensor in get_peft_model_state_dict(adapted, save_embedding_layers=False).items()
@@ -29,13 +30,13 @@ class PerToken:
         rows, self.length = inputs["input_ids"].shape
         self.pinned = pinned or [None] * rows
         self.routes = [[mix or {}] * self.length for mix in self.pinned]
-        self.probabilities = {}
+        self.probabilities, self.favourites = {}, {}
         return self.base(**inputs)
 
     def balance_loss(self, mask):
         counted = [(row, token) for row, token in self.probabilities if mask[row, token]]
         mean = sum(self.probabilities[place] for place in counted) / len(counted)
-        picks = [expert for row, token in counted for expert in self.routes[row][token]]
+        picks = [expert for row, token in counted for expert in self.favourites[row, token]]
         return len(mean) * sum(picks.count(expert) / len(picks) * mean[expert] for expert in range(len(mean)))
 
     def gradient_of(self, parameter_name):
@@ -49,7 +50,9 @@ class PerToken:
         weight, bias = (self.weights[f"{self.router}.adafuse_router.{part}"] for part in ("weight", "bias"))
         scores = (weight @ (x / (x.square().mean() + 1e-6).sqrt()) + bias).exp()
         self.probabilities[row, token] = scores / scores.sum()
-        best = sorted(range(len(scores)), key=lambda expert: -scores[expert].item())[: self.top_k]
+        ranked = sorted(range(len(scores)), key=lambda expert: -scores[expert].item())
+        self.favourites[row, token] = ranked[: self.top_k]
+        best = ([0, *(expert for expert in ranked if expert)] if self.shared else ranked)[: self.top_k]
         total = scores.sum() if self.top_k == 1 else sum(scores[expert] for expert in best)
         self.routes[row][token] = {expert: scores[expert] / total for expert in best if expert < self.experts}
 

@@ -1,5 +1,6 @@
 """Adapters trained from scratch on the mix of all domains: tuned on the validation split, compared on the test one."""
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -66,16 +67,17 @@ def bottlenecks(lab: Lab, best: Recipe) -> dict[Recipe, Losses]:
 
 
 def with_starts(lab: Lab, best: Recipe) -> dict[str, list[dict[str, Losses]]]:
-    """For each way to start and each seed, the losses on the validation and the test split."""
+    """For each way to help the router and each seed, the losses on the validation and the test split."""
+    ways = [*STARTS, "shared expert"]
 
     def job(start: str, seed: int) -> dict[str, Losses]:
-        model, rows = fresh(lab, best._replace(seed=seed)), lab.corpus.rows("mix")
-        train(model, rows, seed, around=STARTS[start](model, rows))
+        model, rows = fresh(lab, best._replace(seed=seed), shared_expert=start not in STARTS), lab.corpus.rows("mix")
+        train(model, rows, seed, around=STARTS[start](model, rows) if start in STARTS else contextlib.nullcontext)
         return {split: lab.score(model, split) for split in ("validation", "test")}
 
-    jobs = {f"start {start} {seed}": functools.partial(job, start, seed) for seed in SEEDS for start in STARTS}
+    jobs = {f"start {start} {seed}": functools.partial(job, start, seed) for seed in SEEDS for start in ways}
     results = lab.run(jobs)
-    return {start: [results[f"start {start} {seed}"] for seed in SEEDS] for start in STARTS}
+    return {start: [results[f"start {start} {seed}"] for seed in SEEDS] for start in ways}
 
 
 def trained(lab: Lab, recipe: Recipe) -> Any:
@@ -119,7 +121,7 @@ def train_and_score(lab: Lab, recipe: Recipe, rows: str, split: str = "test") ->
     return lab.score(model, split)
 
 
-def fresh(lab: Lab, recipe: Recipe, num_experts: int = EXPERTS, top_k: int = TOP_K) -> Any:
+def fresh(lab: Lab, recipe: Recipe, num_experts: int = EXPERTS, top_k: int = TOP_K, **options: Any) -> Any:
     base = lab.base()
     torch.manual_seed(recipe.seed)
     if recipe.method == "lora":
@@ -128,7 +130,11 @@ def fresh(lab: Lab, recipe: Recipe, num_experts: int = EXPERTS, top_k: int = TOP
     if recipe.method in BOTTLENECKS:
         kind = {"r": WIDTH, "router_input": "context", "expert_type": recipe.method}
     config = AdaFuseConfig(
-        num_experts=num_experts, top_k=top_k, lora_alpha=recipe.alpha, router_aux_loss_coef=recipe.balance, **kind
+        num_experts=num_experts,
+        top_k=top_k,
+        lora_alpha=recipe.alpha,
+        router_aux_loss_coef=recipe.balance,
+        **kind | options,
     )
     model = get_peft_model(base, config)
     for name, weight in model.named_parameters():

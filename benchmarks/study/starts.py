@@ -1,4 +1,4 @@
-"""Three ways to help a router that learns from scratch. Each gives what `train` needs around its passes."""
+"""Two ways to start a router that learns from scratch. Each gives what `train` needs around its passes."""
 
 import contextlib
 import itertools
@@ -60,17 +60,4 @@ def copied(model: Any, rows: list[Row]) -> Around:
     return around
 
 
-def always_on(model: Any, rows: list[Row]) -> Around:
-    """The first expert takes one of every token's places. A saved adapter doesn't keep this."""
-    router = find_state(model).router("default")
-
-    def pick(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        others = logits[..., 1:].topk(router.top_k - 1).indices + 1
-        ids = torch.cat([torch.zeros_like(others[..., :1]), others], -1)
-        return ids, logits.gather(-1, ids).softmax(-1)
-
-    router.pick = pick
-    return contextlib.nullcontext
-
-
-STARTS = {"clusters": clusters, "copied": copied, "always on": always_on}
+STARTS = {"clusters": clusters, "copied": copied}

@@ -51,13 +51,14 @@ _ENTRIES: dict[str, Any] = {
     "layers_to_transform": Integral,
 }
 _FLAGS = ["use_rslora", "ensure_weight_tying", "experts_frozen", "inference_mode", "router_ready", "experts_imported"]
-_FLAGS += ["abstains"]
+_FLAGS += ["abstains", "shared_expert"]
 VECTORS = ("gains", "biases")
 _EDIT_PARTS = {"lora": {"a", "b"}, "product": {"left", "right"}, "rows": {"indices", "values"}}
 _EDIT_PARTS |= {"offset": {"values"}, "whole": {"values"}}
-FORMAT_2_FIELDS = ("head_module", "expert_vectors", "expert_edits", "edits_module", "abstains", "fused_experts")
+_FILLED_IN_FORMAT_2 = ("head_module", "expert_vectors", "expert_edits", "edits_module", "abstains", "fused_experts")
+FORMAT_2_FIELDS = (*_FILLED_IN_FORMAT_2, "shared_expert")
 """An adapter that needs none of these is saved as format 1."""
-LEFT_OUT_UNLESS_SET = (*FORMAT_2_FIELDS, "frozen_experts")
+_LEFT_OUT_UNLESS_SET = (*FORMAT_2_FIELDS, "frozen_experts")
 DECIDE_OUTPUTS = (
     *("num_experts", "top_k", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "expert_type"),
     *("router_module", "expert_ranks", "early_modules", "expert_inputs", "expert_bits", "dropped_layers"),
@@ -124,8 +125,9 @@ class AdaFuseConfig(PeftConfig):
             `"token"` reads the first of all, which depends on the token alone.
         router_aux_loss_coef: Weight of the balance loss, which is added in training mode only.
         experts_frozen: Train the router alone.
+        shared_expert: Every routed token uses the first expert, and the router picks the other `top_k - 1`.
 
-    The package fills in the remaining fields, in the copy at `model.peft_config[name]`; docs/format.md explains them.
+    The package fills in the other fields, in the copy at `model.peft_config[name]`; docs/format.md explains them.
     That copy refuses edits that would have no effect on the model.
     """
 
@@ -167,6 +169,7 @@ class AdaFuseConfig(PeftConfig):
     abstains: bool = False
     fused_experts: list[int] | None = None
     frozen_experts: list[int] | None = None
+    shared_expert: bool = False  # last, so that the older fields keep their positions
 
     def __post_init__(self) -> None:
         self.peft_type = TunerType.ADAFUSE
@@ -185,7 +188,7 @@ class AdaFuseConfig(PeftConfig):
         super().__post_init__()
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {name: value for name, value in super().to_dict().items() if value or name not in LEFT_OUT_UNLESS_SET}
+        fields = {name: value for name, value in super().to_dict().items() if value or name not in _LEFT_OUT_UNLESS_SET}
         return fields | {"format_version": self._needed_format}
 
     @property
@@ -207,6 +210,11 @@ class AdaFuseConfig(PeftConfig):
     def _record(self, **fields: Any) -> None:
         """Set fields, locked or not, to match a change that was made to the model."""
         self.__dict__.update(fields)
+
+    def _start_anew(self) -> None:
+        """Forget what was done to the adapter that this configuration came from."""
+        self._record(**{name: getattr(AdaFuseConfig, name) for name in (*_FILLED_IN_FORMAT_2, "frozen_experts")})
+        self._record(format_version=self._needed_format)
 
     @property
     def _names(self) -> list[str]:
@@ -268,6 +276,8 @@ class AdaFuseConfig(PeftConfig):
                     raise ConfigError(f"`{name}` takes {expected}; got {entry!r}.")
         check_count("num_experts", self.num_experts, MAX_EXPERTS)
         check_count("top_k", self.top_k, self.num_experts, "`num_experts`, ")
+        if self.shared_expert and self.top_k == 1:
+            raise ConfigError("`shared_expert` takes one of a token's `top_k` places, so `top_k` must be at least 2.")
         check_count("r", self.r, MAX_RANK)
         for pattern, rank in self.rank_pattern.items():
             check_count(f"rank_pattern[{pattern!r}]", rank, MAX_RANK)

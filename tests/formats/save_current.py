@@ -54,6 +54,11 @@ def abstaining():
     return model
 
 
+def shared():
+    config = AdaFuseConfig(expert_names=["a", "b", "c"], num_experts=3, r=2, lora_alpha=4, shared_expert=True)
+    return shaken(get_peft_model(base(), config))
+
+
 def fusion():
     config = AdaFuseConfig(expert_names=["a", "b", "c"], num_experts=3, r=2, lora_alpha=8, expert_type="pfeiffer")
     add_fusion(model := shaken(get_peft_model(base(LlamaConfig), config), 0.3), ["a", "c"])
@@ -67,7 +72,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         models = {name: imported(loras, f"{folder}/{name}") for name, loras in LORAS.items()}
     outputs = {"tokens": TOKENS}
-    for name, model in (models | {"abstaining": abstaining(), "fusion": fusion()}).items():
+    for name, model in (models | {"abstaining": abstaining(), "fusion": fusion(), "shared": shared()}).items():
         model.eval().save_pretrained(FOLDER / name)
         (FOLDER / name / "README.md").unlink()
         routes = [None, "b", "a", *[Fuse("a", "c")] * (name == "fusion")]

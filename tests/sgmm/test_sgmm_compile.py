@@ -133,7 +133,8 @@ def test_any_shape_gets_tiles_that_fit_and_compile(sgmm, nvrtc, packed):
 
 
 def compile_router(sgmm):
-    macros = {"IS_BF16": 1, "IN": 64, "EXPERTS": 2, "TOP_K": 1, "ALIGNED": 1, "THREADS": 64, "ABSTAINS": 0}
+    macros = {"IS_BF16": 1, "IN": 64, "EXPERTS": 2, "TOP_K": 1, "ALIGNED": 1, "THREADS": 64}
+    macros |= {"ABSTAINS": 0, "SHARED_EXPERT": 0}
     return sgmm.compiler.compile_kernel("route", tuple(macros.items()), (8, 0))
 
 

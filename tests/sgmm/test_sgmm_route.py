@@ -28,6 +28,17 @@ def test_route_matches_float64_and_leaves_pinned_rows(sgmm, device, inputs, expe
     assert (ids[1] == -1).all() and (ids[:, top_k:] == -1).all()
 
 
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([3, 1, 2, 0], [0, 2, 1]), ([2, 3, 0, 1], [1, 0, 3]), ([0, 1, 3, 2], [2, 3, 0]), ([1, 1, 1, 1], [0, 1, 2])],
+)
+def test_route_always_keeps_a_shared_expert(sgmm, device, scores, expected):
+    x, bias = torch.ones(1, 64, dtype=BF16, device=device), torch.tensor(scores, dtype=FP32, device=device)
+    ids, weights = torch.full((1, 3), -1, dtype=torch.int32, device=device), torch.zeros(1, 3, device=device)
+    sgmm.route(x, bias.new_zeros(4, 64), bias, 3, 1e-6, x[:, 0] > 0, (ids, weights), shared=True)
+    assert ids.tolist() == [expected] and distance(weights[0], bias[expected].softmax(0)) < 1e-5
+
+
 def test_route_gives_valid_ids_for_nan_input(sgmm, device):
     x = torch.full((1, 1280), torch.nan, dtype=BF16, device=device)
     route = torch.full((1, 2), -1, dtype=torch.int32, device=device), torch.zeros(1, 2, device=device)

@@ -17,14 +17,14 @@ CLOSE = {torch.float32: 1e-5, torch.bfloat16: 8e-3}
 class TwoLayers(nn.Module):
     """The router, then two layers on its input: a joined one with plain weights, and one that does its own product."""
 
-    def __init__(self, device, routed=True, dtype=torch.bfloat16, sizes=SIZES):
+    def __init__(self, device, routed=True, dtype=torch.bfloat16, sizes=SIZES, shared=False):
         super().__init__()
         experts, self.dtype = 4 if routed else 1, dtype
         ranks = [[8, 3, 0, 5][:experts], None, *[[4] * experts] * (len(sizes) - 2)]
         self.parts = [self._part(experts, size, own) for size, own in zip(sizes, ranks, strict=True)]
         self.weight = (torch.randn(sum(sizes), WIDTH) / 8).to(device, dtype)
         self.bias = torch.randn(sum(sizes)).to(device, dtype)
-        router = Router(WIDTH, experts, 2) if routed else None
+        router = Router(WIDTH, experts, 2, shared=shared) if routed else None
         self.routing = Routing(router, device, dtype, kernels=why_no_kernels(device, dtype) is None)
         self.experts = JoinedExperts("qkv_proj", self.parts, self.routing)
 
@@ -50,7 +50,8 @@ class TwoLayers(nn.Module):
         if router is not None:
             normed = x / (x.square().mean(1, keepdim=True) + 1e-6).sqrt()
             scores = (normed @ router.weight.double().cpu().T + router.bias.double().cpu()).exp()
-            scores = scores * (scores >= scores.sort(1).values[:, -2:-1])
+            ranked = scores.index_fill(1, torch.tensor(0), torch.inf) if router.shared else scores
+            scores = scores * (ranked >= ranked.sort(1).values[:, -2:-1])
             gates = scores / scores.sum(1, keepdim=True)
         added = [torch.einsum("te,ti,eri,ero->to", gates, x, a.double(), b.double()) for a, b, _ in self.parts]
         expected = x @ self.weight.double().cpu().T + self.bias.double().cpu() + torch.cat(added, 1)
@@ -100,9 +101,10 @@ def test_the_pytorch_products_are_traced_once_too(routed):
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("shared", [False, True])
 @torch.no_grad()
-def test_a_layer_of_five_parts_follows_the_kernels_route(device):
-    model = TwoLayers(device, sizes=(16, 8, 8, 24, 8))
+def test_a_layer_of_five_parts_follows_the_kernels_route(device, shared):
+    model = TwoLayers(device, sizes=(16, 8, 8, 24, 8), shared=shared)
     x = model.tokens(5)
     model.check(x, model(x))
 

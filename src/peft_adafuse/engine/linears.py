@@ -120,7 +120,8 @@ class Linears:
         route, routed = self.routes.route, self.routes.routed
         if self._takes(x) and not torch.compiler.is_compiling():
             weight, bias = router.weight.float(), router.bias.float()
-            self.ops.route(x.contiguous(), weight, bias, router.top_k, NORM_EPS, routed, route, router.abstains)
+            options = {"abstains": router.abstains, "shared": router.shared}
+            self.ops.route(x.contiguous(), weight, bias, router.top_k, NORM_EPS, routed, route, **options)
         else:
             fill(route, choose_by_row(routed[:, None], router.pick(router(x)), route))
         self._chained = False  # a chained kernel reads the route before the kernel ahead of it has ended

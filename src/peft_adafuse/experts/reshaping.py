@@ -61,6 +61,7 @@ def set_experts(state: State, adapter: str, experts: Experts) -> None:
     _set_edits(state, adapter, sources)
     top_k = AdaFuseConfig.top_k if config.num_experts == 1 else config.top_k  # a single expert had no choice
     config._record(expert_names=list(experts), num_experts=len(experts), top_k=min(top_k, len(experts)))
+    config._record(shared_expert=config.shared_expert and moved.get(0) == 0 and config.top_k > 1)
     for field in ("frozen_experts", "fused_experts"):
         config._record(**{field: [moved[index] for index in getattr(config, field) or () if index in moved] or None})
     for layer in state.layers:
@@ -94,8 +95,7 @@ def set_router(state: State, adapter: str, rows: list[int | None], abstains: boo
         del host.adafuse_router[adapter]
         config._record(router_module=None, router_ready=True)
         return _set_early_layers(state, adapter)
-    options = {"ready": False, "learns_from_all": config.experts_imported, "abstains": abstains}
-    new = Router(host.in_features, config.num_experts, config.top_k, **options).to(host.device)
+    new = Router.of(config, host.in_features, blank=True).to(host.device)
     rows = [*rows, *([old.num_experts if old is not None and old.abstains else None] if abstains else [])]
     if old is not None and (kept := {place: row for place, row in enumerate(rows) if row is not None}):
         for own, before in ((new.weight, old.weight), (new.bias, old.bias)):

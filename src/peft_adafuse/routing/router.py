@@ -17,6 +17,11 @@ def normalise(x: Tensor) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
 
 
+def with_first_expert(ids: Tensor) -> Tensor:
+    """Expert 0 takes the last place of each route `[..., top_k]` that lacks it."""
+    return torch.cat([ids[..., :-1], ids[..., -1:] * (ids == 0).any(-1, keepdim=True)], -1)
+
+
 class Router(nn.Module):
     """Scores the experts from a token's normalised input, in fp32: in bf16, 0.36% of Top-2 choices change.
 
@@ -24,6 +29,7 @@ class Router(nn.Module):
         learns_from_all: Whether training takes the gradient through the softmax over all experts. Through the picked
             ones alone, a router never learns of a finished expert that it doesn't pick yet.
         abstains: Whether one more score, the last, stands for no expert.
+        shared: Whether every token uses the first expert.
         summaries: For each score, what its text looked like when the router was fitted, if that is known.
     """
 
@@ -36,14 +42,11 @@ class Router(nn.Module):
         ready: bool = True,
         learns_from_all: bool = False,
         abstains: bool = False,
+        shared: bool = False,
     ) -> None:
         super().__init__()
-        self.num_experts, self.top_k, self.learns_from_all, self.abstains = (
-            num_experts,
-            top_k,
-            learns_from_all,
-            abstains,
-        )
+        self.num_experts, self.top_k, self.learns_from_all = num_experts, top_k, learns_from_all
+        self.abstains, self.shared = abstains, shared
         self.weight = nn.Parameter(torch.zeros(num_experts + abstains, in_features, dtype=torch.float32))
         self.bias = nn.Parameter(torch.zeros(num_experts + abstains, dtype=torch.float32))
         self.summaries: list[Summary | None] = [None] * len(self.bias)
@@ -51,9 +54,11 @@ class Router(nn.Module):
             nn.init.uniform_(self.weight, -(in_features**-0.5), in_features**-0.5)
 
     @classmethod
-    def of(cls, config: AdaFuseConfig, in_features: int) -> Self:
-        options = {"ready": config.router_ready, "learns_from_all": config.experts_imported}
-        return cls(in_features, config.num_experts, config.top_k, abstains=config.abstains, **options)
+    def of(cls, config: AdaFuseConfig, in_features: int, *, blank: bool = False) -> Self:
+        """A `blank` router is all zeros, for a caller that fills it."""
+        options = {"ready": config.router_ready and not blank, "learns_from_all": config.experts_imported}
+        options |= {"abstains": config.abstains, "shared": config.shared_expert}
+        return cls(in_features, config.num_experts, config.top_k, **options)
 
     def forward(self, x: Tensor) -> Tensor:
         """`[..., in_features]` to logits `[..., num_experts + abstains]`."""
@@ -64,6 +69,8 @@ class Router(nn.Module):
     def pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and weights `[..., top_k]` of the best experts. The place of no expert is left unused."""
         best, ids = logits.topk(self.top_k, dim=-1)
+        if self.shared:
+            best = logits.gather(-1, ids := with_first_expert(ids))
         # A softmax over one logit is constant, and would give the router no gradient.
         weights = logits.softmax(-1).gather(-1, ids) if self.top_k == 1 else best.softmax(-1)
         if not self.abstains:
@@ -82,4 +89,4 @@ class Router(nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.weight.shape[1]}, num_experts={self.num_experts}, top_k={self.top_k}"
-        return sizes + ", abstains=True" * self.abstains
+        return sizes + ", abstains=True" * self.abstains + ", shared=True" * self.shared

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._compat.threads import PerThread
 from ..config import AdaFuseConfig
+from ..routing.router import with_first_expert
 from .forward_pass import ForwardPass
 
 IGNORED_LABEL = -100
@@ -21,33 +22,39 @@ class Load(NamedTuple):
     Attributes:
         choices: `[experts]`; a token gives `1 / top_k` to each expert that it picks.
         weights: `[experts]`; a token gives each expert that it picks the weight of that expert.
+        favourites: Like `choices`, by the scores alone: a shared expert counts only where it is among the best.
         probability: `[experts]`, of the full softmax.
     """
 
     tokens: Tensor
     choices: Tensor
     weights: Tensor
+    favourites: Tensor
     probability: Tensor
     entropy: Tensor
 
     @classmethod
-    def of(cls, finished: ForwardPass, logits: Tensor, top_k: int) -> "Load":
+    def of(cls, finished: ForwardPass, logits: Tensor, config: AdaFuseConfig) -> "Load":
         counted = finished.real_tokens(logits.device).unsqueeze(-1) & finished.choice.routed_rows(logits.device)
-        best, ids = logits.detach().topk(top_k, dim=-1)
-        gates = best.softmax(-1) if top_k > 1 else logits.detach().softmax(-1).gather(-1, ids)
-        choices, weights = (
-            torch.where(counted, torch.zeros_like(logits).scatter(-1, ids, given.to(logits.dtype)), 0).sum((0, 1))
-            for given in (torch.full_like(gates, 1 / top_k), gates)
+        scores, top_k = logits.detach(), config.top_k
+        best = scores.topk(top_k, dim=-1).indices
+        ids = with_first_expert(best) if config.shared_expert else best
+        gates = scores.gather(-1, ids).softmax(-1) if top_k > 1 else scores.softmax(-1).gather(-1, ids)
+        even = torch.full_like(gates, 1 / top_k)
+        sums = (
+            torch.where(counted, torch.zeros_like(scores).scatter(-1, own, given.to(scores.dtype)), 0).sum((0, 1))
+            for own, given in ((ids, even), (ids, gates), (best, even))
         )
+        choices, weights, favourites = sums
         probability = torch.where(counted, logits.softmax(-1), 0)
         entropy = torch.special.entr(probability.detach()).sum()
-        return cls(counted.sum(), choices, weights, probability.sum((0, 1)), entropy)
+        return cls(counted.sum(), choices, weights, favourites, probability.sum((0, 1)), entropy)
 
     @property
     def loss(self) -> Tensor:
-        """`E * sum_e f_e * P_e`, for each expert's share of the choices `f` and mean probability `P`; 1 when even."""
+        """`E * sum_e f_e * P_e`, for the shares of the favourites `f` and the mean probabilities `P`; 1 when even."""
         tokens = self.tokens.clamp(min=1)
-        return len(self.choices) * (self.choices / tokens * self.probability / tokens).sum()
+        return len(self.favourites) * (self.favourites / tokens * self.probability / tokens).sum()
 
 
 class _Collector(PerThread):
@@ -78,11 +85,11 @@ class Balance:
         logits = finished.logits[..., : config.num_experts]  # abstaining isn't balanced
         if self._collector.loads is not None:
             if torch.is_grad_enabled():
-                self._collector.loads.append(Load.of(finished, logits, config.top_k))
+                self._collector.loads.append(Load.of(finished, logits, config))
             return None
         if not config.router_aux_loss_coef:
             return None
-        loss = config.router_aux_loss_coef * Load.of(finished, logits, config.top_k).loss
+        loss = config.router_aux_loss_coef * Load.of(finished, logits, config).loss
         if not torch.compiler.is_compiling() and not self._warned and finished.logits.requires_grad:
             self._warn_if_dropped(loss, finished.route.gates)
         return loss

@@ -83,6 +83,7 @@ def check_unedited(state: State, adapter: str) -> None:
         "`top_k`": router is None or router.top_k == config.top_k,
         "`num_experts`": router is None or router.num_experts == config.num_experts,
         "`abstains`": bool(router and router.abstains) == config.abstains,
+        "`shared_expert`": bool(router and router.shared) == config.shared_expert,
         "`fused_experts`": all(
             (fusion.experts.tolist() if (fusion := layer.fusion(adapter)) else None) == config.fused_experts
             for layer in holders.values()

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._compat.transformers import is_pipeline_stage
-from ..config import LEFT_OUT_UNLESS_SET, AdaFuseConfig, ConfigError
+from ..config import AdaFuseConfig, ConfigError
 from .layer import AdaFuseLinear, linear_features
 from .tracing import Trace, rereading_layers, trace
 
@@ -140,7 +140,7 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
         return config
 
     config = copy.deepcopy(config)
-    config._record(**{name: getattr(AdaFuseConfig, name) for name in LEFT_OUT_UNLESS_SET}, format_version=1)
+    config._start_anew()
     survey = Survey.of(model)
     _warn_of_missing_blocks(config.layers_to_transform, len(model.get_submodule(survey.prefix)))
     usable = sites = survey.usable

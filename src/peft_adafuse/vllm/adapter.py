@@ -20,7 +20,8 @@ from .layer import Banks
 SERVED_FORMAT = 2
 SERVED_FIELDS = {
     *("num_experts", "top_k", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "expert_names"),
-    *("router_module", "router_ready", "expert_ranks", "early_modules", "expert_bits", "dropped_layers", "abstains"),
+    *("router_module", "router_ready", "expert_ranks", "early_modules", "expert_bits", "dropped_layers"),
+    *("abstains", "shared_expert"),
     # These describe the adapter, or matter only when it is made or trained.
     *("peft_type", "peft_version", "format_version", "task_type", "auto_mapping", "base_model_name_or_path"),
     *("revision", "inference_mode", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
@@ -119,7 +120,7 @@ def _take_router(unread: dict[str, Tensor], config: AdaFuseConfig) -> Router | N
         return None
     key, scores = f"{config.router_module}.adafuse_router", config.num_experts + config.abstains
     weight, bias = _take(unread, f"{key}.weight", scores, None), _take(unread, f"{key}.bias", scores)
-    router = Router(weight.shape[1], config.num_experts, config.top_k, ready=False, abstains=config.abstains)
+    router = Router.of(config, weight.shape[1], blank=True)
     router.load_state_dict({"weight": weight, "bias": bias})
     return router
 

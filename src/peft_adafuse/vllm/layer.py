@@ -76,7 +76,7 @@ class Routing(nn.Module):
         assert self.router is not None
         if self.kernels:
             router = self.router
-            self.current = operators.route(x, router.weight, router.bias, router.top_k, router.abstains)
+            self.current = operators.route(x, router.weight, router.bias, router.top_k, router.abstains, router.shared)
         else:
             self.current = (*self.router.pick(self.router(x)), None)
 

@@ -21,11 +21,13 @@ _group_shapes: dict[tuple[int, ...], list[torch.Size]] = {}
 
 
 @torch.library.custom_op("peft_adafuse::route", mutates_args=())
-def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, abstains: bool) -> tuple[Tensor, Tensor, Tensor]:
+def route(
+    x: Tensor, weight: Tensor, bias: Tensor, top_k: int, abstains: bool, shared: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """The ids and weights `[tokens, top_k]`, and for a large step the tokens grouped by expert, in one flat tensor."""
-    kernels, (ids, weights, packed) = loader.load_package(), _empty_route(x, weight, bias, top_k, abstains)
+    kernels, (ids, weights, packed) = loader.load_package(), _empty_route(x, weight, bias, top_k, abstains, shared)
     experts, routed = len(weight) - abstains, x.new_ones(len(x), dtype=torch.bool)
-    kernels.route(x.contiguous(), weight, bias, top_k, NORM_EPS, routed, (ids, weights), abstains)
+    kernels.route(x.contiguous(), weight, bias, top_k, NORM_EPS, routed, (ids, weights), abstains, shared)
     if len(x) > SMALL_STEP:
         groups = kernels.group_tokens((ids, weights), experts)
         tables = groups[2:]
@@ -35,7 +37,9 @@ def route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, abstains: bool) -
 
 
 @route.register_fake
-def _empty_route(x: Tensor, weight: Tensor, bias: Tensor, top_k: int, abstains: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_route(
+    x: Tensor, weight: Tensor, bias: Tensor, top_k: int, abstains: bool, shared: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """The tables' sizes jump with that of a tile. Their room grows evenly, so that a compiler can follow it."""
     tokens, experts = x.shape[0], weight.shape[0]
     room = 3 * tokens * top_k + (_WIDEST_TILE + 2) * (experts + 1)

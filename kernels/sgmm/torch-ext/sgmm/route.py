@@ -18,6 +18,7 @@ def route(
     routed: Tensor,
     out: tuple[Tensor, Tensor],
     abstains: bool = False,
+    shared: bool = False,
 ) -> None:
     """Write the best `top_k` experts of `weight @ rms_norm(x) + bias`, and the softmax over them, into `out`.
 
@@ -29,6 +30,7 @@ def route(
         routed: bool `[rows]`; other rows of `out` are left as they are.
         out: int32 ids and fp32 weights `[rows, width]`, of which the first `top_k` places are written.
         abstains: Whether the last row of `weight` stands for no expert. Its place is left unused: id -1 and weight 0.
+        shared: Whether expert 0 takes the last place in a row that would lack it.
     """
     (rows, inputs), experts, width = x.shape, len(weight), out[0].shape[-1]
     if not 1 <= top_k <= min(experts, width):
@@ -44,5 +46,5 @@ def route(
         eps,
     )
     macros = {"IS_BF16": is_bf16(x), "IN": inputs, "EXPERTS": experts, "TOP_K": top_k, "ALIGNED": aligned([x, weight])}
-    macros["ABSTAINS"] = abstains
+    macros |= {"ABSTAINS": abstains, "SHARED_EXPERT": shared}
     driver.launch(driver.Kernel.of("route", "route", 32 * min(experts, 32), 0, **macros), (rows, 1, 1), args, x.device)

@@ -51,6 +51,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(const BY_CONST_REFER
     int place = 0;
     for (int other = 0; other < EXPERTS; other++)
       place += logits[other] > logits[expert] || (logits[other] == logits[expert] && other < expert);
+    if (SHARED_EXPERT && expert == 0) place = least(place, TOP_K - 1);
+    else if (SHARED_EXPERT && logits[0] < logits[expert] && place == TOP_K - 1) continue;  // expert 0 takes that place
     if (place < TOP_K) best[place] = expert;
   }
   __syncthreads();
