@@ -161,6 +161,19 @@ def features_by_name():
     return {name: value for name, value in vars(patches).items() if isinstance(value, patches.Feature)}
 
 
+def test_a_method_that_another_library_has_wrapped_disables_nothing(monkeypatch):
+    from transformers import GenerationMixin
+
+    from peft_adafuse._compat.patches import FAST_DECODING, Feature
+
+    def wrapped(original):
+        return lambda *args, **options: original(*args, **options)
+
+    for name in ("_prepare_cache_for_generation", "_prepare_special_tokens"):
+        monkeypatch.setattr(GenerationMixin, name, wrapped(getattr(GenerationMixin, name)))
+    assert Feature.problem.func(FAST_DECODING) is None
+
+
 @pytest.mark.slow
 def test_a_missing_name_disables_its_features_alone(tmp_path):
     from peft_adafuse._compat.patches import PATCHES, PRIVATE_NAMES

@@ -1,9 +1,10 @@
 """Looks for upstream names that a release may have moved, renamed or removed."""
 
+import contextlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 
@@ -33,19 +34,25 @@ def lacking(target: str, arguments: list[str], mentions: list[str]) -> str | Non
     for name in arguments:
         if name not in inspect.signature(found).parameters:
             return f"the argument `{name}` of {shown}"
-    used = set(_names_used_by(found)) if mentions else set()
+    used = _names_used_by(found) if mentions else set()
     return next((f"`{name}` in {shown}" for name in mentions if name not in used), None)
 
 
-def _names_used_by(found: Any) -> Iterator[str]:
-    if isinstance(found, type):
-        for member in vars(found).values():
-            if inspect.isfunction(member):
-                yield from _names_used_by(member)
-    elif isinstance(found, CodeType):
-        yield from found.co_names
-        for constant in found.co_consts:
-            if isinstance(constant, CodeType):
-                yield from _names_used_by(constant)
-    elif (code := getattr(inspect.unwrap(found), "__code__", None)) is not None:
-        yield from _names_used_by(code)
+def _names_used_by(found: Any) -> set[str]:
+    """Another library may have wrapped a method, as gptqmodel does. The original is then in the wrapper's closure."""
+    names: set[str] = set()
+    seen, left = set(), [*vars(found).values()] if isinstance(found, type) else [inspect.unwrap(found)]
+    while left:
+        if isinstance(item := left.pop(), CodeType):
+            names.update(item.co_names)
+            left += item.co_consts
+        elif inspect.isfunction(item) and item not in seen:
+            seen.add(item)
+            left += [item.__code__, inspect.unwrap(item), *_held_by(item)]
+    return names
+
+
+def _held_by(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield cell.cell_contents
