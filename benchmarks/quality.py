@@ -91,8 +91,9 @@ def shrunk(lab: Lab) -> Iterable[str]:
 
 def guessed(lab: Lab) -> Iterable[str]:
     results = guessing.tokens_per_step(lab)
-    results["Mean"] = statistics.fmean(results.values())
-    yield markdown(["", *results], [["Tokens a step", *(f"{value:.2f}" for value in results.values())]])
+    rows = zip(guessing.PROMPTS, *results.values(), strict=True)
+    cells = [[f"{count} prompts", *(f"{value:.2f}" for value in (*own, statistics.fmean(own)))] for count, *own in rows]
+    yield markdown(["Tokens a step", *results, "Mean"], cells)
 
 
 SECTIONS = {

@@ -35,6 +35,21 @@ def test_answers_do_not_depend_on_guesses(graph_device, family):
     assert stats.guessed_tokens > 20 and stats.pages_used == plain.batcher.stats().guessed_tokens == 0
 
 
+def test_an_earlier_answer_is_guessed_within_its_salt_and_appears_in_no_other():
+    model = adapt(base_model())
+    client, usual = Client(model, speculates=True), Request([20, 7], 8)
+
+    def answer_and_guessed(request):
+        before = client.batcher.stats().guessed_tokens
+        return client.run(request)[0], client.batcher.stats().guessed_tokens - before
+
+    assert answer_and_guessed(Request([20], 9, sampling=Sampling(logit_bias={7: 100})))[0] == [7] * 9
+    (expected,) = Client(model).run(dataclasses.replace(usual))
+    assert 7 not in expected and answer_and_guessed(dataclasses.replace(usual)) == (expected, 0)
+    assert answer_and_guessed(dataclasses.replace(usual)) == (expected, 6)
+    assert answer_and_guessed(dataclasses.replace(usual, cache_salt="mine")) == (expected, 0)
+
+
 def test_a_large_batch_guesses_nothing():
     client = Client(adapt(base_model()), speculates=True)
     requests = [Request(KEPT * 3, 12, sampling=Sampling(logit_bias=FEW)) for _ in range(9)]

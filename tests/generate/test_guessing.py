@@ -8,7 +8,8 @@ from paths import Dictate, cache_of, generate, logits_of, ran, require_stock_to_
 from test_families import LONGROPE, model_of
 from tiny import VOCAB, adapt, base_model, batch, distance
 
-from peft_adafuse import last_decode, record_routing
+from peft_adafuse import last_decode, record_routing, release_caches
+from peft_adafuse.engine import guesser
 from peft_adafuse.engine.engine import Engine
 from peft_adafuse.engine.guesser import Guesser
 from peft_adafuse.generate import paged
@@ -28,6 +29,32 @@ def test_a_guess_follows_the_longest_and_then_the_latest_match():
     assert Guesser([1, 2, 3, 9, 2, 4, 1, 2]).guess(3) == [3, 9, 2]
     assert Guesser([1, 2, 3, 9, 2, 4, 8, 2]).guess(1) == [4]
     assert Guesser([1, 2, 3]).guess(3) == Guesser([]).guess(3) == []
+
+
+def test_the_memory_learns_answers_but_no_prompt_and_stays_small(monkeypatch):
+    monkeypatch.setattr(guesser, "MOST_REMEMBERED", 40)
+    first = Guesser([1, 2, 3], memory=(memory := {}))
+    for token in (4, 5, 6):
+        first.hear(token)
+    assert Guesser([3], memory=memory).guess(7) == [4, 5, 6] and Guesser([1], memory=memory).guess(7) == []
+    assert Guesser([3, 9, 3], memory=memory).guess(1) == [9]
+    assert Guesser([3], memory=memory, origin="another").guess(7) == []
+    for token in range(100):
+        first.hear(token)
+        assert len(memory) < 44
+
+
+def test_a_later_call_guesses_from_earlier_answers():
+    model, text = adapt(base_model()), torch.arange(10, 30)[None]
+
+    def tokens_per_step(**options):
+        generate(model, {"input_ids": text[:, :3]}, 17, logits_processor=[Dictate(text)], **options)
+        return last_decode(model).tokens_per_step
+
+    assert [tokens_per_step(adafuse_speculate=True) for _ in range(2)] == [1, 8]
+    assert tokens_per_step(prompt_lookup_num_tokens=7) == 1
+    release_caches(model)
+    assert tokens_per_step(adafuse_speculate=True) == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..engine.graphs import available
-from ..engine.guesser import Guesser
+from ..engine.guesser import Guesser, Memory
 from ..engine.inspection import inspect_model
 from ..engine.step import Step
 from ..routing.choice import Choice
@@ -66,6 +66,7 @@ class Batcher:
         self._open: dict[Request, Sequence | None] = {}  # submitted and not ended; `None` until it has its experts
         self._answers: dict[Sequence, Answer] = {}
         self._outputs: list[Output] = []
+        self._successors: Memory = {}
         self._flight: Flight | None = None
         self._checksum: list[int] | None = None
         self._thread: threading.Thread | None = None
@@ -268,7 +269,8 @@ class Batcher:
             return self._fail(request, ValueError(MODEL_CHANGED))
         self._open[request], self._answers[outcome] = outcome, Answer(Draws(request))
         if self._setup.speculates and request.mask is None:  # a mask can't be asked about tokens that it hasn't seen
-            outcome.guesser = Guesser(request.prompt)
+            memory = None if outcome.origin is None else self._successors
+            outcome.guesser = Guesser(request.prompt, memory=memory, origin=outcome.origin)
         self._scheduler.add(outcome)
 
     def _follow_model(self) -> bool:

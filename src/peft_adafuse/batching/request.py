@@ -53,7 +53,7 @@ class Request:
         logprobs: With a number, each token comes with its log-probability and that many of the likeliest tokens.
         prompt_logprobs: Give those for the prompt's tokens too. Such a request reuses no prefix.
         counts_experts: Report each expert's share of the answer.
-        cache_salt: Prefixes are shared only between requests with the same salt.
+        cache_salt: Prefixes and guesses are shared only between requests with the same salt.
     """
 
     prompt: list[int]

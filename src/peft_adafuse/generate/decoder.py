@@ -50,7 +50,9 @@ class Decoder:
         self._steps, self.guesses = 0, None
         if most := self._chooser.most_guesses:
             longest = min(config.max_matching_ngram_size or LONGEST_CONTEXT, 4 * LONGEST_CONTEXT)
-            self.guesses = Guesses(Guesser(input_ids[0].tolist(), most, longest), self._model.config.get_text_config())
+            memory = call.state.kept.successors if call.speculates else None
+            guesser = Guesser(input_ids[0].tolist(), most, longest, memory, call.choice)
+            self.guesses = Guesses(guesser, self._model.config.get_text_config())
 
     def prefill(self, input_ids: Tensor) -> Tensor:
         """The logits after the prompt."""

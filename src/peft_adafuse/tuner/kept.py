@@ -30,6 +30,7 @@ class Kept:
     Attributes:
         findings: Layouts, passed checks and failed captures, so that no call has to repeat them.
         watch: The last inspection of the model.
+        successors: What the guessers of `generate` have learned from earlier answers.
     """
 
     def __init__(self) -> None:
@@ -40,6 +41,7 @@ class Kept:
         self._warned: set[str] = set()
         self.findings: dict[Hashable, Any] = {}
         self.watch: object = None
+        self.successors: dict[tuple[int, ...], int] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Kept, ()
@@ -74,7 +76,7 @@ class Kept:
     def release(self) -> bool:
         """Whether there was an engine to free."""
         with self._lock:
-            idle, self._idle, self.watch = self._idle, [], None
+            idle, self._idle, self.watch, self.successors = self._idle, [], None, {}
             self._retired.clear()
             return bool(idle)
 
