@@ -15,12 +15,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # ahead of `-m`
 def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
-        return
+    has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
     for item in items:
-        if "gpu" in item.keywords:
+        if "gpu" in item.keywords and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        starts_slowly = "[emulated" in item.name or {"on_two_ranks", "publish"} & set(item.fixturenames)
+        if starts_slowly and "slow" not in item.keywords:  # g++ builds its kernels, or other processes import PyTorch
+            item.add_marker(pytest.mark.slow(oldest=True))
 
 
 def pytest_collection_finish():

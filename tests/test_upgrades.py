@@ -174,7 +174,7 @@ def test_a_method_that_another_library_has_wrapped_disables_nothing(monkeypatch)
     assert Feature.problem.func(FAST_DECODING) is None
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 def test_a_missing_name_disables_its_features_alone(tmp_path):
     from peft_adafuse._compat.patches import PATCHES, PRIVATE_NAMES
 

@@ -16,6 +16,7 @@ KEPT = [7, 8, 9]
 FEW = {token: -torch.inf for token in range(VOCAB) if token not in KEPT}
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_answers_do_not_depend_on_guesses(graph_device, family):
     model = adapt(base_model(family, device=graph_device))

@@ -56,6 +56,7 @@ def test_a_library_through_its_life(run):
     assert load("less").active_peft_config.abstains
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize(
     ("command", "message"),
     [

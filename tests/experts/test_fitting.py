@@ -63,6 +63,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("form", FORMS)
 def test_text_in_any_form_routes_plain_prompts_and_chats(model, form):
     tokenizer = chat_tokenizer()

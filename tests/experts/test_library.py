@@ -73,6 +73,7 @@ def test_experts_of_any_rank_and_targets_join_and_leave_the_others_bit_for_bit(o
         remove_expert(model, order[-1])
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_the_router_learns_of_an_expert_without_the_others_folders_or_examples(sources, tmp_path, top_k, recwarn):
     old = {name: shutil.copytree(sources[name], tmp_path / name) for name in "abd"}
@@ -87,6 +88,7 @@ def test_the_router_learns_of_an_expert_without_the_others_folders_or_examples(s
     assert torch.equal(logits(reloaded(model, tmp_path / "mixture")), logits(model))
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("tokenizer", [None, chat_tokenizer()])
 def test_an_expert_without_examples_writes_its_own(sources, tokenizer):
     model, random = fitted(sources, "abc"), torch.get_rng_state()
@@ -95,6 +97,7 @@ def test_an_expert_without_examples_writes_its_own(sources, tokenizer):
     assert torch.equal(random, torch.get_rng_state())
 
 
+@pytest.mark.slow(oldest=True)
 def test_without_summaries_the_others_write_their_own_examples(sources, tmp_path):
     fitted(sources, "abc").save_pretrained(tmp_path)
     (tmp_path / SUMMARIES).write_bytes(b"version https://git-lfs")
@@ -189,6 +192,7 @@ def test_a_quantized_adapter_quantizes_the_new_expert(bits, tmp_path):
         assert distance(logits(reloaded(model, tmp_path / "saved"), experts=name), logits(whole, experts=name)) < 1e-5
 
 
+@pytest.mark.slow(oldest=True)
 def test_decoding_follows_every_change(sources, graph_device, tmp_path):
     model, inputs = fitted(sources, "abc").to(graph_device), batch(device=graph_device)
     assert_equals_stock(model, inputs)
@@ -209,6 +213,7 @@ def fail(*args, **kwargs):
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize(
     ("change", "message"),
     [

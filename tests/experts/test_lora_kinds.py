@@ -97,6 +97,7 @@ def assert_rows_are_pefts(model, build, sources):
     assert distance(logits(model, inputs, experts=["x", "plain", {}]), by_row) < 1e-5
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("kind", KINDS)
 def test_added_to_a_live_adapter_and_removed_again(case, kind, tmp_path):
     build, sources = case(kind)
@@ -116,6 +117,7 @@ def test_added_to_a_live_adapter_and_removed_again(case, kind, tmp_path):
         assert not any("forward" in vars(module) for module in one.modules())
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("kind", KINDS)
 def test_pinned_in_a_mixed_batch_and_after_saving(case, kind, tmp_path):
     build, sources = case(kind)
@@ -129,6 +131,7 @@ def test_pinned_in_a_mixed_batch_and_after_saving(case, kind, tmp_path):
     assert torch.equal(logits(base), logits(build())) and not any("forward" in vars(m) for m in base.modules())
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("kind", KINDS)
 def test_in_a_pool_whose_slot_is_reused(case, kind):
     build, sources = case(kind)
@@ -144,6 +147,7 @@ def test_in_a_pool_whose_slot_is_reused(case, kind):
         assert last_decode(pool).strategy == "gather"
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("kind", KINDS)
 def test_merged_or_refused_by_name(case, kind, tmp_path):
     build, sources = case(kind)

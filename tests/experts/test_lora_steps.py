@@ -116,6 +116,7 @@ def test_a_batcher_frees_its_cache_before_it_makes_one_for_a_grown_pool(sources,
     assert [result.error for result in results.values()] == [None, None] and len(made) == 2
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("engine", ["ours", "stock"])
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.parametrize("kinds", [KINDS, KINDS | EDITING], ids=["on steps", "editing"])

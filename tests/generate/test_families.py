@@ -78,7 +78,7 @@ def test_every_family_has_a_row():
     assert FAMILIES.keys() - ROWS.keys() == {"llama", "mistral", "qwen2", "qwen3"}  # those are in test_fast_paths.py
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ROWS)
 def test_the_fused_step_agrees_with_the_stock_one(device, monkeypatch, family):
     monkeypatch.setattr(paged, "CHUNK_TOKENS", 23)
@@ -87,7 +87,7 @@ def test_the_fused_step_agrees_with_the_stock_one(device, monkeypatch, family):
     assert last_decode(model).reason is None
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ROWS)
 def test_mixed_batches(device, family):
     model, prompts = model_of(family, device), [batch(1, length)["input_ids"][0].tolist() for length in (3, 21, 9)]
@@ -107,7 +107,7 @@ def test_mixed_batches(device, family):
     assert distance(torch.tensor(actual), torch.tensor(expected)) < 0.03
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
 def test_caches_go_out_and_come_back_in(device, family):
     model, options = model_of(family, device), {"experts": "1", "suppress_tokens": [*range(7), *range(8, VOCAB)]}
@@ -123,7 +123,7 @@ def test_caches_go_out_and_come_back_in(device, family):
     assert cache_of(ours).get_seq_length() == cache_of(stock).get_seq_length()
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("length", [9, 12, 15])
 def test_longrope_stays_fused_on_both_sides_of_its_original_length(device, length):
     model = model_of("phi3", device, original_max_position_embeddings=12, rope_parameters=dict(LONGROPE))
@@ -147,7 +147,7 @@ def test_blocks_that_see_only_the_last_tokens_use_their_routes(kept):
     torch.testing.assert_close(model(**inputs, logits_to_keep=kept).logits, model(**inputs).logits[:, -kept:])
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 def test_a_sliding_layer_reuses_its_pages_in_a_long_answer(graph_device, monkeypatch):
     monkeypatch.setattr(paged, "HEADROOM", 40)
     model = model_of("gemma3_text", graph_device).float()

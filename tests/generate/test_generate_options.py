@@ -41,6 +41,7 @@ def inputs(graph_device):
     return batch(3, device=graph_device, padded=True)
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("strategy", ["auto", "gather", "merge", "merge_inplace"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mixtral"])
 def test_every_strategy_runs_on_a_cpu(family, strategy):

@@ -86,6 +86,7 @@ def test_changes_to_the_model_are_never_missed(model, inputs, graph_device, tmp_
         assert ran(model) == GRAPH
 
 
+@pytest.mark.slow(oldest=True)
 def test_callers_alternate_between_modes(model, inputs, graph_device):
     for mode in [torch.inference_mode, torch.no_grad, model.disable_adapter, contextlib.nullcontext] * 2:
         for training in (True, False):

@@ -57,6 +57,7 @@ def test_a_later_call_guesses_from_earlier_answers():
     assert tokens_per_step(adafuse_speculate=True) == 1
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize(
     ("asked", "sampled"), [({"adafuse_speculate": True}, True), ({"prompt_lookup_num_tokens": 3}, False)]

@@ -23,6 +23,7 @@ READING_AGAIN = {
 }
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize(("rows", "strategy"), [(1, "auto"), (2, "auto"), (1, "merge"), (1, "merge_inplace")])
 @pytest.mark.parametrize("family", READING_AGAIN)
 def test_models_that_read_tokens_again(graph_device, family, rows, strategy):
@@ -46,6 +47,7 @@ def test_the_fused_step_follows_a_cache_that_slides_where_the_attention_does_not
         assert ran(model) == ("gather", True, True, True)
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ["llama", "gpt2", "falcon", "mistral"])
 @pytest.mark.parametrize("cache", ["its own", "without a configuration", "of another window"])
 @pytest.mark.filterwarnings("ignore:.*the captured step failed .ArithmeticError")

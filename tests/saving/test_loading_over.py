@@ -41,6 +41,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("live", [{}, {"modules_to_save": ["norm"], "lora_alpha": 1}])
 @pytest.mark.parametrize("kind", SAVED)
 def test_the_saved_configuration_comes_with_the_weights(kind, live, tmp_path):

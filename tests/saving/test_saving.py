@@ -109,6 +109,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_bad_adapter_is_named_and_changes_nothing(kind, loader, tmp_path):

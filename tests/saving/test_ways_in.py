@@ -54,6 +54,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize(
     "extra",

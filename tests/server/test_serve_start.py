@@ -97,6 +97,7 @@ def test_listening_elsewhere_without_a_key_warns():
             assert ("Warning" in app._notes(never_listening, [], key)[0]) == warned
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

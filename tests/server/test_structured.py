@@ -54,6 +54,7 @@ def test_any_model_follows_a_schema(kind):
         assert (calls, finish) == ([], "stop") and all(city in CITIES for city in json.loads(content))
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("body", "names", "several"),

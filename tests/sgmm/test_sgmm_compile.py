@@ -83,7 +83,7 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
     return kernels
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("capability", CARDS, ids="sm_{0[0]}{0[1]}".format)
 def test_every_kernel_compiles_and_fits(sgmm, nvrtc, monkeypatch, capability):
     kernels = kernels_of_a_model(sgmm, monkeypatch, capability, 1, BF16)
@@ -118,7 +118,7 @@ def with_packed_weights(sgmm, problem, draw):
     return problem._replace(base=True, inputs=inputs, in_aligned=True, packing=packing)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("packed", [False, True])
 def test_any_shape_gets_tiles_that_fit_and_compile(sgmm, nvrtc, packed):
     draw = random.Random(0)

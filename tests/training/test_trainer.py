@@ -50,6 +50,7 @@ def reference_gradient(micro_batches, language_weight=1):
     return reference.gradients(model)
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("trainer_class", [Trainer, Mixed])
 @pytest.mark.parametrize("micro_batches", [1, 4])
 @pytest.mark.parametrize("checkpointing", [False, True])

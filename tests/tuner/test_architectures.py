@@ -67,6 +67,7 @@ def test_a_row_depends_on_neither_neighbours_nor_later_tokens(family):
     assert distance(model(input_ids=ids[:1], experts="1").logits, together[:1]) < CLOSE
 
 
+@pytest.mark.slow(oldest=True)
 @every_family
 def test_save_and_load_are_exact(family, tmp_path):
     model = adapt(base_model(family))
@@ -77,6 +78,7 @@ def test_save_and_load_are_exact(family, tmp_path):
         assert torch.equal(loaded(**batch()).logits, model(**batch()).logits)
 
 
+@pytest.mark.slow(oldest=True)
 @every_family
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_changes_no_gradient(family, reentrant):

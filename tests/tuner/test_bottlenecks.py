@@ -9,6 +9,7 @@ from tiny import adapt, base_model, batch, distance, labelled, trainable
 from peft_adafuse import Stack, adapter_drop, export_lora, prune_experts, quantize_experts, record_routing
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", LAYOUTS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_matches_the_reference_is_saved_and_decodes_on_a_graph(tmp_path, graph_device, kind, family):

@@ -42,6 +42,7 @@ def gradients(enable, experts=(None, None), run=lambda model: model, **config):
     return trainable(model, "grad")
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     "case",

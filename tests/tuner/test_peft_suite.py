@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from peft_adafuse import AdaFuseConfig
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.slow]
 
 CASES = [
     ("model_attr", {}),

@@ -66,6 +66,7 @@ def test_logits_and_gradients_against_the_reference(load, kind, place):
     assert distance(load()(**batch(device=place)).logits, expected.logits) > 0.5
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.filterwarnings("ignore:.*the captured step failed")  # LLM.int8 can't be captured
 def test_train_save_load_generate(load, kind, place, tmp_path):
     model, inputs = adapt(load(), init_weights=True).train(), labelled(batch(device=place))

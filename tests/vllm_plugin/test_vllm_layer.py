@@ -89,6 +89,7 @@ def test_one_trace_serves_every_number_of_tokens(device, routed):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("routed", [True, False], ids=["routed", "pinned"])
 @torch.no_grad()
 def test_the_pytorch_products_are_traced_once_too(routed):
