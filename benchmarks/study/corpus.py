@@ -16,6 +16,7 @@ _SPLITS = {  # the file, and the rows of each domain
     "long": ("train", 0, 320),
     "domain": ("train", 0, 240),
     "fit": ("train", 240, 280),
+    "long fit": ("train", 240, 360),
     "router": ("train", 240, 320),
     "validation": ("train", 320, 360),
     "test": ("test", 0, 64),

@@ -23,6 +23,10 @@ def compare(lab: Lab) -> dict[str, Losses]:
             "Bare, the right LoRA pinned": lambda: score(imported.mixture(lab, "bare"), experts=lambda row: row.domain),
             "Bare, fitted router": lambda: score(_fitted(lab)),
             "Bare, choose_experts": lambda: imported.score_chosen(lab, _fitted(lab), "bare"),
+            "Bare, fitted on more rows": lambda: score(_fitted(lab, split="long fit")),
+            "Bare, choose_experts on more rows": lambda: imported.score_chosen(
+                lab, _fitted(lab, split="long fit"), "bare"
+            ),
             "Bare, one added and one replaced": lambda: score(_changed(lab)),
             "Bare, abstaining": lambda: score(_abstaining(lab)),
             "Bare, fitted with no examples": lambda: score(imported.without_examples(lab, "bare")),
@@ -74,13 +78,13 @@ def _in_chat(lab: Lab, prompt: str) -> list[int]:
     return lab.corpus.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 
-def _examples(lab: Lab, domains: list[str]) -> dict[Any, Any]:
-    return {domain: lab.corpus.examples("fit", domain, "bare") for domain in domains}
+def _examples(lab: Lab, domains: list[str], split: str = "fit") -> dict[Any, Any]:
+    return {domain: lab.corpus.examples(split, domain, "bare") for domain in domains}
 
 
-def _fitted(lab: Lab, abstain: bool = False) -> Any:
+def _fitted(lab: Lab, abstain: bool = False, split: str = "fit") -> Any:
     model = imported.mixture(lab, "bare")
-    fit_router(model, _examples(lab, lab.corpus.domains), tokenizer=lab.corpus.tokenizer, abstain=abstain)
+    fit_router(model, _examples(lab, lab.corpus.domains, split), tokenizer=lab.corpus.tokenizer, abstain=abstain)
     return model
 
 
