@@ -28,6 +28,7 @@ def compare(lab: Lab) -> dict[str, Losses]:
                 lab, _fitted(lab, split="long fit"), "bare"
             ),
             "Bare, one added and one replaced": lambda: score(_changed(lab)),
+            "Bare, one added and one replaced on more rows": lambda: score(_changed(lab, "long fit")),
             "Bare, abstaining": lambda: score(_abstaining(lab)),
             "Bare, fitted with no examples": lambda: score(imported.without_examples(lab, "bare")),
             "Bare, PEFT's Arrow": lambda: score(imported.arrow(lab, "bare")),
@@ -93,13 +94,13 @@ def _abstaining(lab: Lab) -> Any:
     return _fitted(lab, abstain=True)
 
 
-def _changed(lab: Lab) -> Any:
+def _changed(lab: Lab, split: str = "fit") -> Any:
     """The last domain comes late. The first starts as the LoRA that was trained and fitted on templates."""
     imported.train_loras(lab)
     first, *middle, last = lab.corpus.domains
     sources, tokenizer = imported.loras(lab, "bare"), lab.corpus.tokenizer
     model = from_loras(lab.base(), {first: imported.loras(lab)[first], **{name: sources[name] for name in middle}})
-    fit_router(model, {first: lab.corpus.examples("fit", first), **_examples(lab, middle)}, tokenizer=tokenizer)
-    for name, own in _examples(lab, [last, first]).items():
+    fit_router(model, {first: lab.corpus.examples(split, first), **_examples(lab, middle, split)}, tokenizer=tokenizer)
+    for name, own in _examples(lab, [last, first], split).items():
         add_expert(model, name, sources[name], examples=own, tokenizer=tokenizer, replace=name == first)
     return model
