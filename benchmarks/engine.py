@@ -16,15 +16,16 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from peft_adafuse.engine.guesser import Guesser
 
 REQUESTS, LENGTHS = (6, (4, 12)) if TINY else (128, (100, 500))
+PROMPTS, ROWS = ((8, 32), (2, 3)) if TINY else ((128, 512, 2048), (128, 256))
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
 
 def prompts() -> dict[str, Any]:
     """Milliseconds to the first token through `generate`, by the prompt's length."""
-    base, lengths = base_model(), (8, 32) if TINY else (128, 512, 2048)
+    base = base_model()
 
     def first_tokens(model: Any) -> dict[int, float]:
-        return {length: median_ms(functools.partial(generator(model, prompt=length), 1), 7) for length in lengths}
+        return {length: median_ms(functools.partial(generator(model, prompt=length), 1), 7) for length in PROMPTS}
 
     figures = {"base": first_tokens(base)}
     with adapted(base) as model:
@@ -38,7 +39,7 @@ def rows() -> dict[str, Any]:
     base, bandwidth, figures = base_model(), harness.copy_bandwidth(), {}
     cached = harness.cache_bytes(base, PROMPT + (LONG + SHORT) // 2)
     with adapted(base) as model, harness.keeping_every_cache():
-        for count in (2, 3) if TINY else (128, 256):
+        for count in ROWS:
             floor = (harness.weight_bytes(base) + count * cached) / bandwidth
             figures[count] = {"ms": our_ms_per_token(model, rows=count, repeats=1), "floor": floor}
     return figures
@@ -74,6 +75,21 @@ def guessing() -> dict[str, Any]:
             with mock.patch.object(Guesser, "pays", True):
                 figures["with 7 guesses"] = measure(adafuse_speculate=True)
     return figures
+
+
+def profile() -> dict[str, Any]:
+    """The device's milliseconds by kind of kernel: for a prompt, and for a step in the middle of an answer."""
+
+    def step(**options: Any) -> dict[str, float]:
+        generate = generator(model, prompt=PROMPT + LONG // 2, **options)
+        long, short = (harness.kernel_ms(functools.partial(generate, new)) for new in (2 + SHORT, 2))
+        return {kind: ms / SHORT for kind, ms in (long - short).items()}
+
+    with adapted(base_model()) as model, harness.keeping_every_cache():
+        figures = {f"{n} tokens": harness.kernel_ms(functools.partial(generator(model, prompt=n), 1)) for n in PROMPTS}
+        figures |= {f"{count} rows": step(rows=count) for count in (1, 8, *ROWS)}
+        with mock.patch.object(Guesser, "_successor", lambda guesser, last: 499):
+            return figures | {"7 guesses": step(adafuse_speculate=True)}
 
 
 def requests() -> dict[str, Any]:
@@ -126,5 +142,5 @@ def _tokens_per_second(model: Any, experts: list[Any] | None) -> float:
 
 
 if __name__ == "__main__":
-    sections = (prompts, rows, sampling, guessing, requests, stock_requests)
+    sections = (prompts, rows, sampling, guessing, profile, requests, stock_requests)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "engine.json")

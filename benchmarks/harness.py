@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import gc
 import json
+import re
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -90,6 +92,22 @@ def seconds(work: Callable[[], Any]) -> float:
 def median_ms(work: Callable[[], Any], repeats: int = 5) -> float:
     work()
     return 1e3 * statistics.median(seconds(work) for _ in range(repeats))
+
+
+def kernel_ms(work: Callable[[], Any]) -> Counter[str]:
+    """The device's time by kind of kernel. Where two overlap, the later one counts from the end of the earlier."""
+    work()
+    with torch.profiler.profile() as profile:
+        seconds(work)
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    times: Counter[str] = Counter()
+    end = 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+        ours = re.match(r"sgmm_\w+|attend\w*|store_tokens|rms_norm", kernel.name)
+        kind = ours[0] if ours else "cuBLAS" if re.search("nvjet|gemm|cublas", kernel.name) else "other"
+        times[kind] += max(0, kernel.time_range.end - max(end, kernel.time_range.start)) / 1e3
+        end = max(end, kernel.time_range.end)
+    return times
 
 
 def generator(model: Any, rows: int = 1, prompt: int = PROMPT, **options: Any) -> Callable[[int], Any]:
