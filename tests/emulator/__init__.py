@@ -44,7 +44,7 @@ def _library(kernel, sources):
     """Builds are kept on disk, by a hash of all that goes into them."""
     command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-w"]
     command += ["-march=native", "-U_FORTIFY_SOURCE", f"-I{HERE}"]
-    command += ["-nostdinc++", "-fno-exceptions", "-fvisibility=hidden", "-nodefaultlibs", "-pipe"]  # twice as quick
+    command += ["-nostdinc++", "-fno-exceptions", "-fvisibility=hidden", "-nodefaultlibs", "-pipe"]  # 40% less time
     command += [f"-D{name}={value}" for name, value in {**dict(kernel.macros), "PATIENCE": 2}.items()]
     files = [Path(__file__), HERE / "ptx.cuh", sources / f"{kernel.source}.cu", *sorted(sources.glob("*.cuh"))]
     key = hashlib.sha256(repr((platform.node(), command, [file.read_text() for file in files])).encode()).hexdigest()
