@@ -54,6 +54,7 @@ DEVICE void expand(const Args& p, ExpertShared& shared, int thread) {
 #pragma unroll
     for (int k = 0; k < B_CHUNK; k++) shared.delta[token][row + k] = sums[k];
   }
+  sync_expert_warps();
 }
 #else
 // Adds up the splits of A x into `hidden`, for TERMS terms from `first_term`.
