@@ -1,5 +1,7 @@
 """Each family's fused step against its stock one. A new family needs one row in `ROWS`."""
 
+from unittest import mock
+
 import pytest
 import torch
 from paths import (
@@ -15,7 +17,7 @@ from paths import (
 from tiny import VOCAB, adapt, batch, distance
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from peft_adafuse import last_decode
+from peft_adafuse import last_decode, release_caches
 from peft_adafuse._compat.generation import CACHE
 from peft_adafuse.engine.families.catalogue import FAMILIES
 from peft_adafuse.generate import paged
@@ -85,6 +87,17 @@ def test_the_fused_step_agrees_with_the_stock_one(device, monkeypatch, family):
     model = model_of(family, device)
     assert_as_exact_as_stock(model, batch(2, length=18, device=device, padded=True), FUSED, new=5, flips=0.2)
     assert last_decode(model).reason is None
+
+
+def test_narrowed_rotary_frequencies_are_widened_once_a_step(sgmm, device):
+    model, inputs = model_of("gemma4_text", device).bfloat16(), batch(2, length=18, device=device)
+    assert_as_exact_as_stock(model, inputs, FUSED, new=5, flips=0.2)
+    release_caches(model)
+    with mock.patch.object(sgmm, "attend", wraps=sgmm.attend) as attend:
+        generate(model, inputs, 1)
+    calls = [call.kwargs for call in attend.call_args_list[: model.config.num_hidden_layers]]
+    assert len({id(call["rotary"][0]) for call in calls}) == 2 < len(calls)  # for sliding and for full attention
+    assert all(call["chained"] for call in calls)
 
 
 @pytest.mark.slow(oldest=True)

@@ -24,10 +24,14 @@ class FusedExecutor:
     def __init__(self, decoder: Decoder, layout: Layout, linears: Linears, cache: PagedCache) -> None:
         self._decoder, self._layout, self._linears, self._cache = decoder, layout, linears, cache
         self._constants = DeviceConstants()
+        bodies = [part.body for block in decoder.blocks for part in block.parts if isinstance(part.body, Attention)]
+        self._frequencies = {body.options["rotary"][0] for body in bodies if body.options["rotary"] is not None}
 
     def run(self, step: StepTensors) -> Tensor:
         """The logits `[outputs, vocabulary]`."""
         decoder, linears = self._decoder, self._linears
+        # `model.to(dtype)` narrows them. A cast inside a block would break the chain of its kernels.
+        frequencies = {stored: stored.float() for stored in self._frequencies}
         with self._constants:
             embedded, for_blocks = decoder.embed(step.tokens[:, None])
         x = embedded[:, 0].to(decoder.norm.gain.dtype).contiguous()
@@ -37,7 +41,7 @@ class FusedExecutor:
                 if isinstance(part.body, Mixture):
                     x = self._mixture(part.body, part.before, x)
                     continue
-                inner, last = self._inner(part, x, step, index, for_blocks)
+                inner, last = self._inner(part, x, step, index, for_blocks, frequencies)
                 if part.after is None:
                     x = linears.fused(inner, last, residual=x, factor=part.factor)
                 else:
@@ -48,12 +52,13 @@ class FusedExecutor:
         return logits if not decoder.logit_cap else (logits / decoder.logit_cap).tanh_().mul_(decoder.logit_cap)
 
     def _inner(
-        self, part: Part, x: Tensor, step: StepTensors, index: int, for_blocks: Tensor | None
+        self, part: Part, x: Tensor, step: StepTensors, index: int, for_blocks: Tensor | None, frequencies: dict
     ) -> tuple[Tensor, Layers]:
         """A part up to its last linear layer: that layer's input, and the layer."""
         body, linears = part.body, self._linears
         if isinstance(body, Attention):
-            return self._attend(body, linears.fused(x, body.qkv, norm=part.before), step, index), (body.output,)
+            qkv = linears.fused(x, body.qkv, norm=part.before)
+            return self._attend(body, qkv, step, index, frequencies), (body.output,)
         if isinstance(body, GatedDelta):
             decay = tuple(tensor.float() for tensor in body.decay)  # ahead of the linears, to keep the chain whole
             inputs, memory = linears.fused(x, body.inputs, norm=part.before), self._cache.layers[index]
@@ -64,19 +69,18 @@ class FusedExecutor:
         assert isinstance(body, LayerInput) and for_blocks is not None
         return body.activation(linears.fused(x, (body.gate,))).mul_(for_blocks[:, 0, index]), (body.projection,)
 
-    def _attend(self, body: Attention, qkv: Tensor, step: StepTensors, index: int) -> Tensor:
+    def _attend(self, body: Attention, qkv: Tensor, step: StepTensors, index: int, frequencies: dict) -> Tensor:
         start, options, source = 0, dict(body.options), self._layout.sources[index]
         for norm in body.wide_norms or ():
             self._linears.normalised(qkv[:, start : (start := start + len(norm.gain))], norm, in_place=True)
         if (rotary := options["rotary"]) is not None:
             options |= {
-                "rotary": (rotary[0].float(), rotary[1]),
+                "rotary": (frequencies[rotary[0]], rotary[1]),
                 "second_row": step.long if rotary[0].ndim > 1 else None,
             }
-        chained = rotary is None or rotary[0].dtype == torch.float32  # or the kernel would read the cast too early
         window: Any = self._layout.layers[source].window
         cache: Any = self._cache.layers[source]
-        return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=chained, **options)
+        return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=True, **options)
 
     def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor) -> Tensor:
         """The kernels read an expert once for each token that chose it. The stock module groups tokens by expert."""
