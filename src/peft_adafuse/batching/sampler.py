@@ -202,6 +202,8 @@ def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def _send(values: object, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
-    host = torch.from_numpy(numpy.ascontiguousarray(values)).to(dtype)
-    return (host.pin_memory() if like.is_cuda else host).to(like.device, non_blocking=like.is_cuda)
+    """Copy to the device without waiting for the work that is queued there, or for PyTorch's threads on the host."""
+    array = numpy.asarray(values)
+    host = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
+    host.numpy()[...] = array
+    return host.to(like.device, non_blocking=like.is_cuda)

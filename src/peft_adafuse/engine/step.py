@@ -121,8 +121,9 @@ class StepBuffer:
         fields, size = _lay_out(shape._replace(longest=0), self._weight_dtype)
         lists = (own for run in step.runs for own in (run.pages, run.sliding_pages) if own is not None)
         pages = numpy.concatenate([(SPARE_PAGE,), *lists], dtype=numpy.int32)
-        host = torch.zeros(size + pages.nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._memory.is_cuda)
+        host = torch.empty(size + pages.nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._memory.is_cuda)
         data = host.numpy()
+        data[:size] = 0  # PyTorch would share this out among its threads, and wait for those whose cores are busy
         data[size:] = pages.view(numpy.uint8)
         arrays = {name: data[f.start : f.end].view(f.dtype).reshape(f.shape) for name, f in fields.items()}
         _fill_tokens(arrays, step.runs, shape)
