@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import statistics
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -80,13 +81,24 @@ def guessing() -> dict[str, Any]:
 def profile() -> dict[str, Any]:
     """The device's milliseconds by kind of kernel: for a prompt, and for a step in the middle of an answer."""
 
+    def prompt(length: int) -> dict[str, float]:
+        generate = generator(model, prompt=length)
+        return harness.kernel_ms(lambda start: (start(), generate(1)))
+
     def step(**options: Any) -> dict[str, float]:
-        generate = generator(model, prompt=PROMPT + LONG // 2, **options)
-        long, short = (harness.kernel_ms(functools.partial(generate, new)) for new in (2 + SHORT, 2))
-        return {kind: ms / SHORT for kind, ms in (long - short).items()}
+        def work(start: Callable[[], None]) -> None:
+            def start_after_prompt(ids: Any, scores: Any) -> Any:
+                if ids.shape[1] == length:
+                    start()
+                return scores
+
+            generator(model, prompt=length, logits_processor=[start_after_prompt], **options)(1 + SHORT)
+
+        length = PROMPT + LONG // 2
+        return {kind: ms / SHORT for kind, ms in harness.kernel_ms(work).items()}
 
     with adapted(base_model()) as model, harness.keeping_every_cache():
-        figures = {f"{n} tokens": harness.kernel_ms(functools.partial(generator(model, prompt=n), 1)) for n in PROMPTS}
+        figures = {f"{n} tokens": prompt(n) for n in PROMPTS}
         figures |= {f"{count} rows": step(rows=count) for count in (1, 8, *ROWS)}
         with mock.patch.object(Guesser, "_successor", lambda guesser, last: 499):
             return figures | {"7 guesses": step(adafuse_speculate=True)}

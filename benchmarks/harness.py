@@ -24,6 +24,7 @@ TINY = not torch.cuda.is_available()
 """Without a GPU the scripts run on toy models, which checks the scripts and measures nothing."""
 DEVICE = torch.device("cpu" if TINY else "cuda:0")
 PROMPT, LONG, SHORT = (8, 6, 2) if TINY else (128, 200, 8)
+synchronize = torch.cpu.synchronize if TINY else torch.cuda.synchronize
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
@@ -78,7 +79,6 @@ def free_memory() -> None:
 
 def seconds(work: Callable[[], Any]) -> float:
     """With the garbage collector off, as in `timeit`: one full collection takes as long as 30 tokens."""
-    synchronize = torch.cpu.synchronize if TINY else torch.cuda.synchronize
     gc.disable()
     synchronize()
     start = time.perf_counter()
@@ -94,11 +94,20 @@ def median_ms(work: Callable[[], Any], repeats: int = 5) -> float:
     return 1e3 * statistics.median(seconds(work) for _ in range(repeats))
 
 
-def kernel_ms(work: Callable[[], Any]) -> Counter[str]:
-    """The device's time by kind of kernel. Where two overlap, the later one counts from the end of the earlier."""
-    work()
-    with torch.profiler.profile() as profile:
-        seconds(work)
+def kernel_ms(work: Callable[[Callable[[], None]], Any]) -> Counter[str]:
+    """The device's time by kind of kernel, from the moment when `work` calls its argument.
+
+    Where two kernels overlap, the later one counts from the end of the earlier.
+    """
+
+    def start() -> None:
+        synchronize()
+        profile.start()
+
+    profile = torch.profiler.profile()
+    work(lambda: None)
+    seconds(lambda: work(start))
+    profile.stop()
     kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
     times: Counter[str] = Counter()
     end = 0.0
