@@ -189,14 +189,16 @@ def test_500_mixed_requests_lose_none_and_leave_memory_flat(server, sources):
             )
         assert failure.value.status_code == {"broken": 400, "unknown": 404, "too long": 400}[kind]
 
-    memory, answers = [], []
-    with ThreadPoolExecutor(12) as threads:
+    memory, answers, clients = [], [], 12
+    with ThreadPoolExecutor(clients) as threads:
         for numbers in (range(150), range(150, 500)):
             answers += filter(None, threads.map(request, numbers))
             memory.append([(member.memory_info().rss, member.num_threads()) for member in server.family])
     assert len(answers) > 200 and all(text == expected(index, prompt) for index, prompt, text in answers)
     assert any(text.endswith(f"w{END}") and len(text.split()) < 8 for _, _, text in answers)
     for (bytes_before, threads_before), (bytes_after, threads_after) in zip(*memory, strict=True):
-        assert bytes_after - bytes_before < 10e6 and threads_after <= threads_before
+        assert bytes_after - bytes_before < 10e6
+        # A thread pool grows when more requests overlap than before. A leak in any one kind would add about 25.
+        assert threads_after - threads_before < clients
     server.wait_until_idle()
     assert "Traceback" not in server.log and server.metrics()["pool_evictions_total"] > 0
