@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..engine.engine import Result
 from .request import Logprobs, Output
-from .sampler import Draws, Picks, Row
+from .sampler import Draws, Picks, Row, send
 from .scheduler import Part, Sequence
 
 NO_FINITE_LOGIT = (
@@ -60,9 +60,7 @@ class Flight:
         wanted, tokens = [rows[sequence] for sequence in sequences], self._picks.tokens
         if wanted == list(range(len(wanted))):
             return tokens[: len(wanted)]
-        return tokens[
-            torch.tensor(wanted, device="cpu", pin_memory=tokens.is_cuda).to(tokens.device, non_blocking=True)
-        ]
+        return tokens[send(wanted, tokens, torch.long)]
 
     def land(self) -> Iterator[tuple[Part, Output]]:
         """Wait for the step, and give an output for each token that a wanted sequence picked."""

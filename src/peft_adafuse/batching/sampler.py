@@ -92,7 +92,7 @@ class Picks:
     def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:
         """`logits` is fp32 `[rows, vocabulary]`, and is overwritten."""
         self._rows, self._scored = rows, [index for index, row in enumerate(rows) if row.logprobs is not None]
-        scored = _send(self._scored, logits, torch.long) if self._scored else None
+        scored = send(self._scored, logits, torch.long) if self._scored else None
         own = None if scored is None else logits[scored].log_softmax(-1)
         _apply_changes(logits, rows)
         _apply_masks(logits, rows)
@@ -125,15 +125,15 @@ class Picks:
             own = draws.settings
             top_k = min(own.top_k or vocabulary, vocabulary)
             table.append((max(own.temperature, 1e-30), own.min_p, top_k, own.top_p, *draws.uniforms))
-        temperature, least, top_k, top_p, *uniforms = _send(numpy.array(table).T[:, :, None], logits, torch.float64)
-        some = None if len(drawing) == len(logits) else _send(drawing, logits, torch.long)
+        temperature, least, top_k, top_p, *uniforms = send(numpy.array(table).T[:, :, None], logits, torch.float64)
+        some = None if len(drawing) == len(logits) else send(drawing, logits, torch.long)
         weights, best = (logits, best) if some is None else (logits[some], best[some])
         weights.sub_(best[:, None]).div_(temperature.float()).exp_()
 
         cut = [(index, int(row[2])) for index, row in enumerate(table) if row[2] < vocabulary or row[3] < 1]
         for group in ([one for one in cut if one[1] <= SMALL_TOP_K], [one for one in cut if one[1] > SMALL_TOP_K]):
             if group:
-                own_rows = slice(None) if len(group) == len(table) else _send([i for i, _ in group], logits, torch.long)
+                own_rows = slice(None) if len(group) == len(table) else send([i for i, _ in group], logits, torch.long)
                 cutoff = _cutoff(weights[own_rows], max(k for _, k in group), top_k[own_rows], top_p[own_rows])
                 least[own_rows] = least[own_rows].maximum(cutoff)
         if cut or any(row[1] for row in table):
@@ -146,7 +146,7 @@ class Picks:
     def _score(self, own: Tensor, final: Tensor, scored: Tensor) -> list[Tensor]:
         rows = [self._rows[index] for index in self._scored]
         draws = [row.draws is not None and row.draws.settings.temperature > 0 for row in rows]
-        given, drew = _send([[-1 if row.given is None else row.given for row in rows], draws], own, torch.long)
+        given, drew = send([[-1 if row.given is None else row.given for row in rows], draws], own, torch.long)
         tokens = torch.where(given < 0, self.tokens[scored], given)[:, None]
         final = final[scored]
         final = torch.where(drew[:, None] > 0, final.log(), final).log_softmax(-1)
@@ -161,8 +161,8 @@ def _apply_changes(logits: Tensor, rows: Sequence[Row]) -> None:
         return
     joined = numpy.concatenate([table for _, table in tables], 1)
     offsets = numpy.repeat([index * logits.shape[1] for index, _ in tables], [table.shape[1] for _, table in tables])
-    where = _send(joined[0] + offsets, logits, torch.long)
-    penalty, added = _send(joined[1:], logits, torch.float32)
+    where = send(joined[0] + offsets, logits, torch.long)
+    penalty, added = send(joined[1:], logits, torch.float32)
     values = logits.take(where)
     logits.view(-1).index_copy_(0, where, torch.where(values < 0, values * penalty, values / penalty).add_(added))
 
@@ -173,7 +173,7 @@ def _apply_masks(logits: Tensor, rows: Sequence[Row]) -> None:
     words = numpy.full((len(rows), -(-logits.shape[1] // 32)), -1, numpy.int32)
     for index, allowed in masks.items():
         words[index, : len(allowed)], words[index, len(allowed) :] = allowed[: words.shape[1]], 0
-    bits = _send(words.view(numpy.uint8), logits, torch.uint8)[..., None] & _send(
+    bits = send(words.view(numpy.uint8), logits, torch.uint8)[..., None] & send(
         1 << numpy.arange(8), logits, torch.uint8
     )
     logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
@@ -201,7 +201,7 @@ def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
     return inside.add_(block, alpha=_BLOCK).clamp_(max=vocabulary - 1)[:, 0]  # a row of NaN still gives a valid token
 
 
-def _send(values: object, like: Tensor, dtype: torch.dtype) -> Tensor:
+def send(values: object, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Copy to the device without waiting for the work that is queued there, or for PyTorch's threads on the host."""
     array = numpy.asarray(values)
     host = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
