@@ -69,8 +69,13 @@ def chosen_experts(layer, ids, weights):
             yield weight * layer.scale, layer.a[expert, :rank].double(), layer.b[expert, :rank].double()
 
 
+def base_output(layer, x):
+    """In float64, also where a kernel takes it as an input: `racecheck` aborts in cuBLAS's 16-bit kernels."""
+    return x.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias.double())
+
+
 def expected_output(layer, x, route, activation=lambda hidden: hidden):
-    y = x.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias.double())
+    y = base_output(layer, x)
     for token in range(len(x)):
         for expert, weight in zip(route[0][token].tolist(), route[1][token].tolist(), strict=True):
             if expert >= 0 and layer.gains is not None:

@@ -10,6 +10,7 @@ from sgmm_cases import (
     FP16,
     FP32,
     TOLERANCE,
+    base_output,
     expected_output,
     quantized_layer,
     randn,
@@ -92,13 +93,8 @@ class Case:
         return launch(), launch, expected
 
 
-def base_product(x, layer):
-    """In float64, because `racecheck` aborts in cuBLAS's 16-bit kernels."""
-    return (x.double() @ layer.weight.double().T + (0 if layer.bias is None else layer.bias)).to(x.dtype)
-
-
 def launch_grouped(sgmm, x, layers, route, experts, **options):
-    bases, shrunk = [base_product(x, layer) for layer in layers], None
+    bases, shrunk = [base_output(layer, x).to(x.dtype) for layer in layers], None
     bases = torch.cat(bases, 1).split([base.shape[1] for base in bases], 1)
     if any(layer.a is not None for layer in layers):
         groups = sgmm.group_tokens(route, experts)
@@ -253,7 +249,7 @@ def test_the_code_and_the_tiles_for_older_cards(sgmm, monkeypatch, case):
 def test_experts_only_form_adds_to_an_existing_output(sgmm, device, tokens):
     layer = random_layer(200, 75, 4, 6, BF16, FP32, device)
     x, route = randn(tokens, 200, dtype=BF16, device=device), random_route(tokens, 2, 4, device)
-    base = base_product(x, layer)
+    base = base_output(layer, x).to(x.dtype)
     y = sgmm.sgmm_linear(x, [layer._replace(weight=None)], route, sgmm.new_counters(device), residual=base)
     assert distance(y, expected_output(layer, x, route)) < TOLERANCE[BF16]
 
