@@ -68,6 +68,15 @@ def test_draws_follow_the_distribution_of_their_settings(logits, sampling):
     torch.testing.assert_close(torch.tensor([report.sampled for _, report in picked]), expected[tokens].log().float())
 
 
+@pytest.mark.parametrize("places", [range(0, 20_000, 997), range(19_990, 20_011)], ids=["spread", "at the end"])
+def test_top_k_finds_its_tokens_in_a_large_vocabulary(logits, places):
+    logits = torch.randn(20_011, device=logits.device)
+    logits[list(places)] = 6 + torch.rand(len(places), device=logits.device)
+    rows = [Row(draws_for(Sampling(temperature=9.0, top_k=(12, 4)[seed % 2]), seed=seed)) for seed in range(400)]
+    tokens, best = [token for token, _ in pick(logits, rows)], logits.argsort(descending=True).tolist()
+    assert set(tokens[::2]) == set(best[:12]) and set(tokens[1::2]) == set(best[:4])
+
+
 def test_a_requests_draws_do_not_depend_on_its_neighbours(logits):
     def step(rows):
         picked = [token for token, _ in pick(logits, rows)]

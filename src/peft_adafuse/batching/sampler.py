@@ -125,19 +125,22 @@ class Picks:
             own = draws.settings
             top_k = min(own.top_k or vocabulary, vocabulary)
             table.append((max(own.temperature, 1e-30), own.min_p, top_k, own.top_p, *draws.uniforms))
-        temperature, least, top_k, top_p, *uniforms = send(numpy.array(table).T[:, :, None], logits, torch.float64)
+        columns = numpy.array(table).T[:, :, None]
+        temperature, least = send(columns[:2], logits, torch.float32)
+        top_p, *uniforms = send(columns[3:], logits, torch.float64)
         some = None if len(drawing) == len(logits) else send(drawing, logits, torch.long)
         weights, best = (logits, best) if some is None else (logits[some], best[some])
-        weights.sub_(best[:, None]).div_(temperature.float()).exp_()
+        weights.sub_(best[:, None]).div_(temperature).exp_()
 
         cut = [(index, int(row[2])) for index, row in enumerate(table) if row[2] < vocabulary or row[3] < 1]
         for group in ([one for one in cut if one[1] <= SMALL_TOP_K], [one for one in cut if one[1] > SMALL_TOP_K]):
             if group:
                 own_rows = slice(None) if len(group) == len(table) else send([i for i, _ in group], logits, torch.long)
-                cutoff = _cutoff(weights[own_rows], max(k for _, k in group), top_k[own_rows], top_p[own_rows])
+                last = send([[top_k - 1] for _, top_k in group], logits, torch.long)
+                cutoff = _cutoff(weights[own_rows], max(top_k for _, top_k in group), last, top_p[own_rows])
                 least[own_rows] = least[own_rows].maximum(cutoff)
         if cut or any(row[1] for row in table):
-            weights.masked_fill_(weights < least.float(), 0)
+            weights.masked_fill_(weights < least, 0)
         if some is None:
             self.tokens = _draw_by_weight(weights, *uniforms)
         else:
@@ -179,11 +182,27 @@ def _apply_masks(logits: Tensor, rows: Sequence[Row]) -> None:
     logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
 
-def _cutoff(weights: Tensor, most: int, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The least weight among each row's `top_k` likeliest tokens, or in their nucleus. Ties with it are kept."""
-    values = weights.topk(most).values if most < weights.shape[1] else weights.sort(descending=True).values
-    sums, last = values.cumsum(-1, dtype=torch.float64), top_k.long() - 1
+def _cutoff(weights: Tensor, most: int, last: Tensor, top_p: Tensor) -> Tensor:
+    """The least weight among each row's `1 + last` likeliest tokens, or in their nucleus. Ties with it are kept."""
+    values = _largest(weights, most)
+    sums = values.cumsum(-1, dtype=torch.float64)
     return values.gather(1, torch.searchsorted(sums, sums.gather(1, last) * top_p).minimum(last))
+
+
+def _largest(weights: Tensor, count: int) -> Tensor:
+    """In falling order. They lie in the `count` blocks with the largest maxima, and `topk` is slow on a whole row."""
+    if count >= weights.shape[1]:
+        return weights.sort(descending=True).values
+    if 4 * count * _BLOCK <= weights.shape[1]:
+        blocks = _in_blocks(weights)
+        best = blocks.amax(-1).topk(count, sorted=False).indices
+        weights = blocks.gather(1, best[..., None].expand(-1, -1, _BLOCK)).flatten(1)
+    return weights.topk(count).values
+
+
+def _in_blocks(weights: Tensor) -> Tensor:
+    missing = -weights.shape[1] % _BLOCK
+    return (functional.pad(weights, (0, missing)) if missing else weights).unflatten(1, (-1, _BLOCK))
 
 
 def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
@@ -193,9 +212,7 @@ def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
         sums = weights.cumsum(-1, dtype=torch.float64)
         return torch.searchsorted(sums, sums[:, -1:] * uniform, right=True).clamp_(max=sums.shape[1] - 1)
 
-    vocabulary = weights.shape[1]
-    padded = functional.pad(weights, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else weights
-    blocks = padded.unflatten(1, (-1, _BLOCK))
+    vocabulary, blocks = weights.shape[1], _in_blocks(weights)
     block = draw(blocks.sum(-1), first)
     inside = draw(blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK))[:, 0], second)
     return inside.add_(block, alpha=_BLOCK).clamp_(max=vocabulary - 1)[:, 0]  # a row of NaN still gives a valid token
