@@ -1,6 +1,7 @@
 """Runs steps on one executor and one cache, from a CUDA graph where there can be one."""
 
 import functools
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -109,6 +110,23 @@ class Engine:
                 self._uncapturable[kind] = reason = failure("captured", error.__cause__)
                 self._kept.warn_once(reason)
         return Result(self._logits[shape.outputs][:outputs], self._views[shape].routes)
+
+    def replay(self, step: Step) -> Result | None:
+        """Like `run` for a step with a prompt, but only if it has a graph, so that none of the model's code runs."""
+        tokens, outputs = sum(len(run.tokens) for run in step.runs), sum(run.outputs for run in step.runs)
+        shape = self._shape(step, tokens, outputs, chunked=True, padded=True)
+        if self.graphs is None or (graph := self.graphs.get(shape)) is None:
+            return None
+        with lasting_tensors():
+            if self._buffer.write(step, shape):
+                self._forget_graphs()
+                return None
+        graph.replay()
+        return Result(self._logits[shape.outputs][:outputs], self._views[shape].routes)
+
+    def keep(self, key: Hashable) -> None:
+        """Leave the engine for a later call, once the device has done its steps."""
+        self._kept.keep(key, self, self.nbytes, None if self.graphs is None else self.graphs.last, self.linears.device)
 
     def _shape(self, step: Step, tokens: int, outputs: int, chunked: bool, padded: bool) -> Shape:
         choices = {id(run.choice): run.choice for run in step.runs}.values()

@@ -54,6 +54,11 @@ def inspect_model(state: State) -> Inspection:
     )
 
 
+def tensors_are_in_place(state: State) -> bool:
+    """Whether the idle engines' graphs still read live memory. Anything else about the model may have changed."""
+    return isinstance(watch := state.kept.watch, _Watch) and watch.tensors_are_in_place()
+
+
 class _Watch:
     """Remembers what a walk has seen: children, tensors and where they lie, hooks, settings and their tables' sizes."""
 
@@ -72,15 +77,21 @@ class _Watch:
         self._sized, (self._tables, self._keys) = whole + attributes, zip(*entries, strict=True)
         self.found = Inspection(modules, None, *fingerprint(model, modules))
         self._values, self._summary = [table[key] for table, key in entries], self._summarise()
+        self._places = self._locate()
 
     def is_current(self) -> bool:
         """No loop here runs Python code, which makes it ten times as quick as a walk."""
-        values = map(dict.get, self._tables, self._keys)
-        return self._summarise() == self._summary and all(map(operator.is_, values, self._values))
+        same = map(operator.is_, map(dict.get, self._tables, self._keys), self._values)
+        return self.tensors_are_in_place() and self._summarise() == self._summary and all(same)
+
+    def tensors_are_in_place(self) -> bool:
+        return self._locate() == self._places
 
     def _summarise(self) -> list[list[Any]]:
-        of_tensors = [list(map(read, self._tensors)) for read in (Tensor.data_ptr, Tensor.numel, _DTYPE)]
-        return [list(map(len, self._sized)), list(map(type, self.found.modules)), *of_tensors]
+        return [list(map(len, self._sized)), list(map(type, self.found.modules))]
+
+    def _locate(self) -> list[list[Any]]:
+        return [list(map(read, self._tensors)) for read in (Tensor.data_ptr, Tensor.numel, _DTYPE)]
 
 
 def _is_setting(name: str, value: Any) -> bool:

@@ -91,7 +91,7 @@ class Chooser:
             return None
         if (path := plan.path(self._rows)) is None or (self._compile_options is not None and not path.fused):
             return None
-        if (engine := self._state.kept.take(key := (plan.key, path, self._strategy_key))) is None:
+        if (engine := self._call.head_start.take(key := (plan.key, path, self._strategy_key))) is None:
             with lasting_tensors():
                 engine = plan.new_engine(path, self._new_linears(path.ops))
         window = None if self._keeps_all else layout.window

@@ -58,6 +58,7 @@ class Decoder:
         """The logits after the prompt."""
         if (logits := self._unless_out_of_memory(lambda: self._read_on_engine(input_ids))) is not None:
             return logits
+        self._call.head_start.close()
         repeatable = not self.cache.get_seq_length()
         try:
             outputs = generation.prefill(self._model, input_ids, self._config, dict(self._kwargs))
@@ -141,7 +142,7 @@ class Decoder:
             return None
         (rows, prompt), records = found, self._scope.records
         forced = None if self._replay is None else self._replay.take(input_ids.shape[1], torch.device("cpu"))
-        logits, routes = rows.read(prompt, forced, bool(records))
+        logits, routes = rows.read(prompt, forced, bool(records), self._call.head_start)
         for record in records if routes is not None else ():
             record._add(*routes, torch.from_numpy(prompt.tokens).masked_fill(~torch.from_numpy(prompt.real), -1))  # type: ignore
         self._rows, self._columns, self._kwargs_behind = rows, input_ids.shape[1], 1

@@ -18,6 +18,7 @@ from ..tuner.state import State, find_state
 from .call import STRATEGIES, GenerateCall
 from .decoder import Decoder
 from .eligibility import check_mergeable, why_stock_loop
+from .head_start import HeadStart
 from .loop import decode
 
 
@@ -49,30 +50,27 @@ class Generate:
             exclusive = adafuse_strategy == "merge_inplace" or kwargs.get("cache_implementation") == "paged"
             stock_generate = self.replaced or functools.partial(type(model).generate, model)
             with state.guard.hold(exclusive), state.lease(selection) as choice:
+                prompts = _prompts(args, kwargs)
                 if choice is not outer:
-                    choice.check_rows(_rows(args, kwargs))
-                call = self._check(adafuse_strategy, adafuse_speculate, choice, kwargs)
-                try:
-                    with (
-                        self._evaluating(call.inspection.modules),
-                        state.channel.scoped(default_choice=choice),
-                        generation.diverted(model, functools.partial(self._decode, call)),
-                    ):
-                        return stock_generate(*args, **kwargs)
-                finally:
-                    state.last.report = call.report
+                    choice.check_rows(1 if prompts is None else len(prompts))
+                with contextlib.closing(HeadStart(state, adafuse_strategy, choice, prompts, kwargs)) as head_start:
+                    head_start.launch()
+                    call = self._check(adafuse_strategy, adafuse_speculate, choice, head_start, kwargs)
+                    return self._run(call, functools.partial(stock_generate, *args, **kwargs))
         except BaseException:
             if (streamer := kwargs.get("streamer")) is not None:
                 streamer.end()  # or its reader would wait for ever
             raise
 
-    def _check(self, strategy: str, speculates: bool, choice: Choice, kwargs: dict[str, Any]) -> GenerateCall:
+    def _check(
+        self, strategy: str, speculates: bool, choice: Choice, head_start: HeadStart, kwargs: dict[str, Any]
+    ) -> GenerateCall:
         if strategy not in STRATEGIES:
             raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
         if not isinstance(speculates, bool):
             raise TypeError(f"`adafuse_speculate` must be True or False; got {speculates!r}.")
         adapter = self.state.active_adapter()
-        call = GenerateCall(self.state, inspect_model(self.state), adapter, strategy, choice, speculates)
+        call = GenerateCall(self.state, inspect_model(self.state), adapter, strategy, choice, head_start, speculates)
         if call.adapter is not None and choice.needs_router:
             self.state.require_ready_router(call.adapter)
         if call.merges:
@@ -89,10 +87,22 @@ class Generate:
             call.use_stock_loop("the call has a decoding loop of its own")
         return call
 
+    def _run(self, call: GenerateCall, stock_generate: Callable[[], Any]) -> Any:
+        try:
+            with (
+                self._evaluating(call.inspection.modules),
+                self.state.channel.scoped(default_choice=call.choice),
+                generation.diverted(self.state.model, functools.partial(self._decode, call)),
+            ):
+                return stock_generate()
+        finally:
+            self.state.last.report = call.report
+
     def _decode(self, call: GenerateCall, stock_loop: Callable[..., Any], input_ids: Tensor, **arguments: Any) -> Any:
         """Takes the place of the stock loop, with its arguments."""
         if reason := call.stock_reason or why_stock_loop(call, arguments):
             call.use_stock_loop(reason)
+            call.head_start.close()
             return stock_loop(input_ids, **arguments)
         config, streamer = arguments.pop("generation_config"), arguments.pop("streamer", None)
         processors, criteria = arguments.pop("logits_processor"), arguments.pop("stopping_criteria")
@@ -123,9 +133,9 @@ class Generate:
                     self._training.pop().training = True
 
 
-def _rows(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    prompts = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
-    return next((len(prompt) for prompt in prompts if prompt is not None), 1)
+def _prompts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    given = (*args[:1], *(kwargs.get(name) for name in ("inputs", "input_ids", "inputs_embeds")))
+    return next((prompts for prompts in given if prompts is not None), None)
 
 
 def install_generate(state: State) -> None:

@@ -20,6 +20,7 @@ from ..engine.step import SPARE_PAGE, Run, Step
 from ..routing.choice import Choice
 from ..routing.route import widen
 from ..tuner.report import DecodeReport
+from .head_start import HeadStart
 
 HEADROOM = 256
 """Tokens to reserve beyond the prompt. The cache grows from there, so a huge `max_length` costs nothing up front."""
@@ -114,12 +115,14 @@ class PagedRows:
         _deal_out(self._sliding_pages, counts, rings)
         self._room = room
 
-    def read(self, prompt: Prompt, forced: Places | None, recorded: bool) -> tuple[Tensor, Places | None]:
+    def read(
+        self, prompt: Prompt, forced: Places | None, recorded: bool, head_start: HeadStart
+    ) -> tuple[Tensor, Places | None]:
         """The logits after each row's prompt, and if `recorded` the routes, `[rows, columns, width]`."""
         logits: list[Tensor] = []
         routes: list[Places] = []
         for runs in self._chunks(prompt, forced):
-            result = self._engine.run(Step(runs))
+            result = head_start.read(self._engine, self._key, runs)
             logits.append(result.logits.clone())
             if recorded:
                 ids, weights = (part[: sum(len(run.tokens) for run in runs)].cpu() for part in result.routes.joined())
@@ -177,10 +180,7 @@ class PagedRows:
         return self._engine.report(reasons)
 
     def keep(self) -> None:
-        """Leave the engine for the next call."""
-        engine = self._engine
-        last = None if engine.graphs is None else engine.graphs.last
-        self.linears.state.kept.keep(self._key, engine, engine.nbytes, last, self.linears.device)
+        self._engine.keep(self._key)
 
     def _run(self, row: int, tokens: Any, start: int, outputs: int, positions: Any, read: bool = False) -> Run:
         """As in the stock model, the longest row decides for all which rotary frequencies apply."""

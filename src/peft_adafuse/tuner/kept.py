@@ -29,7 +29,9 @@ class Kept:
 
     Attributes:
         findings: Layouts, passed checks and failed captures, so that no call has to repeat them.
+        memory: Stands for the places of the tensors that the idle engines read.
         watch: The last inspection of the model.
+        precedent: What the last `generate` call lets the next one expect.
         successors: What the guessers of `generate` have learned from earlier answers.
     """
 
@@ -37,10 +39,11 @@ class Kept:
         self._lock = threading.RLock()
         self._idle: list[_Idle] = []
         self._retired: deque[Graph | None] = deque(maxlen=MAX_IDLE)
-        self._memory: int | None = None
         self._warned: set[str] = set()
         self.findings: dict[Hashable, Any] = {}
+        self.memory: int | None = None
         self.watch: object = None
+        self.precedent: object = None
         self.successors: dict[tuple[int, ...], int] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -49,8 +52,8 @@ class Kept:
     def follow(self, memory: int) -> None:
         """Drop every engine and finding if the model's tensors have moved."""
         with self._lock:
-            if memory != self._memory:
-                self._memory, self._idle, self.findings = memory, [], {}
+            if memory != self.memory:
+                self.memory, self._idle, self.findings = memory, [], {}
 
     def take(self, key: Hashable) -> Any:
         """An idle engine, which is the caller's until it is kept again; or `None`."""
