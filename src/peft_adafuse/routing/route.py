@@ -34,6 +34,13 @@ class Route:
         gates = weights.new_zeros(*ids.shape[:-1], num_experts).scatter_add(-1, ids.clamp(min=0), weights)
         return cls(ids, weights, gates)
 
+    def gates_for(self, vectors: int) -> Tensor:
+        """For a layer with so many input vectors. Gemma 4's last blocks get only the last tokens of each row."""
+        rows, tokens, _ = self.gates.shape
+        if vectors >= rows * tokens:  # even a slice of everything costs two launches in the backward pass
+            return self.gates
+        return self.gates[:, -(vectors // rows) :]
+
     def widest(self, ranks: Sequence[int] | None) -> int | None:
         """The largest of the true `ranks` that the route touches; `None` for a bank's whole width."""
         return max([ranks[expert] for expert in self.used]) if ranks is not None and self.used else None

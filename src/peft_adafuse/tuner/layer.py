@@ -204,8 +204,8 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         hidden = self.adafuse_A[adapter](as_rows(x, y.dtype), down)
         if adapter in self.bottlenecks:
             hidden = functional.gelu(hidden)
-        if not route.unweighted:  # Gemma 4 gives its last blocks only the last tokens, whose logits are wanted
-            hidden = mask_experts(hidden, route.gates[:, -(len(hidden) // len(route.gates)) :])
+        if not route.unweighted:
+            hidden = mask_experts(hidden, route.gates_for(len(hidden)))
         return self.adafuse_B[adapter](hidden, up)
 
     def add_fused(self, y: Tensor, x: Tensor, adapter: str, tokens: Tensor) -> Tensor:
@@ -221,7 +221,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         return torch.where(tokens.to(y.device), y + change, y)
 
     def _add_vectors(self, y: Tensor, vectors: dict[str, Tensor], route: Route) -> Tensor:
-        gates = route.gates[:, -(y.shape[:-1].numel() // len(route.gates)) :].to(y.device)
+        gates = route.gates_for(y.shape[:-1].numel()).to(y.device)
         vectors = {kind: route.select(values[:, None], None) for kind, values in vectors.items()}
         if y.shape[-1] != self.out_features:
             shards = {kind: tensor_parallel.for_output_shard(self.base_layer, gates, v) for kind, v in vectors.items()}
