@@ -124,21 +124,18 @@ class Picks:
             assert draws is not None
             own = draws.settings
             top_k = min(own.top_k or vocabulary, vocabulary)
-            table.append((max(own.temperature, 1e-30), own.min_p, top_k, own.top_p, *draws.uniforms))
-        columns = numpy.array(table).T[:, :, None]
-        temperature, least = send(columns[:2], logits, torch.float32)
-        top_p, *uniforms = send(columns[3:], logits, torch.float64)
+            table.append((max(own.temperature, 1e-30), own.min_p, top_k - 1, own.top_p, *draws.uniforms))
+        temperature, least, last, top_p, *uniforms = _send_columns(numpy.array(table, "f4,f4,i8,f8,f8,f8"), logits)
         some = None if len(drawing) == len(logits) else send(drawing, logits, torch.long)
         weights, best = (logits, best) if some is None else (logits[some], best[some])
         weights.sub_(best[:, None]).div_(temperature).exp_()
 
-        cut = [(index, int(row[2])) for index, row in enumerate(table) if row[2] < vocabulary or row[3] < 1]
+        cut = [(index, 1 + row[2]) for index, row in enumerate(table) if 1 + row[2] < vocabulary or row[3] < 1]
         for group in ([one for one in cut if one[1] <= SMALL_TOP_K], [one for one in cut if one[1] > SMALL_TOP_K]):
             if group:
                 own_rows = slice(None) if len(group) == len(table) else send([i for i, _ in group], logits, torch.long)
-                last = send([[top_k - 1] for _, top_k in group], logits, torch.long)
-                cutoff = _cutoff(weights[own_rows], max(top_k for _, top_k in group), last, top_p[own_rows])
-                least[own_rows] = least[own_rows].maximum(cutoff)
+                cutoff = _cutoff(weights[own_rows], max(k for _, k in group), last[own_rows], top_p[own_rows])
+                least[own_rows] = least[own_rows].clamp_(min=cutoff)
         if cut or any(row[1] for row in table):
             weights.masked_fill_(weights < least, 0)
         if some is None:
@@ -162,12 +159,14 @@ def _apply_changes(logits: Tensor, rows: Sequence[Row]) -> None:
     tables = [(index, row.draws.changes) for index, row in enumerate(rows) if row.draws is not None]
     if not (tables := [(index, table) for index, table in tables if table.size]):
         return
-    joined = numpy.concatenate([table for _, table in tables], 1)
+    tokens, penalties, added = numpy.concatenate([table for _, table in tables], 1)
     offsets = numpy.repeat([index * logits.shape[1] for index, _ in tables], [table.shape[1] for _, table in tables])
-    where = send(joined[0] + offsets, logits, torch.long)
-    penalty, added = send(joined[1:], logits, torch.float32)
+    fields = numpy.dtype("i8,f4,f4,f4", align=True)
+    changes = numpy.rec.fromarrays([tokens + offsets, penalties, 1 / penalties, added], fields)
+    where, penalty, inverse, bias = _send_columns(changes, logits)
     values = logits.take(where)
-    logits.view(-1).index_copy_(0, where, torch.where(values < 0, values * penalty, values / penalty).add_(added))
+    changed = bias.addcmul(values, torch.where(values < 0, penalty, inverse))
+    logits.view(-1).index_copy_(0, where[:, 0], changed[:, 0])
 
 
 def _apply_masks(logits: Tensor, rows: Sequence[Row]) -> None:
@@ -210,12 +209,20 @@ def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
     def draw(weights: Tensor, uniform: Tensor) -> Tensor:
         sums = weights.cumsum(-1, dtype=torch.float64)
-        return torch.searchsorted(sums, sums[:, -1:] * uniform, right=True).clamp_(max=sums.shape[1] - 1)
+        return torch.searchsorted(sums, sums[:, -1:] * uniform, right=True)
 
     vocabulary, blocks = weights.shape[1], _in_blocks(weights)
-    block = draw(blocks.sum(-1), first)
+    block = draw(blocks.sum(-1), first).clamp_(max=blocks.shape[1] - 1)
     inside = draw(blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK))[:, 0], second)
     return inside.add_(block, alpha=_BLOCK).clamp_(max=vocabulary - 1)[:, 0]  # a row of NaN still gives a valid token
+
+
+def _send_columns(records: numpy.ndarray, like: Tensor) -> list[Tensor]:
+    """Each field as `[records, 1]`, in one copy. A lone row's time goes by the number of copies and kernels."""
+    data, columns = send(records.view(numpy.uint8).reshape(len(records), -1), like, torch.uint8), []
+    for dtype, start, *_ in (records.dtype.fields or {}).values():
+        columns.append(data[:, start : start + dtype.itemsize].view(getattr(torch, dtype.name)))
+    return columns
 
 
 def send(values: object, like: Tensor, dtype: torch.dtype) -> Tensor:
