@@ -21,7 +21,7 @@ def main() -> None:
         "A router in every layer, in a CUDA graph": results["paper"]["router in every layer, graph"],
         "Base model with Inductor": min(llama["base, stock compiled"], llama["base, our graph compiled"]),
         "AdaFuse": headline["AdaFuse"]["ms/token"],
-        "Base model in our loop": headline["base, our loop"]["ms/token"],
+        "Base model in our engine": headline["base, our loop"]["ms/token"],
     }
 
     figure = Figure(figsize=(8, 3.4), layout="constrained")
