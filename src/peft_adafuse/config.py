@@ -14,7 +14,7 @@ from peft import LoraConfig, PeftConfig
 
 from ._compat.peft import TunerType, pattern_key
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_EXPERTS = 1024
 MAX_RANK = 1024
 DEFAULT_SLOT_RANK = 64
@@ -53,6 +53,7 @@ _ENTRIES: dict[str, Any] = {
 _FLAGS = ["use_rslora", "ensure_weight_tying", "experts_frozen", "inference_mode", "router_ready", "experts_imported"]
 _FLAGS += ["abstains", "shared_expert"]
 VECTORS = ("gains", "biases")
+ROUTERS = ("turn", "token")
 _EDIT_PARTS = {"lora": {"a", "b"}, "product": {"left", "right"}, "rows": {"indices", "values"}}
 _EDIT_PARTS |= {"offset": {"values"}, "whole": {"values"}}
 _FILLED_IN_FORMAT_2 = ("head_module", "expert_vectors", "expert_edits", "edits_module", "abstains", "fused_experts")
@@ -126,6 +127,8 @@ class AdaFuseConfig(PeftConfig):
         router_aux_loss_coef: Weight of the balance loss, which is added in training mode only.
         experts_frozen: Train the router alone.
         shared_expert: Every routed token uses the first expert, and the router picks the other `top_k - 1`.
+        route_by: The router that serves `generate`, `generate_batch` and the server. `"token"` decides for each token,
+            and `"turn"` once for a request. `fit_router` sets `"turn"`, and training the router sets `"token"`.
 
     The package fills in the other fields, in the copy at `model.peft_config[name]`; docs/format.md explains them.
     That copy refuses edits that would have no effect on the model.
@@ -170,6 +173,7 @@ class AdaFuseConfig(PeftConfig):
     fused_experts: list[int] | None = None
     frozen_experts: list[int] | None = None
     shared_expert: bool = False  # last, so that the older fields keep their positions
+    route_by: Literal["turn", "token"] = "token"
 
     def __post_init__(self) -> None:
         self.peft_type = TunerType.ADAFUSE
@@ -189,10 +193,14 @@ class AdaFuseConfig(PeftConfig):
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in super().to_dict().items() if value or name not in _LEFT_OUT_UNLESS_SET}
+        if self.route_by == "token":
+            del fields["route_by"]
         return fields | {"format_version": self._needed_format}
 
     @property
     def _needed_format(self) -> int:
+        if self.route_by == "turn":
+            return 3
         return 2 if any(getattr(self, name) for name in FORMAT_2_FIELDS) else 1
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -201,6 +209,8 @@ class AdaFuseConfig(PeftConfig):
             if name in _CHANGED_BY:
                 advice = f"Call `{_CHANGED_BY[name]}`."
             raise ConfigError(f"A model was built from this configuration, so `{name}` can't be edited. {advice}")
+        if name == "route_by":  # it takes effect at once, also in a model's own copy
+            _check_option(name, value, ROUTERS)
         super().__setattr__(name, value)
 
     def _lock(self) -> None:

@@ -14,9 +14,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from .config import AdaFuseConfig
 from .experts.sources import HubPath
-from .saving.summaries import SUMMARIES_NAME
 
-_ADAPTER_FILES = ("adapter_*", SUMMARIES_NAME, "tokenizer*", "*.jinja", "*tokens*.json", "vocab.*", "merges.txt")
+_ADAPTER_FILES = (
+    "adapter_*",
+    "*router*.safetensors",
+    "tokenizer*",
+    "*.jinja",
+    "*tokens*.json",
+    "vocab.*",
+    "merges.txt",
+)
 _QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "bnb-4bit": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "bnb-8bit": {"load_in_8bit": True},

@@ -16,6 +16,7 @@ from peft_adafuse.config import FORMAT_VERSION
 KINDS = {
     1: ("plain", "imported", "8-bit", "4-bit", "houlsby", "pfeiffer", "parallel"),
     2: ("vectors", "edits", "abstaining", "fusion", "shared"),
+    3: (),
 }
 
 

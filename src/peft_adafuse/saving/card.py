@@ -60,11 +60,14 @@ def _call_arguments(first: str, **keywords: str | None) -> str:
 def _section(config: AdaFuseConfig, adapter_arguments: str, vocabulary: int | None) -> str:
     base_arguments = _call_arguments(config.base_model_name_or_path or "path/to/base-model", revision=config.revision)
     kind = "LoRA" if config.expert_type == "lora" else "bottleneck"
+    routing = f"one router picks {config.top_k} for each token"
+    if config.route_by == "turn":
+        routing = "a router picks one for each turn of a chat"
     lines = [
         _START,
         "## AdaFuse adapter",
         "",
-        f"A mixture of {config.num_experts} {kind} experts, of which one router picks {config.top_k} for each token. "
+        f"A mixture of {config.num_experts} {kind} experts, of which {routing}. "
         "Loading it needs the `peft-adafuse` package.",
         "",
         "```python",

@@ -134,6 +134,8 @@ class PassHooks:
             self._state.shield_frozen_experts()
         if torch.is_grad_enabled() and decoder.training:
             self._prepare_training()
+            if started.needs_router and adapter is not None:
+                self._state.train_router(adapter, started.tokens)
         elif started.needs_router and not (decoder.training or channel.scope.stops_at_router):
             self._warn_if_untrained(self._state.require_adapter())
         return args, kwargs

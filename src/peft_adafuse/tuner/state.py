@@ -1,10 +1,10 @@
 """What AdaFuse keeps on a base model."""
 
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._compat.peft import set_disabled
 from .._compat.torch import all_modules
@@ -79,6 +79,7 @@ class State:
         self.edited: dict[str, EditedForward] = {}
         self.warned_of_edits = False
         self.revision = 0
+        self.in_training_run = False
         setattr(model, ATTRIBUTE, self)
 
     def revise(self) -> None:
@@ -132,6 +133,19 @@ class State:
     def require_ready_router(self, adapter: str) -> None:
         if not self.router_is_ready(adapter):
             raise ValueError(UNTRAINED_ROUTER)
+
+    @contextmanager
+    def training_run(self) -> Iterator[None]:
+        """Around a trainer's `train`. What it samples meanwhile is routed by token, as its passes are."""
+        before, self.in_training_run = self.in_training_run, True
+        try:
+            yield
+        finally:
+            self.in_training_run = before
+
+    def train_router(self, adapter: str, tokens: Tensor | None) -> None:
+        """A routed training pass over `tokens` begins, so from now on the adapter routes by token."""
+        self.config(adapter).route_by = "token"
 
     def choose(self, experts: Any) -> Choice:
         """Check `experts=` against the active adapter. With adapters disabled, every choice gives the base model."""

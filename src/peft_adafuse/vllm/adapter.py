@@ -17,11 +17,11 @@ from ..tuner.checks import some
 from ..tuner.keys import plain
 from .layer import Banks
 
-SERVED_FORMAT = 2
+SERVED_FORMAT = 3
 SERVED_FIELDS = {
     *("num_experts", "top_k", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "expert_names"),
     *("router_module", "router_ready", "expert_ranks", "early_modules", "expert_bits", "dropped_layers"),
-    *("abstains", "shared_expert"),
+    *("abstains", "shared_expert", "route_by"),
     # These describe the adapter, or matter only when it is made or trained.
     *("peft_type", "peft_version", "format_version", "task_type", "auto_mapping", "base_model_name_or_path"),
     *("revision", "inference_mode", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
@@ -29,6 +29,11 @@ SERVED_FIELDS = {
     *("ensure_weight_tying", "frozen_experts"),
 }
 """Any other field must have its default, so a feature that is added to the format is refused until it is listed."""
+ROUTES_BY_TURN = (
+    "It routes by turn, and this load format can only route by token. Either serve its LoRAs as vLLM's own, behind "
+    "`--middleware peft_adafuse.vllm.middleware.RouteByTurn`; or make it route by token, with "
+    "`peft-adafuse combine --adapter FOLDER --route-by token`."
+)
 
 
 class Adapter(NamedTuple):
@@ -54,7 +59,8 @@ class Adapter(NamedTuple):
         choice = Choice.of(experts, config)
         if choice.per_row:
             raise ValueError("`experts` holds for every request: give a name, or a dict of names and weights.")
-        mix = choice.mixes[0]
+        if (mix := choice.mixes[0]) is None and config.route_by == "turn":
+            raise ValueError(ROUTES_BY_TURN)
         unread = {plain(key): tensor for key, tensor in contents.parse_weights().items()}
         banks = {name: _take_banks(unread, name, config) for name in config.expert_ranks or {}}
         router = _take_router(unread, config)
