@@ -64,13 +64,14 @@ def checkpoint(folder):
     model(IDS)
 
 
-def load_rows(folder):
-    from peft_adafuse import AdaFuseTrainerMixin
-
-    trainer = type("Trainer", (AdaFuseTrainerMixin, transformers.Trainer), {})
+def make_trainer(folder, rows=None):
     arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to="none")
+    return transformers.Trainer(adapted(), arguments, train_dataset=rows)
+
+
+def load_rows(folder):
     rows = type("Rows", (list,), {"column_names": ["experts"]})([{"input_ids": [3, 4], "experts": "0"}])
-    trainer(adapted(), arguments, train_dataset=rows).get_train_dataloader()
+    make_trainer(folder, rows).get_train_dataloader()
 
 
 def run_each(folder):
@@ -102,6 +103,7 @@ USES = {
     "WEIGHT_TYING": tie,
     "PATTERNS": lambda folder: adapted(rank_pattern={"up_proj": 4}),
     "CHECKPOINTING": checkpoint,
+    "TRAINERS": make_trainer,
     "EXPERTS_COLUMN": load_rows,
     "FORWARD_EACH": run_each,
 }

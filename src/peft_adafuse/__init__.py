@@ -17,6 +17,7 @@ from .pool.expert_pool import ExpertPool
 from .routing.choice import Fuse, Stack
 from .saving.load import guard_loaders
 from .saving.save import guard_savers
+from .training.attaching import hook_trainers
 from .training.mixin import AdaFuseTrainerMixin
 from .tuner.each import forward_each
 from .tuner.recording import record_routing
@@ -51,3 +52,4 @@ register_tuner(AdaFuseConfig, AdaFuseModel)
 guard_loaders()
 guard_savers()
 patch_batching()
+hook_trainers()

@@ -5,17 +5,11 @@ import torch
 from tiny import adapt, base_model, batch, distance, labelled, one_sgd_step, trainable, word_tokenizer
 from transformers import Trainer, TrainingArguments
 
-from peft_adafuse import AdaFuseTrainerMixin
-
 datasets = pytest.importorskip("datasets")
 INPUTS = labelled(batch(4))
 NAMES = ["1", None, "3", "1"]
 MIXES = [{"0": 0.5, "2": -0.25}, None, {}, {"1": 1.0}]
 ANY = ["1", None, {}, {"0": 0.5, "2": -0.25}]
-
-
-class RoutedTrainer(AdaFuseTrainerMixin, Trainer):
-    pass
 
 
 def new_model(**config):
@@ -43,7 +37,7 @@ def after_one_step(experts):
 )
 def test_training_and_evaluation_follow_the_column(tmp_path, experts, make):
     model, data = new_model(), make(rows(experts))
-    trainer = RoutedTrainer(model, TrainingArguments(tmp_path, **one_sgd_step()), train_dataset=data)
+    trainer = Trainer(model, TrainingArguments(tmp_path, **one_sgd_step()), train_dataset=data)
     expected = model(**INPUTS, experts=experts)
     assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
     assert distance(torch.tensor(trainer.predict(data).predictions), expected.logits) < 1e-5
@@ -54,7 +48,7 @@ def test_training_and_evaluation_follow_the_column(tmp_path, experts, make):
 
 
 def test_an_unknown_name_is_refused(tmp_path):
-    trainer = RoutedTrainer(new_model(), TrainingArguments(tmp_path, **one_sgd_step()), train_dataset=rows(["x"] * 4))
+    trainer = Trainer(new_model(), TrainingArguments(tmp_path, **one_sgd_step()), train_dataset=rows(["x"] * 4))
     with pytest.raises(ValueError, match="Unknown expert 'x'"):
         trainer.train()
 
@@ -62,15 +56,14 @@ def test_an_unknown_name_is_refused(tmp_path):
 def test_a_batch_that_can_train_nothing_warns(tmp_path):
     arguments = TrainingArguments(tmp_path, **one_sgd_step())
     with pytest.warns(UserWarning, match="trained nothing"):
-        RoutedTrainer(new_model(experts_frozen=True), arguments, train_dataset=rows(["1"] * 4)).train()
+        Trainer(new_model(experts_frozen=True), arguments, train_dataset=rows(["1"] * 4)).train()
 
 
 def sft(model, tmp_path, **options):
     trl = pytest.importorskip("trl")
     arguments = trl.SFTConfig(tmp_path, **one_sgd_step(**options))
     data = datasets.Dataset.from_list(rows(MIXES))
-    routed = type("Routed", (AdaFuseTrainerMixin, trl.SFTTrainer), {})
-    return routed(model, arguments, train_dataset=data, processing_class=word_tokenizer())
+    return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=word_tokenizer())
 
 
 def test_sft_follows_the_column(tmp_path):
@@ -88,7 +81,6 @@ def test_packing_is_refused(tmp_path, options):
 def test_dpo_is_refused(tmp_path):
     trl = pytest.importorskip("trl")
     data = datasets.Dataset.from_list([{"prompt": "w4 w5", "chosen": " w6", "rejected": " w7", "experts": "1"}] * 4)
-    routed = type("Routed", (AdaFuseTrainerMixin, trl.DPOTrainer), {})
     arguments = trl.DPOConfig(tmp_path, **one_sgd_step())
     with pytest.raises(ValueError, match="one row of the batch for each example"):
-        routed(new_model(), args=arguments, train_dataset=data, processing_class=word_tokenizer()).train()
+        trl.DPOTrainer(new_model(), args=arguments, train_dataset=data, processing_class=word_tokenizer()).train()

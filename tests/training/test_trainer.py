@@ -1,15 +1,20 @@
 """Transformers' `Trainer`, with and without the mixin."""
 
+import inspect
+import subprocess
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from per_token import PerToken
 from tiny import adapt, base_model, batch, distance, labelled, one_sgd_step, trainable
-from transformers import Trainer, TrainingArguments
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback, TrainingArguments
 
 from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin, record_routing
+from peft_adafuse.tuner.state import find_state
 
 COEF = 0.7
 
@@ -24,7 +29,7 @@ def rows(count=4, padded=True):
 
 
 def train(trainer_class, model, folder, data=None, trainer_options=None, resume=None, **settings):
-    arguments = TrainingArguments(folder, **one_sgd_step(**settings))
+    arguments = Seq2SeqTrainingArguments(folder, **one_sgd_step(**settings))
     trainer = trainer_class(model, arguments, train_dataset=data or rows(), **(trainer_options or {}))
     trainer.train(resume_from_checkpoint=resume)
     return trainer
@@ -78,19 +83,72 @@ DROPPERS = {
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("trainer_class", [Trainer, Seq2SeqTrainer, Mixed])
 @pytest.mark.parametrize("dropper", DROPPERS)
-def test_the_mixin_keeps_a_loss_that_the_trainer_would_drop(dropper, tmp_path):
+def test_a_loss_made_from_the_logits_gets_the_balance_loss(trainer_class, dropper, tmp_path):
     options = {**DROPPERS[dropper], "per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
-    balance = step_of(Mixed, tmp_path, **options) - step_of(Mixed, tmp_path, coef=0, **options)
+    balance = step_of(trainer_class, tmp_path, **options) - step_of(trainer_class, tmp_path, coef=0, **options)
     assert distance(balance, reference_gradient(4, language_weight=0)) < 1e-3
 
 
-@pytest.mark.parametrize("dropper", DROPPERS)
+class OwnLoss(Trainer):
+    def compute_loss(self, model, batch, return_outputs=False, num_items_in_batch=None):
+        return 0 * model(batch["input_ids"], batch["attention_mask"]).logits.sum()
+
+
+class OwnLossAfterTheMixin(AdaFuseTrainerMixin, Trainer):
+    compute_loss = OwnLoss.compute_loss
+
+
+class InAnotherThread(torch.nn.DataParallel):
+    """Runs the model as a replica on a GPU is run."""
+
+    def forward(self, *args, **kwargs):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.module, *args, **kwargs).result()
+
+
+class Replicated(OwnLoss):
+    def training_step(self, model, *args):
+        return super().training_step(InAnotherThread(model), *args)
+
+
+@pytest.mark.parametrize("trainer_class", [OwnLoss, OwnLossAfterTheMixin, Replicated])
+def test_a_subclass_with_its_own_loss_gets_the_balance_loss(trainer_class, tmp_path):
+    step = step_of(trainer_class, tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
+    assert distance(step, reference_gradient(2, language_weight=0)) < 1e-3
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_dropped_loss_warns_once(dropper, checkpointing, tmp_path):
-    with pytest.warns(UserWarning, match="AdaFuseTrainerMixin") as caught:
-        step_of(Trainer, tmp_path, max_steps=3, gradient_checkpointing=checkpointing, **DROPPERS[dropper])
-    assert sum("AdaFuseTrainerMixin" in str(warning.message) for warning in caught) == 1
+def test_a_loop_that_drops_the_balance_loss_warns_once(checkpointing):
+    model = adapt(base_model()).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    with pytest.warns(UserWarning, match="balance loss") as caught:
+        for _ in range(2):
+            model(**batch()).logits.sum().backward()
+    assert sum("balance loss" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.parametrize("way", ["model", "model_init", "adapted later"])
+def test_a_run_is_marked_until_it_ends_or_fails(way, tmp_path):
+    seen = []
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **others):
+            seen.append(find_state(model).in_training_run)
+            raise KeyboardInterrupt
+
+    given = {"model": adapt(base_model()) if way == "model" else base_model()}
+    if way == "model_init":
+        given = {"model_init": lambda: adapt(base_model())}
+    arguments = TrainingArguments(tmp_path, **one_sgd_step())
+    trainer = Trainer(args=arguments, train_dataset=rows(), callbacks=[Stop()], **given)
+    if way == "adapted later":
+        trainer.model.add_adapter(AdaFuseConfig())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert seen == [True] and not find_state(trainer.model).in_training_run
 
 
 def test_logged_metrics_and_eval_loss(tmp_path):
@@ -112,7 +170,7 @@ def test_logged_metrics_and_eval_loss(tmp_path):
         "router_balance_loss": reference.balance_loss(mask).item(),
         "loss": loss + COEF * reference.balance_loss(mask).item(),
     }
-    trainer = train(Mixed, model, tmp_path, learning_rate=0.0, logging_steps=1, max_steps=2)
+    trainer = train(Trainer, model, tmp_path, learning_rate=0.0, logging_steps=1, max_steps=2)
     for logged in trainer.state.log_history[:2]:
         assert {key: logged[key] for key in expected} == pytest.approx(expected, rel=1e-4)
     assert trainer.evaluate(rows())["eval_loss"] == pytest.approx(loss, rel=1e-5)
@@ -122,9 +180,9 @@ def test_logged_metrics_and_eval_loss(tmp_path):
 def test_resuming_equals_an_unbroken_run(extra, tmp_path):
     settings = {"max_steps": 4, "optim": "adamw_torch", "learning_rate": 1e-2, "per_device_train_batch_size": 2}
     unbroken = adapt(base_model(), **extra)
-    train(Mixed, unbroken, tmp_path, save_strategy="steps", save_steps=2, **settings)
+    train(Trainer, unbroken, tmp_path, save_strategy="steps", save_steps=2, **settings)
     resumed = adapt(base_model(), seed=9, **extra)
-    train(Mixed, resumed, tmp_path, resume=str(tmp_path / "checkpoint-2"), **settings)
+    train(Trainer, resumed, tmp_path, resume=str(tmp_path / "checkpoint-2"), **settings)
     assert torch.equal(trainable(resumed), trainable(unbroken))
 
 
@@ -160,22 +218,27 @@ def test_the_router_does_not_collapse_on_a_mix_of_tasks(top_k, tmp_path):
     before = model(input_ids=ids, labels=ids).loss
     settings = {"max_steps": 60, "optim": "adamw_torch", "learning_rate": 2e-3, "per_device_train_batch_size": 16}
     data = [{"input_ids": row, "labels": row} for row in ids]
-    train(Mixed, model, tmp_path, data, train_sampling_strategy="random", **settings)
+    train(Trainer, model, tmp_path, data, train_sampling_strategy="random", **settings)
     with record_routing(model) as record:
         after = model.eval()(input_ids=ids, labels=ids).loss
     assert after < before / 2
     assert (record.ids.flatten().bincount(minlength=4) / record.ids.numel()).min() > 0.1
 
 
-def test_the_mixin_leaves_lora_alone(tmp_path):
-    results = []
-    for trainer_class in (Trainer, Mixed):
-        model = get_peft_model(base_model(), LoraConfig(task_type="CAUSAL_LM"))
-        logs = train(trainer_class, model, tmp_path, logging_steps=1).state.log_history[0]
-        results.append((trainable(model).tolist(), logs))
-    assert results[0] == results[1]
+def test_the_trainer_of_a_lora_is_left_alone(tmp_path):
+    trainer = train(Trainer, get_peft_model(base_model(), LoraConfig(task_type="CAUSAL_LM")), tmp_path, logging_steps=1)
+    assert not [name for name in vars(trainer) if "adafuse" in name or callable(getattr(Trainer, name, None))]
+    assert trainer.state.log_history[0].keys() == {"loss", "grad_norm", "learning_rate", "epoch", "step"}
+    assert list(inspect.signature(Trainer).parameters)[:2] == ["model", "args"]
 
 
-def test_the_mixin_must_come_first():
-    with pytest.raises(TypeError, match="before the trainer"):
-        type("Backwards", (Trainer, AdaFuseTrainerMixin), {})
+@pytest.mark.slow(oldest=True)
+def test_importing_us_imports_no_trainer_and_hooks_one_that_comes_later():
+    """`test_upgrades` has the other order."""
+    script = """
+import sys, peft_adafuse
+assert not {"transformers.trainer", "trl"} & sys.modules.keys()
+from transformers import Trainer
+assert hasattr(Trainer.__init__, "_adafuse_original")
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -17,8 +17,8 @@ TOKENS = batch(4, 6)["input_ids"]
 TEXTS = [" ".join(f"w{token}" for token in row) for row in TOKENS.clamp(max=VOCAB - 2).tolist()]
 
 
-def mixed(trainer_class):
-    return type("Mixed", (AdaFuseTrainerMixin, trainer_class), {})
+class MixedSFT(AdaFuseTrainerMixin, trl.SFTTrainer):
+    pass
 
 
 def config(**extra):
@@ -48,13 +48,11 @@ def sft(trainer_class, model, folder, data=None, peft_config=None, tokenizer=Non
     return trainer_class(model, arguments, train_dataset=data, processing_class=tokenizer, peft_config=peft_config)
 
 
-@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize(("packing", "kind"), [(False, trl.SFTTrainer), (True, trl.SFTTrainer), (False, MixedSFT)])
 @pytest.mark.slow
-def test_sft_step_with_accumulation(packing, tmp_path):
+def test_sft_step_with_accumulation(packing, kind, tmp_path):
     settings = {"per_device_train_batch_size": 1 if packing else 2, "gradient_accumulation_steps": 2}
-    trainer = sft(
-        mixed(trl.SFTTrainer), base_model(), tmp_path, None, config(), packing=packing, max_length=12, **settings
-    )
+    trainer = sft(kind, base_model(), tmp_path, None, config(), packing=packing, max_length=12, **settings)
     reference = PerToken(base_model(), trainer.model)
     for ids in torch.tensor(trainer.train_dataset["input_ids"][:]).view(2, 2, 6):
         loss = reference(input_ids=ids, labels=ids).loss + COEF * reference.balance_loss(torch.ones_like(ids))
@@ -64,17 +62,11 @@ def test_sft_step_with_accumulation(packing, tmp_path):
 
 
 @pytest.mark.slow
-def test_sft_without_the_mixin_warns(tmp_path):
-    with pytest.warns(UserWarning, match="AdaFuseTrainerMixin"):
-        sft(trl.SFTTrainer, base_model(), tmp_path, peft_config=config()).train()
-
-
-@pytest.mark.slow
 def test_sft_in_bf16_resumes(tmp_path):
     settings = {"bf16": True, "max_steps": 3, "optim": "adamw_torch", "learning_rate": 1e-2}
     unbroken, resumed = (adapt(base_model(dtype=torch.bfloat16), seed=seed) for seed in (1, 2))
-    step = step_of(sft(mixed(trl.SFTTrainer), unbroken, tmp_path, save_strategy="steps", save_steps=2, **settings))
-    sft(mixed(trl.SFTTrainer), resumed, tmp_path, **settings).train(str(tmp_path / "checkpoint-2"))
+    step = step_of(sft(trl.SFTTrainer, unbroken, tmp_path, save_strategy="steps", save_steps=2, **settings))
+    sft(trl.SFTTrainer, resumed, tmp_path, **settings).train(str(tmp_path / "checkpoint-2"))
     assert step.abs().mean() > 1e-3
     assert torch.equal(trainable(resumed), trainable(unbroken))
     assert "import peft_adafuse" in (tmp_path / "README.md").read_text()
@@ -89,7 +81,7 @@ def test_sft_with_a_chat_template_that_adds_tokens(tmp_path):
     base_model().save_pretrained(tmp_path / "base")
     chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "w5"}] for text in TEXTS]
     trainer = sft(
-        mixed(trl.SFTTrainer),
+        trl.SFTTrainer,
         str(tmp_path / "base"),
         tmp_path / "out",
         {"messages": chats},
@@ -111,7 +103,7 @@ def dpo(model, folder, peft_config=None):
     data = Dataset.from_dict({"prompt": TEXTS, "chosen": [" w4 w5"] * 4, "rejected": [" w6 w7"] * 4})
     settings = one_sgd_step(per_device_train_batch_size=2, gradient_accumulation_steps=2, logging_steps=1)
     arguments = trl.DPOConfig(str(folder), **settings)
-    return mixed(trl.DPOTrainer)(
+    return trl.DPOTrainer(
         model, args=arguments, train_dataset=data, processing_class=word_tokenizer(), peft_config=peft_config
     )
 
@@ -149,7 +141,7 @@ def grpo(
 
 @pytest.mark.slow
 def test_grpo_rollout_and_training_log_probabilities_agree(tmp_path):
-    trainer = grpo(mixed(trl.GRPOTrainer), tmp_path, config(), beta=0.1)
+    trainer = grpo(trl.GRPOTrainer, tmp_path, config(), beta=0.1)
     generate, rolled_out, trained = trainer.model.generate, {}, {}
 
     def watch_rollout(**arguments):
@@ -173,7 +165,7 @@ def test_grpo_rollout_and_training_log_probabilities_agree(tmp_path):
 
 @pytest.mark.slow
 def test_grpo_keeps_the_balance_loss(tmp_path):
-    trainer = grpo(mixed(trl.GRPOTrainer), tmp_path, config(), reward=lambda completions, **_: [0.0] * len(completions))
+    trainer = grpo(trl.GRPOTrainer, tmp_path, config(), reward=lambda completions, **_: [0.0] * len(completions))
     reference, micro_batches = PerToken(base_model(), trainer.model), []
     trainer.model.register_forward_pre_hook(
         lambda _, args, kwargs: micro_batches.append(kwargs) if torch.is_grad_enabled() else None, with_kwargs=True

@@ -80,12 +80,14 @@ STOCK_BATCHING = Feature("Transformers' batching engine with routes")
 WEIGHT_TYING = Feature("`ensure_weight_tying`")
 PATTERNS = Feature("Reading `rank_pattern` and `alpha_pattern`")
 CHECKPOINTING = Feature("Gradient checkpointing")
+TRAINERS = Feature("Training with a `Trainer`")
 EXPERTS_COLUMN = Feature("The `experts` column of a data set")
 FORWARD_EACH = Feature("`forward_each`")
 
 _GENERATION = "transformers:GenerationMixin"
 _BATCHING = "transformers.generation.continuous_batching"
 _MANAGER = f"{_BATCHING}:ContinuousBatchingManager"
+_TRAINER = "transformers.trainer:Trainer"
 _TUNER = "peft.tuners.tuners_utils:BaseTuner"
 
 PATCHES = [
@@ -151,6 +153,8 @@ PATCHES = [
     Need(f"{_GENERATION}._assisted_decoding", "does the same", FAST_DECODING),
     Need(f"{_GENERATION}.generate_batch", "takes `experts=`", GENERATE_BATCH, arguments="inputs persistent_manager"),
     Need(f"{_GENERATION}.init_continuous_batching", "makes a manager that routes each request", GENERATE_BATCH),
+    Need(f"{_TRAINER}.__init__", "hooks a trainer whose model has an AdaFuse adapter", TRAINERS, arguments="model"),
+    Need(f"{_TRAINER}.train", "does the same, if the adapter came later", TRAINERS),
 ]
 
 PRIVATE_NAMES = [
@@ -177,7 +181,7 @@ PRIVATE_NAMES = [
         mentions="_gradient_checkpointing_func",
     ),
     Need(
-        "transformers:Trainer._set_signature_columns_if_needed",
+        f"{_TRAINER}._set_signature_columns_if_needed",
         "lists the columns that are kept",
         EXPERTS_COLUMN,
         mentions="_signature_columns",

@@ -1,4 +1,4 @@
-"""Transformers' private names outside of generation."""
+"""Transformers' private names outside of generation and `Trainer`."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -55,22 +55,3 @@ def adapter_weights_loaded_by(
         yield
     finally:
         del model._load_pretrained_model
-
-
-@contextmanager
-def keeping_column(trainer: Any, column: str, wrap_collator: Callable[[Any], Any]) -> Iterator[None]:
-    """Have the data loaders that `trainer` makes meanwhile keep `column`, and collate with a wrapped collator."""
-    trainer._set_signature_columns_if_needed()
-    columns, collator = trainer._signature_columns, trainer.data_collator
-    trainer._signature_columns, trainer.data_collator = [*columns, column], wrap_collator(collator)
-    try:
-        yield
-    finally:
-        trainer._signature_columns, trainer.data_collator = columns, collator
-
-
-def trainer_sums_losses(trainer: Any, items_in_step: Any) -> bool:
-    """Whether `trainer` adds up the losses of a step's micro-batches, where it would otherwise average them."""
-    if (declared := getattr(trainer, "loss_is_scaled_for_ga", None)) is not None:
-        return declared
-    return (trainer.model_accepts_loss_kwargs and items_in_step is not None) or trainer.compute_loss_func is not None

@@ -1,1 +1,1 @@
-"""Training with `Trainer`: the mixin, and a data set's `experts` column."""
+"""What a `Trainer` needs beyond LoRA: the balance loss, routing metrics, the `experts` column, TRL's reference."""

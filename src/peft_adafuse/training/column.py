@@ -13,7 +13,7 @@ from ..routing.choice import FUSION, Choice, Mix
 from ..tuner.state import optional_state
 
 COLUMN = "experts"
-_ONE_ROW_EACH = (
+ONE_ROW_EACH = (
     "The `experts` column needs one row of the batch for each example, and this trainer packs, pairs or generates its "
     "rows. Turn off `packing` and `padding_free`, use `Trainer` or `SFTTrainer`, or remove the column."
 )
@@ -31,12 +31,16 @@ class ExpertsCollator:
     def __call__(self, examples: list[Any]) -> Any:
         if not any(isinstance(example, Mapping) and COLUMN in example for example in examples):
             return self.collate(examples)
-        choice = Choice.of([_without_gaps(example.get(COLUMN)) for example in examples], self.config, stacks=False)
+        try:
+            choice = Choice.of([_without_gaps(example.get(COLUMN)) for example in examples], self.config, stacks=False)
+        except (TypeError, ValueError) as error:
+            error.add_note("A data set's `experts` column pins each row's route. Rename one that means something else.")
+            raise
         batch = self.collate([{key: value for key, value in example.items() if key != COLUMN} for example in examples])
         if not isinstance(batch, Mapping) or len(batch.get("input_ids", batch.get("inputs_embeds", ()))) != len(
             examples
         ):
-            raise ValueError(_ONE_ROW_EACH)
+            raise ValueError(ONE_ROW_EACH)
         weights = torch.zeros(len(examples), choice.num_experts)
         for row, mix in zip(weights, choice.mixes, strict=True):
             for expert, weight in [(0, math.nan)] if mix is None else [(0, math.inf)] if mix == FUSION else mix:
@@ -53,8 +57,12 @@ def _without_gaps(entry: Any) -> Any:
 
 @contextmanager
 def pinned_by_column(model: nn.Module, inputs: Any) -> Iterator[Any]:
-    """Yield `inputs` without the column, which meanwhile applies to every pass of this thread."""
-    if not isinstance(inputs, Mapping) or COLUMN not in inputs or (state := optional_state(model)) is None:
+    """Yield `inputs` without the column, which meanwhile applies to every pass of this thread.
+
+    Names that a collator of the user's own put there stay, and reach the model as `experts=`.
+    """
+    collated = isinstance(inputs, Mapping) and isinstance(inputs.get(COLUMN), torch.Tensor)
+    if not collated or (state := optional_state(model)) is None:
         yield inputs
         return
     if isinstance(model, nn.DataParallel):
@@ -68,12 +76,6 @@ def _mix_of(weights: list[float]) -> Mix | None:
     if not math.isfinite(weights[0]):
         return None if math.isnan(weights[0]) else FUSION
     return tuple((expert, weight) for expert, weight in enumerate(weights) if weight)
-
-
-def check_column_kept(given: list[Any], prepared: list[Any]) -> None:
-    """Packing drops the column while the trainer is made."""
-    if any(map(has_column, given)) and not any(map(has_column, prepared)):
-        raise ValueError(_ONE_ROW_EACH)
 
 
 def has_column(data: Any) -> bool:

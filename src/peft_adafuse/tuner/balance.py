@@ -67,25 +67,33 @@ class Balance:
 
     def __init__(self) -> None:
         self._collector = _Collector()
+        self._of_replicas: list[Load] | None = None
         self._warned = False
 
     @contextmanager
-    def collect(self) -> Iterator[list[Load]]:
-        """Take over the balance loss of this thread's passes. Those without gradients have none."""
-        previous, self._collector.loads = self._collector.loads, []
+    def collect(self, replicas: bool = False) -> Iterator[list[Load]]:
+        """Take over the balance loss of this thread's passes. Those without gradients have none.
+
+        Args:
+            replicas: Also of the other threads', where `DataParallel` runs the model.
+        """
+        loads: list[Load] = []
+        previous = self._collector.loads, self._of_replicas
+        self._collector.loads, self._of_replicas = loads, loads if replicas else None
         try:
-            yield self._collector.loads
+            yield loads
         finally:
-            self._collector.loads = previous
+            self._collector.loads, self._of_replicas = previous
 
     def measure(self, finished: ForwardPass, config: AdaFuseConfig) -> Tensor | None:
         """What the model should add to its loss."""
         if finished.logits is None or finished.route is None:
             return None
         logits = finished.logits[..., : config.num_experts]  # abstaining isn't balanced
-        if self._collector.loads is not None:
+        loads = self._of_replicas if self._collector.loads is None else self._collector.loads
+        if loads is not None:
             if torch.is_grad_enabled():
-                self._collector.loads.append(Load.of(finished, logits, config))
+                loads.append(Load.of(finished, logits, config))
             return None
         if not config.router_aux_loss_coef:
             return None
@@ -103,8 +111,8 @@ class Balance:
                 self._warned = True
                 warnings.warn(
                     "AdaFuse's balance loss is not part of the loss being trained, so the router may collapse onto a "
-                    "few experts. Subclass your trainer as `class MyTrainer(AdaFuseTrainerMixin, SFTTrainer)`, or "
-                    "train on the model's own `.loss`. `router_aux_loss_coef=0` turns it off.",
+                    "few experts. Train on the model's own `.loss`, or compute yours in a trainer's `compute_loss`. "
+                    "`router_aux_loss_coef=0` turns it off.",
                     stacklevel=1,
                 )
 
