@@ -13,6 +13,7 @@ from pydantic import (
 )
 from transformers import PreTrainedTokenizerBase
 
+from ...chats import join_parts, nest_function
 from ..errors import bad_field
 from .bodies import CompletionBody, TopCount
 
@@ -41,10 +42,10 @@ class Tool(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _nest(cls, tool: Any) -> Any:
-        """Some clients send a function's fields beside its `type`, as in OpenAI's Responses API."""
-        if isinstance(tool, dict) and "function" not in tool:
-            tool = {"type": tool.get("type", "function"), "function": {k: v for k, v in tool.items() if k != "type"}}
-        return {**tool, "given": tool} if isinstance(tool, dict) else tool
+        if not isinstance(tool, dict):
+            return tool
+        nested = nest_function(tool)
+        return {**nested, "given": nested}
 
 
 class AllowedTools(BaseModel):
@@ -68,7 +69,7 @@ class Message(BaseModel):
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
-        return " ".join(map(_text_of, content)) if isinstance(content, list) else content
+        return join_parts(content)
 
 
 class ChatBody(CompletionBody):
@@ -123,12 +124,3 @@ class ChatBody(CompletionBody):
             raise bad_field("top_logprobs", "It needs `logprobs: true`.")
         if not self.callable_tools() and self.must_call:
             raise bad_field("tool_choice", "It requires a call, but there are no `tools` to call.")
-
-
-def _text_of(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind not in ("text", "refusal"):
-        raise ValueError(f"this server takes only parts of the type 'text', and got {kind!r:.40}")
-    if not isinstance(text := part.get(kind), str):
-        raise ValueError(f"a part of the type {kind!r} needs a string in `{kind}`")
-    return text
