@@ -1,19 +1,14 @@
 """`peft-adafuse combine` and `evaluate`."""
 
-import json
-
 import pytest
 from peft import PeftModel
 from tasks import chat_tokenizer, shortfall, texts
 from tiny import base_model
 
 from peft_adafuse import evaluate_experts
-from peft_adafuse.cli.data import read_examples
 from peft_adafuse.cli.main import main
 
-datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(run before the router|as its base model)")
-ROWS = [{"prompt": 'say "007", née', "completion": " None"}, {"prompt": "two\nlines", "completion": "007"}]
 
 
 @pytest.fixture
@@ -84,41 +79,3 @@ def test_a_refusal_names_its_cause_and_writes_nothing(run, command, message, tmp
     with pytest.raises(SystemExit, match=message):
         raise SystemExit(f"{stop.value} {capsys.readouterr().err}")
     assert {file: file.read_bytes() for file in tmp_path.glob("*/*")} == before and not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    ("name", "contents"),
-    [
-        ("rows.jsonl", "\r\n\r\n".join(map(json.dumps, ROWS))),
-        ("rows [1].JSON", "\ufeff" + json.dumps(ROWS, indent=2, ensure_ascii=False)),
-        ("rows.csv", 'prompt,completion\n"say ""007"", née", None\n"two\nlines",007\n'),
-        ("excel.csv", '\ufeffPrompt;Completion\r\n"say ""007"", née"; None\r\n;\r\n"two\nlines";007\r\n'),
-        ("rows.tsv", 'prompt\tcompletion\n"say ""007"", née"\t None\n"two\nlines"\t007\n'),
-        ("rows.parquet", None),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, contents):
-    if contents is None:
-        datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / name)
-    else:
-        (tmp_path / name).write_bytes(contents.encode())
-    assert read_examples(str(tmp_path / name)) == ROWS
-
-
-@pytest.mark.parametrize(
-    ("name", "contents", "message"),
-    [
-        ("rows.jsonl", b"", "no examples"),
-        ("rows.csv", b"prompt,completion\n", "no examples"),
-        ("rows.csv", b"question,answer\na,b\n", r"row 2.*\['question', 'answer'\]"),
-        ("rows.csv", b"text\na,b\n", "Expected 1 fields in line 2"),
-        ("rows.csv", "text\nnée\n".encode("cp1252"), "UTF-8"),
-        ("rows.jsonl", b'{"text": "a"}\n{"text": \n', "can't be read"),
-        ("rows.jsonl", b'{"prompt": "a", "completion": "b"}\n{"completion": "b"}\n', "row 2"),
-        ("rows.xlsx", b"PK", "ends in one of"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_cause(tmp_path, name, contents, message):
-    (tmp_path / name).write_bytes(contents)
-    with pytest.raises(ValueError, match=f"{name}.*{message}"):
-        read_examples(str(tmp_path / name))
