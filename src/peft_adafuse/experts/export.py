@@ -61,6 +61,8 @@ def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], 
     if not lora:
         raise ValueError("The adapter has no experts on linear layers, so there is no LoRA to export.")
     lora = {name: factors for name, factors in lora.items() if len(factors.a)} or lora
+    if not all(factor.isfinite().all() for factors in lora.values() for factor in factors):
+        raise ValueError("The LoRA would hold NaN or infinite values.")
     lora, error = (lora, 0.0) if rank is None else _cut(lora, rank)
 
     width = max(1, *(len(factors.a) for factors in lora.values()))  # one rank for all: vLLM reads no `rank_pattern`
@@ -79,7 +81,7 @@ def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], 
 
 
 def _check_exportable(state: State, adapter: str, mix: Mix) -> None:
-    cure = "Use `merge_and_unload`, or the LoRA that the expert came from."
+    cure = "Use `merge_and_unload` (`--merge`), or the LoRA that the expert came from."
     for name, forward in state.edited.items():
         for expert, edit in forward.owned(adapter):
             if expert in dict(mix):
