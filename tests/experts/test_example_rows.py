@@ -140,6 +140,7 @@ def test_a_data_set_gives_the_examples_of_its_rows():
     rows = [{"messages": [*turns("Q"), answer]} for answer in (CALLING, other)]
     data = pytest.importorskip("datasets").Dataset.from_list(rows)
     assert [*each_example("x", data, True)] == [*each_example("x", data[:2], True)] == [*map(Example.of, rows)]
+    assert [*each_example("x", data.to_pandas(), True)] == [*map(Example.of, rows)]
 
 
 def test_a_chat_gives_the_servers_tokens():

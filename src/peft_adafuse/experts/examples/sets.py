@@ -1,6 +1,7 @@
 """Goes through a set of examples: a list, a data set, a dict of columns, or tokenized batches."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ def each_example(name: Any, given: Any, has_tokenizer: bool, most: int | None = 
     rows: Any = given
     if isinstance(given, Mapping) and not is_batch(given):
         rows = rows_of(given)
+    elif hasattr(given, "iloc") and hasattr(given, "columns"):  # iterating a DataFrame gives its columns' names
+        rows = without_gaps(json.loads(given.to_json(orient="records")))
     elif isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         rows = [given]
     if (
