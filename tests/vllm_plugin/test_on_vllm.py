@@ -6,11 +6,14 @@ import pytest
 import torch
 from loras import VARIED, edit_config, save_lora
 from on_vllm import PROMPTS, check, complete, median_error, save_base, save_routed, started
-from tiny import base_model
+from published import save_published
+from tiny import adapt, base_model
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from vllm.compilation.caching import aot_compile_hash_factors
 from vllm.compilation.counter import compilation_counter
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.quantization import QuantizationConfig, register_quantization_config
 from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -99,6 +102,23 @@ def test_other_families_and_configurations(tmp_path, family, config):
     model = save_routed(tmp_path, family, {"sliding_window": None}, **config)
     with started(tmp_path) as llm:
         check(complete(llm), model)
+
+
+@pytest.mark.parametrize("loader", [AutoModelForCausalLM, AutoModelForImageTextToText])
+def test_published_qwen35_with_an_adapter_of_either_class_and_its_projections_in_any_order(
+    tmp_path, monkeypatch, loader
+):
+    def ba_first(layer, x):  # as on a GPU, while a graph is captured
+        layer.in_proj_ba(x)
+        return stock(layer, x)
+
+    stock = QwenGatedDeltaNetAttention.forward_cpu
+    monkeypatch.setattr(QwenGatedDeltaNetAttention, "forward_cpu", ba_first)
+    base = loader.from_pretrained(save_published("qwen3_5", tmp_path / "base"), dtype=torch.float32)
+    (model := adapt(base, router_input="token")).save_pretrained(tmp_path / "adapter")
+    options = {"language_model_only": True, "enable_prefix_caching": False, "skip_tokenizer_init": False}
+    with started(tmp_path, **options) as llm:
+        check(complete(llm, PROMPTS[:3]), model)
 
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)

@@ -144,3 +144,18 @@ def test_a_layer_without_its_tokens_route_is_named():
     model.routing.decide(x[:3])
     with pytest.raises(RuntimeError, match=r"`qkv_proj`.*other tokens"):
         model.experts.linear(x, model.weight, None, model.routing)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_layer_that_would_race_with_the_router_is_named():
+    """In a graph it would read the route of the replay before."""
+    model = TwoLayers(torch.device("cuda", 0))
+    model.routing.decide(x := model.tokens(6), "first.q_proj")
+    (other := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(other):
+        model.experts.name = "second.k_proj"
+        model.check(x, [model.experts.linear(x, model.weight, model.bias, model.routing)])
+        model.experts.name = "first.k_proj"
+        with pytest.raises(RuntimeError, match=r"`first.k_proj`.*another stream"):
+            model.experts.linear(x, model.weight, None, model.routing)

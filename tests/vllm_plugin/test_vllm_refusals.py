@@ -12,7 +12,7 @@ from vllm.config import LoadConfig
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.models.llama4 import Llama4ForCausalLM
-from vllm.model_executor.models.qwen3 import Qwen3MLP
+from vllm.model_executor.models.qwen3 import Qwen3Attention, Qwen3MLP
 
 from peft_adafuse.vllm import register
 from peft_adafuse.vllm.placement import Placement
@@ -29,6 +29,8 @@ def load(settings):
     [
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"enable_lora": True}, "--enable-lora"),
+        ({"monokernel": True, "kernel_config": {}}, "--monokernel"),
+        ({"additional_config": {"decode_backend": "latency_specialized"}}, "latency_specialized"),
         ({"experts": "sql"}, "Unknown expert 'sql'"),
         ({"adapter": "absent"}, "absent on vLLM. It isn't a folder"),
         ({"model_loader_extra_config": {}}, "needs the adapter's folder"),
@@ -85,6 +87,31 @@ def test_a_model_that_reads_a_weight_without_calling_its_layer(tmp_path, monkeyp
     monkeypatch.setattr(Qwen3MLP, "forward", lambda mlp, x: mlp.act_fn(mlp.gate_up_proj(x)[0]) @ mlp.down_proj.weight.T)
     with pytest.raises(RuntimeError, match=r"never calls `model.layers.0.mlp.down_proj`"), started(tmp_path) as llm:
         complete(llm)
+
+
+def test_a_model_that_skips_a_layer_only_when_it_decodes(tmp_path, monkeypatch):
+    def forward(mlp, x):
+        inner = mlp.act_fn(mlp.gate_up_proj(x)[0])
+        return inner @ mlp.down_proj.weight.T if len(x) == 1 else mlp.down_proj(inner)[0]
+
+    save_routed(tmp_path, "qwen3")
+    monkeypatch.setattr(Qwen3MLP, "forward", forward)
+    with pytest.raises(RuntimeError, match=r"never calls `model.layers.0.mlp.down_proj`"), started(tmp_path) as llm:
+        complete(llm, [[3, 4, 5]])
+
+
+def test_a_layer_that_runs_before_the_router_never_gets_the_last_passs_route(tmp_path, monkeypatch):
+    def forward(attention, positions, hidden_states, **options):
+        attention.o_proj(hidden_states.new_zeros(len(hidden_states), attention.q_size))
+        return stock(attention, positions, hidden_states, **options)
+
+    stock = Qwen3Attention.forward
+    save_routed(tmp_path, "qwen3", router_input="token")
+    with started(tmp_path) as llm:
+        complete(llm, [[3]])  # every pass has one token, so the last route would fit
+        monkeypatch.setattr(Qwen3Attention, "forward", forward)
+        with pytest.raises(RuntimeError, match=r"o_proj`.*before the router"):
+            complete(llm, [[4]])
 
 
 def test_a_vllm_with_other_interfaces(monkeypatch, caplog):

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..tuner.checks import is_finite
-from ..tuner.keys import plain
+from ..tuner.keys import bare
 from ..tuner.layer import AdaFuseLinear
 from ..tuner.targets import Survey, find_head
 from .sources import LoraError
 
-_CONTAINERS = re.compile(r"^((module|base_model|model|language_model|text_model|transformer|decoder)\.)*")
+_PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 class BaseView:
@@ -30,7 +30,7 @@ class BaseView:
             name: module.base_layer if isinstance(module, AdaFuseLinear) else module
             for name, module in model.named_modules(remove_duplicate=False)
         }
-        self._names = {_bare(name): name for name in self.modules}
+        self._names = {bare(name): name for name in self.modules}
         self.head = find_head(model)
         self.embedding = next(name for name, own in self.modules.items() if own is model.get_input_embeddings())
         self.banked = {*survey.usable, *([self.head] if self.head else ())}
@@ -39,7 +39,18 @@ class BaseView:
 
     def place(self, module: str) -> str | None:
         """The base's name for a module that a file names."""
-        return module if module in self.modules else self._names.get(_bare(module))
+        return module if module in self.modules else self._names.get(bare(module))
+
+    def check_block(self, module: str) -> None:
+        """Refuse a module of a decoder block past the last one. Checkpoints number their prediction layers on."""
+        block = re.match(rf"{re.escape(bare(self.survey.prefix))}\.(\d+)\.", bare(module))
+        count, config = len(self.modules[self.survey.prefix]), self.model.config.get_text_config()
+        predicting = max(getattr(config, name, None) or 0 for name in _PREDICTION_LAYERS)
+        if block and int(block[1]) >= count + predicting:
+            raise LoraError(
+                f"It has weights for `{module}`, and this base model's blocks are 0 to {count - 1}. It was trained for "
+                "another model."
+            )
 
     def check_vocabulary(self, key: str, needed: int) -> None:
         if needed != (size := self.modules[self.embedding].num_embeddings):
@@ -65,8 +76,3 @@ class BaseView:
 def check_values(key: str, tensor: Tensor) -> None:
     if not tensor.is_floating_point() or not is_finite(tensor.float()):
         raise LoraError(f"`{key}` holds values that aren't finite floating-point numbers.")
-
-
-def _bare(name: str) -> str:
-    """A module's name without the containers that model classes and Transformers releases put it in."""
-    return _CONTAINERS.sub("", plain(name))

@@ -52,8 +52,8 @@ class Routing(nn.Module):
     """The source of a model's route: its router, or without one, a single expert that every token uses.
 
     Attributes:
-        current: The ids, weights and packed groups of the pass in progress. A compiler sees the router's layer write
-            this and the later layers read it, so in a graph it is an intermediate value like any other.
+        current: The ids, weights and packed groups of the pass in progress, and `None` between passes. A compiler sees
+            the router's layer write this and the later layers read it, so in a graph it is an intermediate value.
     """
 
     ids: Tensor
@@ -68,12 +68,15 @@ class Routing(nn.Module):
                 delattr(self.router, name)
                 self.router.register_buffer(name, parameter.detach().to(device), persistent=False)
         self.current: tuple[Tensor, Tensor, Tensor | None] | None = None
+        self._decided_in: tuple[str, torch.cuda.Stream] | None = None
         self.register_buffer("ids", torch.zeros(SMALL_STEP, 1, dtype=torch.int32, device=device), persistent=False)
         self.register_buffer("weights", torch.ones(SMALL_STEP, 1, dtype=torch.float32, device=device), persistent=False)
 
-    def decide(self, x: Tensor) -> None:
-        """Route the tokens `x`, `[tokens, in]`."""
+    def decide(self, x: Tensor, layer: str = "") -> None:
+        """Route the tokens `x`, `[tokens, in]`, which are the input of `layer`."""
         assert self.router is not None
+        if _has_streams(x):
+            self._decided_in = layer.rpartition(".")[0], torch.cuda.current_stream(x.device)
         if self.kernels:
             router = self.router
             self.current = operators.route(x, router.weight, router.bias, router.top_k, router.abstains, router.shared)
@@ -90,7 +93,18 @@ class Routing(nn.Module):
             )
         if self.current[0].shape[0] != x.shape[0]:
             raise RuntimeError(f"`{layer}` has routed experts, but this model gives it other tokens than the router.")
+        if _has_streams(x) and self._decided_in is not None:
+            module, stream = self._decided_in  # later modules start after all of this one's streams have joined
+            if layer.rpartition(".")[0] == module and torch.cuda.current_stream(x.device) != stream:
+                raise RuntimeError(
+                    f"`{layer}` has routed experts, but this model runs it beside the router, on another stream. Use "
+                    'an adapter with `router_input="context"`.'
+                )
         return self.current
+
+
+def _has_streams(x: Tensor) -> bool:
+    return x.is_cuda and not torch.compiler.is_compiling()
 
 
 class JoinedExperts(nn.Module):

@@ -11,6 +11,7 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.models.interfaces import supports_lora
 from vllm.model_executor.utils import get_packed_modules_mapping
 
+from ..tuner.keys import bare
 from .adapter import Adapter
 from .layer import Banks
 
@@ -19,6 +20,10 @@ _KNOWN = (
     *(linear.RowParallelLinear, linear.ReplicatedLinear),
 )
 """Their subclasses aren't known: some split their weights otherwise."""
+_DECODERS = ("model.", "model.language_model.", "language_model.model.")
+"""Where a checkpoint's text class and its multimodal class keep the decoder. An adapter may be for either."""
+_SAME_INPUT = {"in_proj_qkvz": "in_proj_ba"}
+"""vLLM may run the second before the first, and on another stream. So if the first has the router, both run it."""
 
 
 @dataclass
@@ -117,7 +122,11 @@ class Placement:
             site.add_part(name, b.shape[-1], *position)
             self._parts[self._renamed(name)] = site, name
         if adapter.router is not None and adapter.router_module is not None:
-            self._find(adapter.router_module, adapter.router.weight.shape[1])[0].routes = True
+            site = self._find(adapter.router_module, adapter.router.weight.shape[1])[0]
+            parent, _, leaf = site.name.rpartition(".")
+            site.routes = True
+            if (beside := self.sites.get(f"{parent}.{_SAME_INPUT.get(leaf)}")) is not None:
+                beside.routes = True
 
     def sample(self, key: str, tensor: Tensor) -> None:
         """Keep the first column of a checkpoint's tensor, if it is the weight of a layer with experts."""
@@ -154,7 +163,10 @@ class Placement:
                 )
 
     def _renamed(self, name: str) -> str:
-        return self._rename(f"{name}.weight").removesuffix(".weight")
+        """vLLM's name for the layer, were it not joined with others."""
+        spellings = (name, *(decoder + bare(name) for decoder in _DECODERS))
+        renamed = [self._rename(f"{spelling}.weight").removesuffix(".weight") for spelling in spellings]
+        return next((one for one in renamed if one.rpartition(".")[0] in self._modules), renamed[0])
 
     def _find(self, name: str, inputs: int) -> tuple[Site, int, int]:
         """The site that holds the layer `name`, its index among the layers joined there, and their number."""

@@ -25,6 +25,7 @@ INTERFACES: dict[str, tuple[str, ...] | None] = {
     "vllm.config:VllmConfig.compile_factors": None,
     "vllm.config:ParallelConfig.use_ubatching": None,
     "vllm.config:ParallelConfig.use_sequence_parallel_moe": None,
+    "vllm.config:KernelConfig.monokernel": None,
     "vllm.config:CacheConfig.kv_sharing_fast_prefill": None,
     "vllm.envs:VLLM_BATCH_INVARIANT": None,
 }
@@ -56,6 +57,9 @@ def check_settings(config: Any) -> None:
         "`--kv-sharing-fast-prefill`, which skips some tokens": config.cache_config.kv_sharing_fast_prefill,
         "`--enable-lora`. Add those LoRAs to the adapter, or serve them apart": config.lora_config is not None,
         "`VLLM_BATCH_INVARIANT`: the experts' rounding depends on the batch": invariant,
+        "`--monokernel` or `decode_backend=latency_specialized`, which read the weights and would skip the experts": (
+            config.kernel_config.monokernel  # vLLM sets it for either
+        ),
         "pooling models": config.model_config.runner_type != "generate",
     }
     for setting, chosen in refusals.items():

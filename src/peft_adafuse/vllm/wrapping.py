@@ -18,7 +18,7 @@ class AdaptedProduct:
     Attributes:
         plain: Whether the kernels can do the base product too.
         split: Whether the ranks each hold a part of the layer's input.
-        ran: Whether vLLM has called it.
+        ran: Whether vLLM has called it in the latest pass.
     """
 
     def __init__(self, site: Site, banks: dict[str, Banks], routing: Routing) -> None:
@@ -37,7 +37,7 @@ class AdaptedProduct:
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         self.ran, flat = True, x.reshape(-1, x.shape[-1])
         if self.routes:  # every rank scores the same whole input, so that no rounding can part their routes
-            self.routing.decide(tensor_model_parallel_all_gather(flat.contiguous()) if self.split else flat)
+            self.routing.decide(tensor_model_parallel_all_gather(flat.contiguous()) if self.split else flat, self.name)
         if self.experts is not None and self.plain:
             y = self.experts.linear(flat, layer.weight, bias, self.routing)
         else:
@@ -54,17 +54,33 @@ def wrap(model: Any, sites: Iterable[Site], banks: dict[str, Banks], routing: Ro
         site.layer.adafuse_experts = product.experts
         site.layer.requires_unquantized_input = True  # else the layer before may hand over 8-bit values
         site.layer.quant_method, product.method.apply = product.method, product.apply
-    _require_all_to_run(model, products)
+    _guard_passes(model, products, routing)
 
 
-def _require_all_to_run(model: Any, products: list[AdaptedProduct]) -> None:
-    """A model may read a layer's weight without calling the layer. vLLM's warm-up then stops at its first logits."""
+def _guard_passes(model: Any, products: list[AdaptedProduct], routing: Routing) -> None:
+    """No route outlives its pass, and no pass may read a layer's weight without calling the layer.
+
+    A model may do so only in some passes, such as small ones. vLLM runs each kind as it warms up, and so stops there.
+    """
     compute_logits = model.compute_logits
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def begin(*unused: Any) -> None:
+        routing.current = None
+        for product in products:
+            product.ran = False
+
+    def end(*unused: Any) -> None:
+        routing.current = None
         if skipped := [product.name for product in products if not product.ran]:
-            raise RuntimeError(f"vLLM's {type(model).__name__} never calls `{skipped[0]}`, so its experts can't act.")
+            raise RuntimeError(
+                f"vLLM's {type(model).__name__} never calls `{skipped[0]}` in some passes, so its experts can't act."
+            )
+
+    def first_logits(*args: Any, **kwargs: Any) -> Any:
+        end()
         model.compute_logits = compute_logits
         return compute_logits(*args, **kwargs)
 
-    model.compute_logits = checked
+    model.register_forward_pre_hook(begin)
+    model.register_forward_hook(end)
+    model.compute_logits = first_logits  # a class that vLLM compiles whole skips the hooks, and has one kind of pass
