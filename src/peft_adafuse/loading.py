@@ -89,18 +89,21 @@ class Sources(NamedTuple):
         return source, options
 
     def load_base(self) -> Any:
-        """As the class that it was saved from, whose names an adapter's weights follow."""
+        """As the class that it was saved from, which has every module that an adapter may change."""
         loading, (repo, options) = self.loading, self._where(self.base)
         saved_as = AutoConfig.from_pretrained(repo, **options).architectures or [""]
         if loading.quantization is not None:
             options["quantization_config"] = BitsAndBytesConfig(**_QUANTIZATIONS[loading.quantization])
-        return getattr(transformers, saved_as[0], AutoModelForCausalLM).from_pretrained(
+        model = getattr(transformers, saved_as[0], AutoModelForCausalLM).from_pretrained(
             repo,
             dtype=_dtype(loading.dtype),
             device_map=int(loading.device) if loading.device.isdigit() else loading.device,
             attn_implementation=loading.attn_implementation,
             **options,
         )
+        if loading.quantization == "bnb-4bit":
+            _compute_in_own_dtype(model)
+        return model
 
 
 def read_adapter_config(
@@ -120,6 +123,14 @@ def _dtype(name: str) -> torch.dtype | str:
     if name != "auto" and not isinstance(getattr(torch, name, None), torch.dtype):
         raise ValueError(f"`--dtype` takes auto, or one of PyTorch's such as bfloat16; got {name!r}.")
     return getattr(torch, name, name)
+
+
+def _compute_in_own_dtype(model: Any) -> None:
+    """bitsandbytes computes in fp32 by default, and the dtype that `auto` stands for is known only after loading."""
+    model.config.quantization_config.bnb_4bit_compute_dtype = model.dtype
+    for layer in model.modules():
+        if hasattr(layer, "compute_dtype"):
+            layer.compute_dtype = model.dtype
 
 
 def _folder(source: str) -> Path:

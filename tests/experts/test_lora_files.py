@@ -150,6 +150,8 @@ REFUSED = {
     "another base model": added(f"{Q}.lora_A.weight", lambda _: torch.ones(4, 32)),
     "q_proj.lora_B.weight` is missing": without(f"{Q}.lora_B"),
     "smaller base model": without("layers.1."),
+    "blocks are 0 to 1": renamed("layers.1.mlp", "layers.2.mlp"),
+    "trained for another model": renamed("model.layers.1.mlp", "model.language_model.layers.31.mlp"),
     "no LoRA weights": without("lora"),
     "truncated": rewritten(WEIGHTS, lambda data: data[:-100]),
     "Git LFS": rewritten(WEIGHTS, lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
@@ -182,6 +184,14 @@ def test_one_bad_value_is_refused(folder, place, value):
         imported(folder)
 
 
+def test_a_prediction_layer_that_is_numbered_after_the_blocks_is_skipped(folder):
+    """As in DeepSeek-V3 and GLM-4.5, whose checkpoints have such a layer, and whose classes don't."""
+    expected, base = logits(stock(folder)), base_model(num_nextn_predict_layers=1)
+    edit_weights(folder, lambda own: own | {key.replace("layers.1.", "layers.2."): own[key] for key in own})
+    with pytest.warns(UserWarning, match="layers.2.*skipped"):
+        assert distance(logits(from_loras(base, {"a": folder})), expected) < 1e-5
+
+
 SKIPPED = {
     "trainer_notes": config(trainer_notes={"steps": 3}),
     "down_proj": config(target_modules=["q_proj"]),
@@ -189,7 +199,8 @@ SKIPPED = {
     "lora_B.bias": added(f"{Q}.lora_B.bias", lambda _: torch.ones(64)),
     "score.weight": added("base_model.model.score.weight", lambda _: torch.ones(2)),
     "lm_head.base_layer": added("base_model.model.lm_head.base_layer.weight", lambda m: m.lm_head.weight + 1),
-    "layers.7.mlp": renamed("layers.1.mlp", "layers.7.mlp"),
+    "mtp.layers.7.mlp": renamed("model.layers.1.mlp", "mtp.layers.7.mlp"),
+    "visual.layers.7.mlp": renamed("model.layers.1.mlp", "model.visual.layers.7.mlp"),
     "smaller base model": without("layers.1."),
 }
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from tiny import adapt, base_model, batch, fingerprint
 
@@ -146,4 +147,24 @@ def test_an_unmerged_lora_is_refused():
     before = fingerprint(base)
     with pytest.raises(ValueError, match="Merge or unload"):
         base.add_adapter(AdaFuseConfig())
+    assert fingerprint(base) == before
+
+
+@pytest.mark.parametrize(
+    ("loader", "family"),
+    [
+        *((f"AutoModel{head}", "llama") for head in ("", "ForSequenceClassification", "ForTokenClassification")),
+        *(
+            ("AutoModelForQuestionAnswering", "gpt2"),
+            ("AutoModelForMaskedLM", "bert"),
+            ("AutoModelForCausalLM", "bert"),
+        ),
+    ],
+)
+def test_what_is_not_a_causal_language_model_is_refused_without_a_task_type_too(loader, family):
+    sizes = {"vocab_size": 96, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = getattr(transformers, loader).from_config(transformers.AutoConfig.for_model(family, **sizes))
+    before = fingerprint(base)
+    with pytest.raises(ValueError, match=f"{type(base).__name__} isn't one"):
+        adapt(base, task_type=None)
     assert fingerprint(base) == before

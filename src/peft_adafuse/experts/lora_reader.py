@@ -69,7 +69,9 @@ class LoraReader:
         options, weights = LoraOptions(contents.parse_config()), contents.parse_weights()
         if options.from_mlx:
             weights = mlx.peft_weights(weights)
-        else:
+        for match in filter(None, (_LORA_KEY.fullmatch(plain(key)) for key in weights)):
+            self._base.check_block(match["module"])
+        if not options.from_mlx:
             options.follow_conversion(self._base.model)
             weights = self._up_to_date(weights)
         lora, notes = _Reading(self._base, options).read(weights)

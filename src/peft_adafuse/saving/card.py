@@ -8,6 +8,8 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from transformers import GenerationMixin
+from transformers.models.auto import modeling_auto as auto
 
 from ..config import AdaFuseConfig
 from ..tuner.state import adafuse_configs, find_state
@@ -30,7 +32,8 @@ def write_card(model: Any, folder: Path, source: str, revision: str | None = Non
         adapter, subfolder = "default" if by_peft else state.active_adapter() or next(iter(configs)), ""
     config = configs[adapter]
     vocabulary = state.model.get_input_embeddings().weight.shape[0] if _saves_more(folder / subfolder) else None
-    section = _section(config, _call_arguments(source, revision=revision, subfolder=subfolder), vocabulary)
+    arguments = _call_arguments(source, revision=revision, subfolder=subfolder)
+    section = _section(config, _loader_of(state.model), arguments, vocabulary)
 
     path = folder / CARD_NAME
     card = ModelCard.load(path) if path.is_file() else ModelCard("---\nlibrary_name: peft\n---\n")
@@ -41,6 +44,15 @@ def write_card(model: Any, folder: Path, source: str, revision: str | None = Non
     text, replaced = _SECTION.subn(lambda _: section, card.text, count=1)
     card.text = text if replaced else f"\n{section}\n{text}"
     card.save(path)
+
+
+def _loader_of(base: Any) -> str:
+    """The name in `transformers` that loads the class of `base`. Remote code goes through `AutoModelForCausalLM`."""
+    kinds = (kind for kind in type(base).__mro__ if kind.__module__.startswith("transformers.models."))
+    name = next((kind.__name__ for kind in kinds if issubclass(kind, GenerationMixin)), None)
+    if name is None or name in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return "AutoModelForCausalLM"
+    return "AutoModelForImageTextToText" if name in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values() else name
 
 
 def _saves_more(folder: Path) -> bool:
@@ -57,7 +69,7 @@ def _call_arguments(first: str, **keywords: str | None) -> str:
     return ", ".join([repr(first), *(f"{name}={value!r}" for name, value in keywords.items() if value)])
 
 
-def _section(config: AdaFuseConfig, adapter_arguments: str, vocabulary: int | None) -> str:
+def _section(config: AdaFuseConfig, loader: str, adapter_arguments: str, vocabulary: int | None) -> str:
     base_arguments = _call_arguments(config.base_model_name_or_path or "path/to/base-model", revision=config.revision)
     kind = "LoRA" if config.expert_type == "lora" else "bottleneck"
     routing = f"one router picks {config.top_k} for each token"
@@ -73,9 +85,9 @@ def _section(config: AdaFuseConfig, adapter_arguments: str, vocabulary: int | No
         "```python",
         "import peft_adafuse  # registers the adapter type with PEFT",
         "from peft import PeftModel",
-        "from transformers import AutoModelForCausalLM",
+        f"from transformers import {loader}",
         "",
-        f"base = AutoModelForCausalLM.from_pretrained({base_arguments})",
+        f"base = {loader}.from_pretrained({base_arguments})",
         *([f"base.resize_token_embeddings({vocabulary})"] if vocabulary else []),
         f"model = PeftModel.from_pretrained(base, {adapter_arguments})",
         f"# To pin an expert: model.generate(..., experts={config._names[0]!r})",

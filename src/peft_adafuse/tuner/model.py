@@ -14,6 +14,7 @@ from .keys import own_keys, plain
 from .layer import AdaFuseLinear
 from .merging import fold_into_base
 from .passes import NO_ADAPTER_NAMES, PassHooks
+from .renaming import renamed_weights
 from .snapshot import Snapshot
 from .state import ATTRIBUTE, State, find_state
 from .targets import find_blocks, find_decoder, plan
@@ -91,7 +92,8 @@ class Tuner(BaseTuner):
     def _remap_adapter_state_dict_for_load(
         cls, model: nn.Module, config: AdaFuseConfig, adapter_name: str, state_dict: dict[str, Tensor]
     ) -> dict[str, Tensor]:
-        check_weights(find_state(model).model, adapter_name, state_dict)
+        state_dict = renamed_weights(base := find_state(model).model, state_dict)
+        check_weights(base, adapter_name, state_dict)
         own = own_keys(model.state_dict(), adapter_name)
         return {own.get(plain(key), key): tensor for key, tensor in state_dict.items()}
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from .._compat.transformers import is_pipeline_stage
 from ..config import AdaFuseConfig, ConfigError
 from .layer import AdaFuseLinear, linear_features
+from .renaming import renamed_config
 from .tracing import Trace, rereading_layers, trace
 
 _BACKBONE_ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -22,10 +24,9 @@ _NOT_EVERY_TOKEN = "it doesn't see every token exactly once"
 
 def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
     """The name and the list of the text decoder's blocks."""
-    if not isinstance(model, PreTrainedModel) or model.config.is_encoder_decoder:
+    if (advice := _advice_unless_causal(model)) is not None:
         raise ValueError(
-            f"AdaFuse adapts Transformers' causal language models, and {type(model).__name__} isn't one. Add the "
-            "adapter before wrapping or compiling the model."
+            f"AdaFuse adapts Transformers' causal language models, and {type(model).__name__} isn't one. {advice}"
         )
     if is_pipeline_stage(model):
         raise ValueError(
@@ -38,6 +39,18 @@ def find_blocks(model: Any) -> tuple[str, nn.ModuleList]:
             blocks = max(lists, key=lambda candidate: sum(1 for _ in candidate.modules()))
             return next(name for name, module in model.named_modules() if module is blocks), blocks
     raise ValueError(f"Found no list of decoder blocks in {type(model).__name__}.")
+
+
+def _advice_unless_causal(model: Any) -> str | None:
+    if not isinstance(model, PreTrainedModel):
+        return "Add the adapter before wrapping or compiling the model."
+    if model.config.is_encoder_decoder:
+        return "Use LoRA for an encoder-decoder model."
+    if not hasattr(model, "prepare_inputs_for_generation"):  # `can_generate` would refuse older remote code
+        return "Load it with `AutoModelForCausalLM`; for a classifier or an encoder, use LoRA."
+    if model.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(model.config, "is_decoder", True):
+        return "Its tokens attend to later ones, unless it is loaded with `is_decoder=True`."
+    return None
 
 
 def find_decoder(model: nn.Module, blocks: str) -> nn.Module:
@@ -127,10 +140,14 @@ class Survey(NamedTuple):
 
 
 def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
-    """A copy of `config` that names every module with experts, and the router's. A saved config already does."""
+    """A copy of `config` that names every module with experts, and the router's.
+
+    A saved config already does. It is copied only if it was made on another class of the same checkpoint.
+    """
     config.__post_init__()  # it may have been edited since it was made
     if config.expert_ranks is not None:
         linears = {*_linears(model, find_blocks(model)[0]), *([find_head(model)] if config.head_module else ())}
+        config = renamed_config(model, config)
         hosts = (config.router_module, config.edits_module)
         for name in filter(None, [*config.expert_ranks, *config.expert_inputs.values(), *hosts]):
             if name not in linears:
