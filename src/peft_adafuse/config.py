@@ -175,6 +175,8 @@ class AdaFuseConfig(PeftConfig):
     shared_expert: bool = False  # last, so that the older fields keep their positions
     route_by: Literal["turn", "token"] = "token"
 
+    _turn_fit = None  # not a field: it is saved in a file of its own, and lives as long as the adapter
+
     def __post_init__(self) -> None:
         self.peft_type = TunerType.ADAFUSE
         if isinstance(self.target_modules, list | tuple):
@@ -224,7 +226,7 @@ class AdaFuseConfig(PeftConfig):
     def _start_anew(self) -> None:
         """Forget what was done to the adapter that this configuration came from."""
         self._record(**{name: getattr(AdaFuseConfig, name) for name in (*_FILLED_IN_FORMAT_2, "frozen_experts")})
-        self._record(format_version=self._needed_format)
+        self._record(format_version=self._needed_format, _turn_fit=None)
 
     @property
     def _names(self) -> list[str]:

@@ -1,8 +1,7 @@
 """Runs a model on a user's example batches: as far as the router, or for their loss."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from ..tuner.balance import IGNORED_LABEL
 from ..tuner.forward_pass import RouterReached
-from ..tuner.layer import linear_features
+from ..tuner.modes import evaluating
 from ..tuner.state import State
 
 Batch = Mapping[str, Any]
@@ -35,7 +34,7 @@ def router_input(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
     inputs = _inputs(state, batch)
     inputs.pop("labels", None)
     try:
-        with evaluating(state), state.channel.scoped(default_choice=None, stops_at_router=True):
+        with evaluating(state.model), state.channel.scoped(default_choice=None, stops_at_router=True):
             state.model(**inputs)
     except RouterReached as reached:
         return reached.args
@@ -45,7 +44,7 @@ def router_input(state: State, batch: Batch) -> tuple[Tensor, Tensor]:
 def mean_loss(state: State, batches: list[Batch]) -> float:
     """Per token. A batch without `labels` is scored on every token that follows a real one."""
     total, count = 0.0, 0
-    with evaluating(state):
+    with evaluating(state.model):
         for batch in batches:
             inputs = _inputs(state, batch)
             if "labels" not in inputs:
@@ -69,17 +68,3 @@ def _inputs(state: State, batch: Batch) -> dict[str, Any]:
     if "attention_mask" in inputs and "position_ids" in inspect.signature(state.model.forward).parameters:
         inputs.setdefault("position_ids", (inputs["attention_mask"].long().cumsum(-1) - 1).clamp(min=0))
     return {**inputs, "use_cache": False}
-
-
-@contextmanager
-def evaluating(state: State) -> Iterator[None]:
-    """No dropout and no gradients. Linear layers keep their mode: bitsandbytes repacks 4-bit weights in eval mode."""
-    training = [module for module in state.model.modules() if module.training and linear_features(module) is None]
-    for module in training:
-        module.training = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..routing.router import normalise
 from ..tuner.layer import AdaFuseLinear
+from ..tuner.modes import evaluating
 from ..tuner.state import State
-from .calibration import evaluating
 
 CUES, BLOCKS, TOKENS_AT_ONCE = 16, 3, 2048
 
@@ -30,7 +30,7 @@ def find_cues(state: State, adapter: str) -> Tensor:
     depth = max(firsts) + BLOCKS
     scores, tokens = torch.zeros(count, 0, device="cpu"), torch.zeros(count, 0, dtype=torch.long, device="cpu")
     responses = _Responses(adapter)
-    with contextlib.ExitStack() as hooks, evaluating(state):
+    with contextlib.ExitStack() as hooks, evaluating(state.model):
         for layer in (layer for layers in state.layers_by_block()[:depth] for layer in layers):
             hooks.enter_context(layer.register_forward_hook(responses))
         for block in state.blocks[depth - 1 :][:1] or state.blocks[-1:]:

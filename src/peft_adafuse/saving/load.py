@@ -24,7 +24,7 @@ from ..tuner.state import adafuse_configs, optional_state
 from .errors import naming, naming_unreadable_config
 from .files import parse_weights, read_whole
 from .replacing import load_over
-from .summaries import read_summaries
+from .routers import read_routers
 
 _HUB_OPTIONS = ("subfolder", "revision", "cache_dir", "token", "local_files_only")
 _loading: ContextVar[tuple[nn.Module, str] | None] = ContextVar("loading", default=None)
@@ -73,10 +73,10 @@ def _add_with_peft(call: PendingCall) -> Any:
     being_created, before = _loading.get() is not None, adafuse_configs(model).get(adapter)
     with _loading_with_peft(call, model):
         result = call() if being_created or before is None else load_over(call, _saved_config(call))
-    if (config := adafuse_configs(model).get(adapter)) is not None:
-        read_summaries(model, adapter, call["model_id"], _hub_options(call))
-        if config is not before:
-            config._lock()
+        if (config := adafuse_configs(model).get(adapter)) is not None:
+            read_routers(model, adapter, call["model_id"], _hub_options(call))
+    if config is not None and config is not before:
+        config._lock()
     return result
 
 
@@ -137,7 +137,7 @@ def _load_with_transformers(call: PendingCall) -> Any:
         set_peft_model_state_dict(model, {key.removeprefix(KEY_PREFIX): t for key, t in weights.items()}, adapter)
         if call["peft_model_id"] is not None:
             options = {name: value for name, value in (call["adapter_kwargs"] or {}).items() if name in _HUB_OPTIONS}
-            read_summaries(model, adapter, call["peft_model_id"], options)
+            read_routers(model, adapter, call["peft_model_id"], options)
         if call["peft_config"] is None:
             model.peft_config[adapter]._lock()
         return True

@@ -26,7 +26,7 @@ def load_over(call: PendingCall, saved: PeftConfig | None) -> Any:
     if _outline(saved) != _outline(live):
         return _rebuild(call)
     result = call()
-    live.router_ready = saved.router_ready
+    live.router_ready, live.route_by = saved.router_ready, saved.route_by
     frozen = saved.experts_frozen, saved.frozen_experts or []
     if call["is_trainable"] and frozen != (live.experts_frozen, live.frozen_experts or []):
         find_state(call["self"]).freeze(call["adapter_name"], *frozen)  # as a resumed optimizer expects

@@ -17,7 +17,7 @@ from .._compat.wrapping import PendingCall
 from ..tuner.checks import check_unedited
 from ..tuner.state import adafuse_configs, find_state
 from .card import CARD_NAME, write_card
-from .summaries import SUMMARIES_NAME, write_summaries
+from .routers import ROUTER_FILES, write_routers
 
 
 def guard_savers() -> None:
@@ -39,7 +39,7 @@ def _save(call: PendingCall) -> Any:
             shutil.copy(destination / CARD_NAME, staged)
         result = call(save_directory=str(staged))
         write_card(model, staged, str(destination))
-        write_summaries(model, staged)
+        write_routers(model, staged)
     return result
 
 
@@ -62,8 +62,9 @@ def _move_files(staged: Path, destination: Path) -> None:
             os.fsync(written.fileno())
     for file, target in moves.items():
         file.replace(target)
-        if target.name == CONFIG_NAME and file.with_name(SUMMARIES_NAME) not in moves:
-            target.with_name(SUMMARIES_NAME).unlink(missing_ok=True)  # an older save's
+        for name in ROUTER_FILES if target.name == CONFIG_NAME else ():
+            if file.with_name(name) not in moves:
+                target.with_name(name).unlink(missing_ok=True)  # an older save's
         if target.name == WEIGHTS_NAME:  # loaders would prefer an older save's safetensors
             target.with_name(SAFETENSORS_WEIGHTS_NAME).unlink(missing_ok=True)
 

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+from ..chats import named_templates
 from ..experts.lora_options import LoraOptions
 from ..experts.lora_reader import naming
 from ..experts.sources import HubPath, LoraContents, LoraError, LoraFiles
@@ -47,13 +48,6 @@ def inspect_lora(name: str, source: str, vocabulary: Vocabulary, max_rank: int) 
             return _read(files.config.parent, vocabulary)
         except OSError as error:
             raise LoraError(f"Its files can't be read: {error}") from error
-
-
-def named_templates(templates: str | dict[str, str] | list[dict[str, str]] | None) -> dict[str, str]:
-    """From any of the forms in which tokenizers keep them."""
-    if isinstance(templates, list):
-        return {entry["name"]: entry["template"] for entry in templates}
-    return {"default": templates} if isinstance(templates, str) else dict(templates or {})
 
 
 def _check_config(config: dict[str, Any], max_rank: int) -> None:

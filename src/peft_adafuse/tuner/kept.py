@@ -33,6 +33,7 @@ class Kept:
         watch: The last inspection of the model.
         precedent: What the last `generate` call lets the next one expect.
         successors: What the guessers of `generate` have learned from earlier answers.
+        trunk: The graphs that read messages for the turn router.
     """
 
     def __init__(self) -> None:
@@ -45,6 +46,7 @@ class Kept:
         self.watch: object = None
         self.precedent: object = None
         self.successors: dict[tuple[int, ...], int] = {}
+        self.trunk: object = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Kept, ()
@@ -80,6 +82,7 @@ class Kept:
         """Whether there was an engine to free."""
         with self._lock:
             idle, self._idle, self.watch, self.successors = self._idle, [], None, {}
+            self.trunk = None
             self._retired.clear()
             return bool(idle)
 

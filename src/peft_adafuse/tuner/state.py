@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ..config import AdaFuseConfig, ConfigError
 from ..routing.channel import Channel
 from ..routing.choice import BASE, FUSION, Choice
 from ..routing.router import Router
+from ..routing.turn_fit import TurnFit
 from .balance import Balance
 from .edits import EditedForward, Edits
 from .exclusive import WeightGuard
@@ -26,6 +28,7 @@ UNTRAINED_ROUTER = (
     "This adapter's router is untrained, so its choices are arbitrary. Run `fit_router`, train it, or pin experts with "
     "`experts=`."
 )
+NO_TURN_ROUTER = 'This adapter routes by turn, and has no turn router. Run `fit_router`, or set `route_by="token"`.'
 POOLED = (
     "This model belongs to an `ExpertPool`, whose experts come and go. Call the pool, with `experts=`; to train, "
     "change or export experts, use `from_loras` on another copy of the base."
@@ -133,6 +136,18 @@ class State:
     def require_ready_router(self, adapter: str) -> None:
         if not self.router_is_ready(adapter):
             raise ValueError(UNTRAINED_ROUTER)
+
+    def turn_fit(self, adapter: str) -> TurnFit | None:
+        """Its experts go by their places, since `expert_names` can be edited."""
+        fit: TurnFit | None = (config := self.config(adapter))._turn_fit
+        if fit is not None and fit.names != (names := tuple(config._names)):
+            config._record(_turn_fit=(fit := replace(fit, names=names)))
+        return fit
+
+    def require_turn_fit(self, adapter: str) -> TurnFit:
+        if (fit := self.turn_fit(adapter)) is None:
+            raise ValueError(NO_TURN_ROUTER)
+        return fit
 
     @contextmanager
     def training_run(self) -> Iterator[None]:

@@ -1,8 +1,9 @@
-"""The file in which a fitted router's summaries are saved. Outputs don't depend on it, so it is part of no format."""
+"""The files that a fit adds to an adapter's folder: the turn router, and the token router's summaries."""
 
 import contextlib
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,25 @@ from torch import Tensor
 
 from ..routing.summary import Summary
 from ..tuner.state import State, find_state
+from .errors import LoadError
 from .files import parse_weights, read_whole
+from .turn_file import TURNS_NAME, read_turn_fit, write_turn_fit
 
 SUMMARIES_NAME = "router_summaries.safetensors"
+ROUTER_FILES = (SUMMARIES_NAME, TURNS_NAME)
+Source = str | os.PathLike[str]
 
 
-def write_summaries(model: Any, folder: Path) -> None:
+def write_routers(model: Any, folder: Path) -> None:
     """Beside each adapter in `folder`. PEFT puts "default" at the top, and Transformers the active adapter."""
     state = find_state(model)
     at_top = state.active_adapter() if model is state.model else "default"
     for adapter in state.configs():
-        own = folder if adapter == at_top else folder / adapter
-        if (router := state.router(adapter)) is not None and any(router.summaries) and (own / CONFIG_NAME).is_file():
+        if not ((own := folder if adapter == at_top else folder / adapter) / CONFIG_NAME).is_file():
+            continue
+        if state.config(adapter).route_by == "turn" or state.turn_fit(adapter) is not None:
+            write_turn_fit(state.require_turn_fit(adapter), own)
+        if (router := state.router(adapter)) is not None and any(router.summaries):
             tensors = {
                 f"{key}/{part}": tensor.clone()
                 for key, summary in zip(_keys(state, adapter), router.summaries, strict=True)
@@ -34,14 +42,30 @@ def write_summaries(model: Any, folder: Path) -> None:
             safetensors.torch.save_file(tensors, own / SUMMARIES_NAME)
 
 
-def read_summaries(model: Any, adapter: str, source: str | os.PathLike[str], options: dict[str, Any]) -> None:
-    """The adapter works without them, so a file that can't be read is only warned of."""
-    state = find_state(model)
+def read_routers(model: Any, adapter: str, source: Source, options: dict[str, Any]) -> None:
+    """A file that `generate` doesn't need may be missing, and is only warned of if it can't be read."""
+    config = (state := find_state(model)).config(adapter)
+    try:
+        fit = None if (file := _find(TURNS_NAME, source, options)) is None else read_turn_fit(file)
+        if fit is None and config.route_by == "turn":
+            raise LoadError(f"Can't load {source}. The adapter routes by turn, and its {TURNS_NAME} is missing.")
+        if fit is not None and len(fit.names) != config.num_experts:
+            raise LoadError(f"Can't load {file}. It has {len(fit.names)} experts, not {config.num_experts}.")
+    except Exception as error:
+        if config.route_by == "turn":
+            raise
+        warnings.warn(f"{error} Only `choose_experts` and `add_expert` would use it.", stacklevel=1)
+        fit = None
+    config._record(_turn_fit=fit and replace(fit, names=tuple(config._names)))
+    _read_summaries(state, adapter, source, options)
+
+
+def _read_summaries(state: State, adapter: str, source: Source, options: dict[str, Any]) -> None:
     if (router := state.router(adapter)) is None:
         return
     router.summaries, keys = [None] * len(router.summaries), _keys(state, adapter)
     try:
-        if (file := _find(source, options)) is not None:
+        if (file := _find(SUMMARIES_NAME, source, options)) is not None:
             tensors = parse_weights(file, read_whole(file))
             router.summaries = [_summary(tensors, key, router.weight.shape[1]) for key in keys]
     except Exception as error:
@@ -53,11 +77,11 @@ def _keys(state: State, adapter: str) -> list[str]:
     return [*(f"experts/{name}" for name in config._names), *["none"] * config.abstains]
 
 
-def _find(source: str | os.PathLike[str], options: dict[str, Any]) -> Path | None:
+def _find(name: str, source: Source, options: dict[str, Any]) -> Path | None:
     if os.path.isdir(source):
-        return file if (file := Path(source, options.get("subfolder") or "", SUMMARIES_NAME)).exists() else None
+        return file if (file := Path(source, options.get("subfolder") or "", name)).exists() else None
     with contextlib.suppress(EntryNotFoundError):
-        return Path(hf_hub_download(os.fspath(source), SUMMARIES_NAME, **options))
+        return Path(hf_hub_download(os.fspath(source), name, **options))
     return None
 
 
