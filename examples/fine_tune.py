@@ -6,7 +6,7 @@ from peft import get_peft_model
 from quickstart import load_tasks
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin
+from peft_adafuse import AdaFuseConfig
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -27,13 +27,9 @@ def encode(row: dict[str, str]) -> dict[str, list[int]]:
     return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
 
-class RoutedTrainer(AdaFuseTrainerMixin, Trainer):
-    """Logs the load on the experts."""
-
-
 model = get_peft_model(base, AdaFuseConfig(num_experts=8, top_k=2, r=8, task_type="CAUSAL_LM"))
 data = [encode(row) for rows in load_tasks(options.data).values() for row in rows]
 settings = TrainingArguments(options.output, max_steps=options.steps, learning_rate=5e-4, logging_steps=10)
-trainer = RoutedTrainer(model, settings, DataCollatorForSeq2Seq(tokenizer), data)
+trainer = Trainer(model, settings, DataCollatorForSeq2Seq(tokenizer), data)
 trainer.train()
 trainer.save_model()

@@ -20,7 +20,7 @@ from lm_eval.tasks import TaskManager
 from transformers import AutoModelForCausalLM, set_seed
 from trl import SFTConfig, SFTTrainer
 
-from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin
+from peft_adafuse import AdaFuseConfig
 
 DOMAIN = {  # the data set, its configuration, and the split to score: CommonsenseQA's test split has no answers
     "scienceqa": ("derek-thomas/ScienceQA", None, "test"),
@@ -34,10 +34,6 @@ GENERAL = {  # the shots, and the metric
     "truthfulqa_mc2": (0, "acc"),
     "winogrande": (5, "acc"),
 }
-
-
-class RoutedSFTTrainer(AdaFuseTrainerMixin, SFTTrainer):
-    pass
 
 
 def lettered(row: dict[str, Any]) -> dict[str, Any]:
@@ -115,7 +111,7 @@ def main() -> None:
         use_cpu=not on_gpu,
     )
     config = AdaFuseConfig(num_experts=8, top_k=2, r=16, lora_alpha=32, task_type="CAUSAL_LM")
-    trainer = RoutedSFTTrainer(base, settings, train_dataset=data, peft_config=config)
+    trainer = SFTTrainer(base, settings, train_dataset=data, peft_config=config)
     trainer.train()
     trainer.save_model()
     scores["AdaFuse"] = score(trainer.model, options)

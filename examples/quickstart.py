@@ -28,17 +28,13 @@ from transformers import (
     set_seed,
 )
 
-from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin, record_routing
+from peft_adafuse import AdaFuseConfig, record_routing
 
 Row = dict[str, Any]
 KEYS = ("prompt", "completion")
 TABLES, MOST_COLUMNS = (".csv", ".tsv"), 1024
 BATCH_SIZE = 4
 HELD_OUT = 12  # rows of each task, at most
-
-
-class RoutedTrainer(AdaFuseTrainerMixin, Trainer):
-    """The mixin logs how evenly the experts are used."""
 
 
 def generated_tasks() -> dict[str, list[Row]]:
@@ -200,7 +196,7 @@ def main(arguments: list[str] | None = None) -> None:
         dataloader_pin_memory=False,
     )
     training_rows = [row for rows, _ in splits.values() for row in rows]
-    RoutedTrainer(model, settings, DataCollatorForSeq2Seq(tokenizer), training_rows).train()
+    Trainer(model, settings, DataCollatorForSeq2Seq(tokenizer), training_rows).train()
     model.save_pretrained(options.output)
 
     model = PeftModel.from_pretrained(load_base(), options.output)

@@ -9,7 +9,7 @@ from quickstart import load_tasks
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
 
-from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin
+from peft_adafuse import AdaFuseConfig
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -17,11 +17,6 @@ parser.add_argument("--data", nargs="+", help="as in quickstart.py; three genera
 parser.add_argument("--steps", type=int, default=60)
 parser.add_argument("--output", default="my-adapter")
 options = parser.parse_args()
-
-
-class RoutedSFTTrainer(AdaFuseTrainerMixin, SFTTrainer):
-    """TRL computes a loss of its own, so without the mixin the balance loss would be lost."""
-
 
 on_gpu = torch.cuda.is_available()
 settings = SFTConfig(
@@ -38,6 +33,6 @@ base = AutoModelForCausalLM.from_pretrained(options.model, quantization_config=f
 
 data = Dataset.from_list([row for rows in load_tasks(options.data).values() for row in rows])
 config = AdaFuseConfig(num_experts=8, top_k=2, r=8, task_type="CAUSAL_LM")
-trainer = RoutedSFTTrainer(base, settings, train_dataset=data, peft_config=config)
+trainer = SFTTrainer(base, settings, train_dataset=data, peft_config=config)
 trainer.train()
 trainer.save_model()

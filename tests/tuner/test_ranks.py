@@ -1,7 +1,7 @@
 """Two CPU ranks against one process: DDP, FSDP2 and tensor parallelism."""
 
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from unittest import mock
 
 import pytest
@@ -10,13 +10,15 @@ from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismC
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DistributedType
 from peft import PeftModel
+from peft.utils.other import fsdp_auto_wrap_policy
 from tiny import adapt, base_model, batch, distance, labelled, one_sgd_step, trainable
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.distributed import DistributedConfig
 from workers import worker
 
-from peft_adafuse import AdaFuseTrainerMixin, record_routing
+from peft_adafuse import freeze_experts, record_routing
 from peft_adafuse.routing.router import Router
 from peft_adafuse.tuner.layer import Bank
 
@@ -105,11 +107,35 @@ def test_data_parallel(on_two_ranks, kind, checkpointing, tmp_path):
     assert distance(saved_weights(tmp_path) - start, trainable(model) - start) < 1e-4
 
 
-def trainer_step(mixin, accumulation, folder, base=None):
+def banks_of(model):
+    return torch.cat([module.weight.detach().flatten(1) for module in model.modules() if isinstance(module, Bank)], 1)
+
+
+def frozen_under_fsdp1(original_parameters, decay):
+    freeze_experts(model := adapt(base_model()).train(), names=["0", "2"])
+    before, options = banks_of(model), {"device_id": torch.device("cpu"), "use_orig_params": original_parameters}
+    wrapped = FullyShardedDataParallel(model, auto_wrap_policy=fsdp_auto_wrap_policy(model), **options)
+    optimizer = torch.optim.AdamW([p for p in wrapped.parameters() if p.requires_grad], weight_decay=decay)
+    with pytest.raises(ValueError, match="would move the frozen experts") if decay else nullcontext():
+        descend(wrapped, lambda step: wrapped(**rows_of(step, torch.distributed.get_rank())).loss, optimizer)
+    with pytest.raises(ValueError, match="before the model is wrapped"):
+        freeze_experts(wrapped)
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        return (banks_of(model) != before).any(1).tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("original_parameters", [False, True])
+def test_frozen_experts_under_fsdp1_stay_or_the_step_is_refused(on_two_ranks, original_parameters):
+    assert on_two_ranks(frozen_under_fsdp1, original_parameters, 0) == [[False, True, False, True]] * 2
+    assert on_two_ranks(frozen_under_fsdp1, original_parameters, 0.5) == [[False] * 4] * 2
+
+
+def trainer_step(accumulation, folder, base=None):
     model = adapt(base or base_model(), router_aux_loss_coef=COEF)
     inputs = labelled(batch(4, padded=True))
     settings = one_sgd_step(per_device_train_batch_size=1, gradient_accumulation_steps=accumulation, logging_steps=1)
-    trainer = type("Chosen", (AdaFuseTrainerMixin, Trainer) if mixin else (Trainer,), {})(
+    trainer = Trainer(
         model,
         TrainingArguments(folder, **settings),
         train_dataset=[{key: value[row] for key, value in inputs.items()} for row in range(4)],
@@ -119,21 +145,20 @@ def trainer_step(mixin, accumulation, folder, base=None):
     return trainer.state.log_history[0]
 
 
-def tensor_parallel_trainer_step(mixin, folder):
+def tensor_parallel_trainer_step(folder):
     with mock.patch.object(ParallelismConfig, "_validate_accelerator"):  # it accepts no CPU ranks
-        return trainer_step(mixin, 4, folder / "two", sharded(folder))
+        return trainer_step(4, folder / "two", sharded(folder))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mixin", [False, True])
 @pytest.mark.parametrize("kind", ["ddp", "tensor-parallel"])
-def test_trainer(on_two_ranks, kind, mixin, tmp_path):
+def test_trainer(on_two_ranks, kind, tmp_path):
     base_model().save_pretrained(tmp_path / "base")
     if kind == "ddp":
-        logs = on_two_ranks(trainer_step, mixin, 2, tmp_path / "two")
+        logs = on_two_ranks(trainer_step, 2, tmp_path / "two")
     else:
-        logs = on_two_ranks(tensor_parallel_trainer_step, mixin, tmp_path)
-    assert logs == [pytest.approx(trainer_step(mixin, 4, tmp_path / "one"), rel=1e-4)] * 2
+        logs = on_two_ranks(tensor_parallel_trainer_step, tmp_path)
+    assert logs == [pytest.approx(trainer_step(4, tmp_path / "one"), rel=1e-4)] * 2
     start = trainable(adapt(base_model()))
     assert distance(saved_weights(tmp_path / "two") - start, saved_weights(tmp_path / "one") - start) < 1e-4
 

@@ -51,6 +51,14 @@ def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Modul
     return twin
 
 
+def is_flattened(model: nn.Module) -> bool:
+    """Whether FSDP1 or DeepSpeed has wrapped `model`, whose optimizer then gets shards or copies of its weights."""
+    hooks = (hook for module in all_modules(model) for hook in forward_hooks(module))
+    if any(getattr(hook, "__module__", "").startswith("deepspeed.") for hook in hooks):
+        return True
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in ("_fsdp_flattened", "_hp_mapping"))
+
+
 def clone_tensors(nested: Any) -> Any:
     return upstream("torch.utils._pytree:tree_map_only")(torch.Tensor, torch.clone, nested)
 

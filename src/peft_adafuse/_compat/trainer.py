@@ -93,10 +93,21 @@ def trainer_sums_losses(trainer: Any, items_in_step: Any) -> bool:
     return (trainer.model_accepts_loss_kwargs and items_in_step is not None) or trainer.compute_loss_func is not None
 
 
-def trl_classes(trainer: Any) -> list[str]:
-    return [kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")]
-
-
 def compares_with_reference(trainer: Any) -> bool:
     """Whether it is one of TRL's trainers that run the adapter `"ref"`, or else the base, as the starting policy."""
-    return any(name in _TRL_WITH_REFERENCE for name in trl_classes(trainer)) and trainer.args.beta != 0
+    names = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
+    return not names.isdisjoint(_TRL_WITH_REFERENCE) and trainer.args.beta != 0
+
+
+def precomputes_reference(trainer: Any) -> bool:
+    return getattr(trainer.args, "precompute_ref_log_probs", False)
+
+
+def packs_evaluation(trainer: Any) -> bool:
+    packs = getattr(trainer.args, "eval_packing", None)
+    return getattr(trainer.args, "packing", False) if packs is None else packs
+
+
+def skips_head(arguments: dict[str, Any]) -> bool:
+    """Whether this call of a model is TRL's, which multiplies by the head's weight and never calls the head."""
+    return bool(arguments.get("fused_lm_head"))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._compat.torch import is_flattened
 from ..config import AdaFuseConfig
 from ..tuner.fusion import Fusion
 from ..tuner.state import State, find_state
@@ -31,6 +32,18 @@ def freeze_experts(model: nn.Module, frozen: bool = True, *, names: Iterable[str
     if config.expert_bits and after != everyone:
         raise ValueError("Quantized experts can't be trained. Train the adapter that they were quantized from.")
     whole_banks = after == everyone and (names is None or config.experts_frozen)
+    if after != before and is_flattened(model):
+        raise ValueError(
+            "DeepSpeed or FSDP1 has wrapped this model, and its optimizer can't change which experts it moves. Call "
+            "`freeze_experts` before the model is wrapped, or train with DDP or FSDP2."
+        )
+    if state.in_training_run:  # its optimizer keeps the parameters that it has, and a resumed one must have the same
+        if config.experts_frozen and not whole_banks:
+            raise ValueError(
+                "This run began with the experts frozen, so its optimizer can't train any. To thaw some midway, freeze "
+                "trainable experts by listing them all in `names=`."
+            )
+        whole_banks = config.experts_frozen
     config._record(inference_mode=False)
     state.freeze(adapter, whole_banks, [] if whole_banks else sorted(after))
 
@@ -55,6 +68,8 @@ def add_fusion(model: nn.Module, names: Iterable[str]) -> None:
             f"This adapter has a fusion of {[config._names[i] for i in config.fused_experts or ()]}, and can have only "
             "one. Load its experts again as another adapter."
         )
+    if state.in_training_run:
+        raise ValueError("A running trainer's optimizer can't train a new fusion. Call `add_fusion` before `train`.")
     with changing(state, adapter):
         if config.fused_experts is None:
             _add_attention(state, adapter, sorted(fused))

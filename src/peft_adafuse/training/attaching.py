@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from .._compat.trainer import compares_with_reference, patch_trainer
+from .._compat.trainer import compares_with_reference, patch_trainer, precomputes_reference
 from .._compat.wrapping import PendingCall
 from ..tuner.state import State, optional_state
 from .column import ONE_ROW_EACH, has_column
@@ -54,6 +54,8 @@ def _when_made(trainer: Any, given: _Given) -> None:
         return
     if given.columns > has_column(trainer.train_dataset) + has_column(trainer.eval_dataset):
         raise ValueError(ONE_ROW_EACH)  # packing has dropped it
+    if given.columns and precomputes_reference(trainer):
+        raise ValueError("`precompute_ref_log_probs` would ignore the `experts` column. Turn it off.")
     for parameter in _router_parameters(state):
         if parameter.element_size() < 4:  # on a quantized base, TRL rounds every trainable weight to bf16
             parameter.data = given.routers.get(parameter, parameter.data).to(parameter.device, torch.float32)

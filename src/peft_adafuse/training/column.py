@@ -36,7 +36,12 @@ class ExpertsCollator:
         except (TypeError, ValueError) as error:
             error.add_note("A data set's `experts` column pins each row's route. Rename one that means something else.")
             raise
-        batch = self.collate([{key: value for key, value in example.items() if key != COLUMN} for example in examples])
+        try:
+            batch = self.collate([{key: value for key, value in row.items() if key != COLUMN} for row in examples])
+        except KeyError as error:
+            if error.args != (COLUMN,):
+                raise
+            return self.collate(examples)  # the user's collator passes the column on by itself
         if not isinstance(batch, Mapping) or len(batch.get("input_ids", batch.get("inputs_embeds", ()))) != len(
             examples
         ):

@@ -3,21 +3,23 @@
 import functools
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.trainer_utils import get_last_checkpoint
 
 from .._compat.patches import EXPERTS_COLUMN
-from .._compat.trainer import AroundMethod, keeping_column, trainer_sums_losses
+from .._compat.trainer import AroundMethod, keeping_column, packs_evaluation, trainer_sums_losses
 from ..config import AdaFuseConfig
 from ..saving.card import write_card
 from ..tuner.balance import share_of_step
 from ..tuner.state import find_state, optional_state
-from .column import COLUMN, ExpertsCollator, has_column, pinned_by_column
+from .column import COLUMN, ONE_ROW_EACH, ExpertsCollator, has_column, pinned_by_column
 from .metrics import RoutingMetrics
+from .resuming import freeze_as_saved, keep_in_optimizer, note_frozen
 
 Method = Callable[..., Any]
 
@@ -29,7 +31,8 @@ class TrainerHooks:
         self._trainer = trainer
         self._metrics = RoutingMetrics()
         self._run: ExitStack | None = None
-        for name in ("train", "call_model_init", "compute_loss", "log", "create_model_card"):
+        self._checkpoint: Any = None
+        for name in ("train", "call_model_init", "evaluate", "compute_loss", "log", "save_model", "create_model_card"):
             AroundMethod(trainer, name, getattr(self, name))
         for name in ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"):
             AroundMethod(trainer, name, self.make_loader)
@@ -38,6 +41,9 @@ class TrainerHooks:
 
     def train(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         self._metrics = RoutingMetrics()
+        resume = args[0] if args else kwargs.get("resume_from_checkpoint")
+        folder = self._trainer.args.output_dir
+        self._checkpoint = get_last_checkpoint(folder) if resume is True and Path(folder).is_dir() else resume
         try:
             with ExitStack() as self._run:
                 self._join_run(self._trainer.model)
@@ -49,6 +55,11 @@ class TrainerHooks:
         """With `model_init`, `train` makes a new model."""
         self._join_run(model := stock(*args, **kwargs))
         return model
+
+    def evaluate(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if packs_evaluation(self._trainer) and any(map(has_column, (*args, *kwargs.values()))):
+            raise ValueError(ONE_ROW_EACH)
+        return stock(*args, **kwargs)
 
     def make_loader(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -63,7 +74,7 @@ class TrainerHooks:
             return stock(*args, **kwargs)
 
     def step(self, stock: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with pinned_by_column(model, inputs) as others:
+        with pinned_by_column(model, inputs) as others, self._as_passes_choose():
             return stock(model, others, *args, **kwargs)
 
     def compute_loss(self, stock: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -94,6 +105,14 @@ class TrainerHooks:
             logs.update(self._metrics.take(config._names, self._trainer.accelerator))
         stock(logs, *args, **kwargs)
 
+    def save_model(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        folder, state = args[0] if args else kwargs.get("output_dir"), optional_state(self._trainer.model)
+        in_run = self._run is not None and self._trainer.args.should_save
+        if folder and in_run and state is not None and (adapter := state.active_adapter()) is not None:
+            note_frozen(state, adapter, folder)
+        return result
+
     def create_model_card(self, stock: Method, /, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
         trainer = self._trainer
@@ -103,8 +122,23 @@ class TrainerHooks:
             write_card(trainer.model, Path(folder), repo or str(folder), revision, on_hub=bool(repo))
 
     def _join_run(self, model: nn.Module) -> None:
-        if self._run is not None and (state := optional_state(model)) is not None:
-            self._run.enter_context(state.training_run())
+        if self._run is None or (state := optional_state(model)) is None:
+            return
+        self._run.enter_context(state.training_run())
+        if (adapter := state.active_adapter()) is None:
+            return
+        if isinstance(self._checkpoint, str | Path):
+            freeze_as_saved(state, adapter, self._checkpoint)
+        elif self._trainer.state.global_step and self._trainer.optimizer is not None:
+            keep_in_optimizer(state, adapter, self._trainer.optimizer)
+
+    def _as_passes_choose(self) -> AbstractContextManager:
+        """While a fusion trains, the passes use it. So must what the trainer samples."""
+        state = optional_state(self._trainer.model)
+        if state is None or not state.in_training_run or state.channel.scope.default_choice is not None:
+            return nullcontext()
+        choice = state.unnamed_choice(learning=True)
+        return state.channel.scoped(default_choice=choice) if choice.fuses else nullcontext()
 
     def _active_config(self) -> AdaFuseConfig | None:
         state = optional_state(self._trainer.model)

@@ -23,6 +23,7 @@ class Bank(nn.Module):
 
     Attributes:
         frozen: The experts that stay as they are while the bank trains.
+        awaits_step: Whether it has had a training pass with frozen experts, and no optimizer's step since.
     """
 
     weight: Tensor
@@ -32,6 +33,7 @@ class Bank(nn.Module):
         super().__init__()
         self.features = stack.shape[-1]
         self.frozen: tuple[int, ...] = ()
+        self.awaits_step = False
         if isinstance(stack, Quantized):
             self.register_buffer("weight", stack.codes)
         else:
@@ -65,6 +67,7 @@ class Bank(nn.Module):
     def forward(self, x: Tensor, product: Callable[[Tensor, Stacked], Tensor]) -> Tensor:
         """`product(x, stack)`. Offloading and sharding libraries keep the stack in place only during this call."""
         if self.frozen and self.weight.requires_grad and torch.is_grad_enabled():
+            self.awaits_step = True
             return product(x, torch.where(self.frozen_rows(self.weight.device), self.weight.detach(), self.weight))
         return product(x, self.stack)
 

@@ -202,6 +202,15 @@ class EditedForward:
             return ()
         return every[adapter].at(self._name)
 
+    def refuse_if_head_is_edited(self, choice: Choice) -> None:
+        """For a pass that won't call the head."""
+        owned = self.owned(self._state.active_adapter()) if self._is_head else ()
+        if any(self._key(owned, mix) for mix in choice.mixes):
+            raise ValueError(
+                f"A pinned expert changes `{self._name}`, but TRL computes its loss from the base's weight there. "
+                "Train with Transformers' `Trainer`, or leave those rows to the router."
+            )
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state, current = self._state, self._state.channel.current
         current = current if isinstance(current, ForwardPass) else None

@@ -153,6 +153,8 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         self.frozen_peft_weight_names[adapter] = (*banks, *(("adafuse_router",) if config.fused_experts else ()))
         for bank in self.banks(adapter) if adapter in self.scaling else ():
             bank.frozen = tuple(config.frozen_experts or ())
+            if config.experts_frozen:
+                bank.zero_grad()  # an optimizer moves whatever has a gradient, even one of zeros
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if (current := self.channel.current) is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.threads import PerThread
+from .._compat.trainer import skips_head
 from .._compat.transformers import wrap_checkpoint_function
 from ..routing.choice import BASE, Choice
 from ..routing.route import Route
@@ -89,6 +90,8 @@ class PassHooks:
             named = dict(zip(self._model_arguments, args, strict=False)) | kwargs
             self._thread.call = _ModelCall(named.get("input_ids"), named.get("attention_mask"), choice, None, True)
             self._thread.call.has_labels = named.get("labels") is not None
+            for edited in self._state.edited.values() if skips_head(kwargs) else ():
+                edited.refuse_if_head_is_edited(self.choice_of_call())
         if isinstance(positions := kwargs.get("logits_to_keep"), Tensor):
             if not self._state.channel.decoding:
                 self._thread.call.logits_to_keep = positions
