@@ -68,6 +68,44 @@ def test_round_trip_by_revision(hub):
         assert (data.library_name, data.base_model, data.tags) == ("peft", "org/base", ["adafuse"])
 
 
+class CommitAtRequest(list):
+    """In place of `hub.requests`: moves a branch when the repository gets its request of that `number`."""
+
+    def __init__(self, hub, repo, number, files):
+        self.hub, self.repo, self.number, self.files = hub, repo, number, files
+
+    def append(self, path):
+        if self.repo in path:
+            super().append(path)
+            if len(self) == self.number:
+                self.hub.commit(self.repo, "main", self.files)
+
+
+def push_with_scale(repo, seed):
+    model = adapt(hub_base(), seed, lora_alpha=seed)
+    model.push_to_hub(repo)
+    return logits(model)
+
+
+def pull_by(way, repo):
+    return logits(PeftModel.from_pretrained(hub_base(), repo) if way is PeftModel else way.from_pretrained(repo))
+
+
+@pytest.mark.slow(oldest=True)
+@pytest.mark.parametrize("way", [PeftModel, AutoPeftModelForCausalLM, AutoModelForCausalLM])
+def test_a_commit_during_the_load_is_not_mixed_in(hub, way, monkeypatch):
+    expected = [hub.run(push_with_scale, f"org/scale-{seed}", seed) for seed in (3, 9)]
+    old, new = (hub.repos[f"org/scale-{seed}"]["main"] for seed in (3, 9))
+    seen = set()
+    for number in range(1, 100):
+        hub.commit(repo := f"org/moving-{way.__name__}-{number}", "main", old)
+        monkeypatch.setattr(hub, "requests", CommitAtRequest(hub, repo, number, new))
+        seen.add(expected.index(hub.run(pull_by, way, repo)))
+        if len(hub.requests) < number:
+            break
+    assert seen == {0, 1}
+
+
 def push_named(repo, folder):
     return push(repo, name="sql")
 

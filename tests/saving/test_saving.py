@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from tiny import adapt, base_model, batch, fingerprint
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from peft_adafuse import AdaFuseConfig
 
@@ -144,6 +144,21 @@ def test_the_auto_class_names_the_file(tmp_path):
         AutoPeftModelForCausalLM.from_pretrained(str(tmp_path))
 
 
+BROKEN = {kind: DAMAGE[kind] for kind in ("cut-config", "empty-config", "byte-order-mark", "utf-16", "no-object")}
+BROKEN["null-base"] = (config(base_model_name_or_path=None), CONFIG, "no `base_model_name_or_path`")
+BROKEN["no-base"] = (text(lambda saved: saved.replace("base_model_name", "x").encode()), CONFIG, "no `base_model_name")
+
+
+@pytest.mark.parametrize("kind", BROKEN)
+def test_transformers_names_a_configuration_that_it_can_t_take_the_base_from(kind, tmp_path):
+    AdaFuseConfig(base_model_name_or_path=str(tmp_path / "base")).save_pretrained(tmp_path)
+    damage, file, cause = BROKEN[kind]
+    damage(tmp_path)
+    for loader in (AutoModelForCausalLM, LlamaForCausalLM):
+        with pytest.raises(ValueError, match=f"{tmp_path / file}.*{cause}"):
+            loader.from_pretrained(tmp_path)
+
+
 def added_by_transformers(seed):
     base = base_model()
     base.add_adapter(AdaFuseConfig(r=seed, init_weights=False))
@@ -162,7 +177,7 @@ def test_a_full_disk_leaves_the_last_save(make, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))  # the config and the card fit; the weights don't
     try:
-        with pytest.raises((OSError, SafetensorError)):
+        with pytest.raises(OSError, match=f"too large: '{tmp_path / WEIGHTS}'"):
             model.save_pretrained(tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -115,6 +115,25 @@ PATCHES = [
         UNMAPPED_WEIGHTS,
         arguments="filename device",
     ),
+    Need("peft.utils.save_and_load:torch_load", "does the same for pickled weights", UNMAPPED_WEIGHTS),
+    Need(
+        "peft.auto:_BaseAutoPeftModel.from_pretrained",
+        "takes the base and the adapter from one save",
+        LOADING,
+        arguments="pretrained_model_name_or_path revision",
+    ),
+    Need(
+        "transformers.models.auto.auto_factory:find_adapter_config_file",
+        "names a broken configuration",
+        TRANSFORMERS_LOADING,
+        arguments="model_id",
+    ),
+    Need(
+        "transformers.integrations.peft:find_adapter_config_file",
+        "does the same",
+        TRANSFORMERS_LOADING,
+        arguments="model_id",
+    ),
     Need(
         "transformers:PreTrainedModel.load_adapter",
         "undoes a failed load, and sends the weights through our checks",

@@ -6,7 +6,6 @@ import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,10 @@ from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 from ..config import unknown_expert
 from ..experts.export import export_lora
 from ..loading import Sources, read_adapter_config
+from ..saving.locking import locked
+from ..saving.reading import one_save
 from ..saving.save import staging
+from ..saving.switching import is_empty
 from .options import ADAPTER_HELP, BASE_HELP, add_model_options, read_loading
 
 SUMMARY = "write an expert or a mix of experts as a plain LoRA, or as a merged model"
@@ -48,16 +50,25 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     if options.rank is not None and options.rank < 1:
         parser.error("--rank must be 1 or more")
     output = Path(os.path.realpath(options.output))
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        parser.error(f"-o: {options.output} isn't a new or empty folder, and `export` overwrites nothing")
-    sources = Sources.find(options.adapter, options.base, read_loading(options))
+    taken = f"-o: {options.output} isn't a new or empty folder, and `export` overwrites nothing"
+    if output.exists() and not output.is_dir():
+        parser.error(taken)
+    with locked(output):
+        if not is_empty(output):
+            parser.error(taken)
+        sources = Sources.find(options.adapter, options.base, read_loading(options))
+        with one_save(sources.adapter):
+            _export(options, parser, sources, output)
+
+
+def _export(options: argparse.Namespace, parser: argparse.ArgumentParser, sources: Sources, output: Path) -> None:
     assert sources.adapter is not None
     config = read_adapter_config(sources.adapter)
     config._require_lora("exported")
     mixes = _each_alone(config._names) if options.all else {"": _read_mix(parser, options.experts, config._names)}
 
     tokenizer = sources.load_tokenizer() if options.merge or sources.has_own_tokenizer else None
-    with _writing(output) as staged:
+    with staging(output) as staged:
         model = sources.load_adapted(tokenizer)
         if options.merge:
             _save_merged(model.merge_and_unload(experts=mixes[""], safe_merge=True), tokenizer, sources, staged)
@@ -97,20 +108,6 @@ def _each_alone(names: list[str]) -> dict[str, Weights]:
                 "--experts, or give it another name with `rename_expert`."
             )
     return {name: {name: 1.0} for name in names}
-
-
-@contextlib.contextmanager
-def _writing(output: Path) -> Iterator[Path]:
-    """As `staging`, but a failure also takes away the folders that were made for `output`."""
-    made = [folder for folder in (output, *output.parents) if not folder.exists()]
-    try:
-        with staging(output) as staged:
-            yield staged
-    except BaseException:
-        for folder in made:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        raise
 
 
 def _save_lora(model: Any, mix: Weights, tokenizer: Any, rank: int | None, folder: Path) -> str:

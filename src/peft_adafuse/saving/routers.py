@@ -1,15 +1,11 @@
 """The files that a fit adds to an adapter's folder: the turn router, and the token router's summaries."""
 
-import contextlib
-import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from peft.utils import CONFIG_NAME
 from torch import Tensor
 
@@ -17,11 +13,8 @@ from ..routing.summary import Summary
 from ..tuner.state import State, find_state
 from .errors import LoadError
 from .files import parse_weights, read_whole
+from .reading import SUMMARIES_NAME, Save
 from .turn_file import TURNS_NAME, read_turn_fit, write_turn_fit
-
-SUMMARIES_NAME = "router_summaries.safetensors"
-ROUTER_FILES = (SUMMARIES_NAME, TURNS_NAME)
-Source = str | os.PathLike[str]
 
 
 def write_routers(model: Any, folder: Path) -> None:
@@ -42,13 +35,13 @@ def write_routers(model: Any, folder: Path) -> None:
             safetensors.torch.save_file(tensors, own / SUMMARIES_NAME)
 
 
-def read_routers(model: Any, adapter: str, source: Source, options: dict[str, Any]) -> None:
+def read_routers(model: Any, adapter: str, save: Save) -> None:
     """A file that `generate` doesn't need may be missing, and is only warned of if it can't be read."""
     config = (state := find_state(model)).config(adapter)
     try:
-        fit = None if (file := _find(TURNS_NAME, source, options)) is None else read_turn_fit(file)
+        fit = None if (file := save.files.get(TURNS_NAME)) is None else read_turn_fit(file)
         if fit is None and config.route_by == "turn":
-            raise LoadError(f"Can't load {source}. The adapter routes by turn, and its {TURNS_NAME} is missing.")
+            raise LoadError(f"Can't load {save.source}. The adapter routes by turn, and its {TURNS_NAME} is missing.")
         if fit is not None and len(fit.names) != config.num_experts:
             raise LoadError(f"Can't load {file}. It has {len(fit.names)} experts, not {config.num_experts}.")
     except Exception as error:
@@ -57,32 +50,25 @@ def read_routers(model: Any, adapter: str, source: Source, options: dict[str, An
         warnings.warn(f"{error} Only `choose_experts` and `add_expert` would use it.", stacklevel=1)
         fit = None
     config._record(_turn_fit=fit and replace(fit, names=tuple(config._names)))
-    _read_summaries(state, adapter, source, options)
+    _read_summaries(state, adapter, save)
 
 
-def _read_summaries(state: State, adapter: str, source: Source, options: dict[str, Any]) -> None:
+def _read_summaries(state: State, adapter: str, save: Save) -> None:
     if (router := state.router(adapter)) is None:
         return
     router.summaries, keys = [None] * len(router.summaries), _keys(state, adapter)
     try:
-        if (file := _find(SUMMARIES_NAME, source, options)) is not None:
+        if (file := save.files.get(SUMMARIES_NAME)) is not None:
             tensors = parse_weights(file, read_whole(file))
             router.summaries = [_summary(tensors, key, router.weight.shape[1]) for key in keys]
     except Exception as error:
-        warnings.warn(f"{SUMMARIES_NAME} of {source} can't be read ({error}). Only `add_expert` uses it.", stacklevel=1)
+        problem = f"{SUMMARIES_NAME} of {save.source} can't be read ({error})."
+        warnings.warn(f"{problem} Only `add_expert` uses it.", stacklevel=1)
 
 
 def _keys(state: State, adapter: str) -> list[str]:
     config = state.config(adapter)
     return [*(f"experts/{name}" for name in config._names), *["none"] * config.abstains]
-
-
-def _find(name: str, source: Source, options: dict[str, Any]) -> Path | None:
-    if os.path.isdir(source):
-        return file if (file := Path(source, options.get("subfolder") or "", name)).exists() else None
-    with contextlib.suppress(EntryNotFoundError):
-        return Path(hf_hub_download(os.fspath(source), name, **options))
-    return None
 
 
 def _summary(tensors: dict[str, Tensor], key: str, features: int) -> Summary | None:

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from peft.utils import CONFIG_NAME
 from torch import nn
 
 from .._compat.patches import patch
@@ -17,7 +17,14 @@ from .._compat.wrapping import PendingCall
 from ..tuner.checks import check_unedited
 from ..tuner.state import adafuse_configs, find_state
 from .card import CARD_NAME, write_card
-from .routers import ROUTER_FILES, write_routers
+from .errors import naming_unwritten_file
+from .locking import locked, scratch_folder
+from .reading import ADAPTER_FILES
+from .routers import write_routers
+from .switching import files_in, replace_files
+
+_staging: ContextVar[tuple[Path, Path] | None] = ContextVar("staging", default=None)
+"""The destination and the staged folder of the save that is being written."""
 
 
 def guard_savers() -> None:
@@ -45,28 +52,27 @@ def _save(call: PendingCall) -> Any:
 
 @contextmanager
 def staging(destination: Path) -> Iterator[Path]:
-    """An empty folder, whose files move to `destination` if the block ends well."""
-    destination.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="_saving-", dir=destination) as scratch:
-        staged = Path(scratch, destination.resolve().name)  # `push_to_hub=True` names the repo after the folder
+    """An empty folder, whose files all move to `destination` in one step if the block ends well.
+
+    A save to `destination` within the block joins this one. The lock is taken only for the move, since the ranks of a
+    distributed run wait for each other while they write.
+    """
+    folder = Path(os.path.realpath(destination))
+    if (outer := _staging.get()) is not None and outer[0] == folder:
+        yield outer[1]
+        return
+    with naming_unwritten_file(destination, folder), scratch_folder(folder) as scratch:
+        staged = scratch / folder.name  # `push_to_hub=True` names the repo after the folder
         staged.mkdir()
-        yield staged
-        _move_files(staged, destination)
-
-
-def _move_files(staged: Path, destination: Path) -> None:
-    moves = {file: destination / file.relative_to(staged) for file in staged.rglob("*") if file.is_file()}
-    for file, target in moves.items():
-        target.parent.mkdir(exist_ok=True)
-        with file.open("rb+") as written:
-            os.fsync(written.fileno())
-    for file, target in moves.items():
-        file.replace(target)
-        for name in ROUTER_FILES if target.name == CONFIG_NAME else ():
-            if file.with_name(name) not in moves:
-                target.with_name(name).unlink(missing_ok=True)  # an older save's
-        if target.name == WEIGHTS_NAME:  # loaders would prefer an older save's safetensors
-            target.with_name(SAFETENSORS_WEIGHTS_NAME).unlink(missing_ok=True)
+        with naming_unwritten_file(destination, staged), ExitStack() as stack:
+            stack.callback(_staging.reset, _staging.set((folder, staged)))
+            yield staged
+        names = files_in(staged)
+        adapters = [name.parent for name in names if name.name == CONFIG_NAME]
+        with ExitStack() as stack:
+            for place in (Path(), *adapters):
+                stack.enter_context(locked(folder / place))
+            replace_files(folder, staged, {place / name for place in adapters for name in ADAPTER_FILES} - set(names))
 
 
 def _update_card(call: PendingCall) -> None:
