@@ -106,6 +106,18 @@ def test_a_commit_during_the_load_is_not_mixed_in(hub, way, monkeypatch):
     assert seen == {0, 1}
 
 
+def pull_from_cache(repo):
+    return logits(PeftModel.from_pretrained(base_model(), repo, local_files_only=True))
+
+
+@pytest.mark.slow
+def test_what_was_pulled_loads_from_the_cache(hub):
+    expected = hub.run(push_with_scale, "org/cached", 5)
+    assert hub.run(pull_by, PeftModel, "org/cached") == expected
+    hub.commit("org/cached", "main", {"notes.txt": b""})
+    assert hub.run(pull_from_cache, "org/cached") == expected
+
+
 def push_named(repo, folder):
     return push(repo, name="sql")
 

@@ -200,8 +200,9 @@ def test_the_next_writer_clears_up_after_a_kill_and_may_be_killed_too(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space")], ids=["ctrl-c", "full"])
-def test_an_exception_at_any_file_operation_leaves_one_save(stop, tmp_path):
+def test_an_exception_at_any_file_operation_leaves_one_save(stop, tmp_path, monkeypatch):
     seen = set()
+    monkeypatch.setattr(os, "fsync", lambda file: None)  # it would take most of the time
     for number in itertools.count():
         folder, counter = write(tmp_path / str(number), OLD | MINE), itertools.count()
 

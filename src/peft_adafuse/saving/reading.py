@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, resolve_revision
 from huggingface_hub.errors import EntryNotFoundError
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 
@@ -32,7 +32,7 @@ class Save(NamedTuple):
         for name in (Path(asked).name, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME):
             if name in self.files:
                 return self.files[name]
-        raise OSError(f"{self.source} changed while it was loaded. Try again.")
+        raise OSError(f"{self.source} changed while it was loaded, or the Hub didn't tell its commit. Try again.")
 
 
 current_save: ContextVar[Save | None] = ContextVar("current_save", default=None)
@@ -51,7 +51,7 @@ def one_save(source: Any, options: Mapping[str, Any] | None = None, is_ours: boo
         options: May have any of `HUB_OPTIONS`.
         is_ours: The files are for an AdaFuse adapter, whatever their configuration says.
     """
-    given = {name: value for name in HUB_OPTIONS if (value := (options or {}).get(name))}
+    given = {name: value for name in HUB_OPTIONS if (value := (options or {}).get(name)) is not None}
     where = location(source, given.get("subfolder"))
     if (save := current_save.get()) is not None and save.source == where:
         yield save
@@ -74,20 +74,19 @@ def _in_folder(folder: Path, is_ours: bool) -> dict[Path, bytes]:
 
 
 def _on_hub(repo: str, options: dict[str, Any], is_ours: bool) -> dict[Path, bytes]:
-    """The first file tells the commit, and the others come from that."""
+    asking = {name: value for name, value in options.items() if name not in ("subfolder", "force_download")}
+    try:
+        options = options | {"revision": resolve_revision(repo, **asking)}  # a branch could move between downloads
+        if not (is_ours or _is_our_config(Path(hf_hub_download(repo, CONFIG_NAME, **options)))):
+            return {}
+    except Exception:
+        if is_ours:
+            raise
+        return {}  # the loader meets this too, and reports it in its own words
     files: dict[str, Path] = {}
-    if not is_ours:
-        try:
-            files[CONFIG_NAME] = Path(hf_hub_download(repo, CONFIG_NAME, **options))
-        except Exception:  # the loader meets this too, and reports it in its own words
-            return {}
-        if not _is_our_config(files[CONFIG_NAME]):
-            return {}
     for name in ADAPTER_FILES:
-        if name in files or (name == WEIGHTS_NAME and SAFETENSORS_WEIGHTS_NAME in files):
+        if name == WEIGHTS_NAME and SAFETENSORS_WEIGHTS_NAME in files:
             continue
-        if first := next(iter(files.values()), None):
-            options = options | {"revision": first.parents[len(Path(options.get("subfolder", "")).parts)].name}
         with suppress(EntryNotFoundError):
             files[name] = Path(hf_hub_download(repo, name, **options))
     return {file: read_whole(file) for file in files.values()}

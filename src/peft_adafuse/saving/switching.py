@@ -62,6 +62,8 @@ def settle(folder: Path) -> None:
                     os.replace(switch / "current" / name, file)
                 else:  # only the other save has it
                     file.unlink()
+        if (switch / "current").is_symlink():  # first, so that it never leads nowhere
+            (switch / "current").unlink()
         shutil.rmtree(switch)
     if clearing.exists():
         for name in reversed(files_in(clearing / "old")):
