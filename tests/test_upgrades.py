@@ -94,7 +94,6 @@ USES = {
     "TRANSFORMERS_ADDING": lambda folder: base().add_adapter(config()),
     "PEFT_SAVING": lambda folder: adapted().save_pretrained(folder),
     "TRANSFORMERS_SAVING": save_with_transformers,
-    "UNMAPPED_WEIGHTS": lambda folder: peft.PeftModel.from_pretrained(base(), SAVED / "plain"),
     "MODEL_CARD": lambda folder: adapted().create_or_update_model_card(folder),
     "UPLOADING": lambda folder: adapted().push_to_hub("org/name"),
     "FAST_DECODING": lambda folder: adapted().generate(IDS, max_new_tokens=2, adafuse_strategy="gather"),

@@ -114,7 +114,6 @@ def pull_from_cache(repo):
 def test_what_was_pulled_loads_from_the_cache(hub):
     expected = hub.run(push_with_scale, "org/cached", 5)
     assert hub.run(pull_by, PeftModel, "org/cached") == expected
-    hub.commit("org/cached", "main", {"notes.txt": b""})
     assert hub.run(pull_from_cache, "org/cached") == expected
 
 

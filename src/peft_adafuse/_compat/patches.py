@@ -71,7 +71,6 @@ TRANSFORMERS_LOADING = Feature("Loading an adapter through Transformers")
 TRANSFORMERS_ADDING = Feature("Transformers' `add_adapter`")
 PEFT_SAVING = Feature("Saving a `PeftModel`")
 TRANSFORMERS_SAVING = Feature("Saving an adapter through Transformers")
-UNMAPPED_WEIGHTS = Feature("Reading weights without mapping their file", has_fallback=True)
 MODEL_CARD = Feature("Updating a model card")
 UPLOADING = Feature("`push_to_hub`")
 FAST_DECODING = Feature("AdaFuse's decoding loop", has_fallback=True)
@@ -111,11 +110,11 @@ PATCHES = [
     ),
     Need(
         "peft.utils.save_and_load:safe_load_file",
-        "reads our weights into memory, as a mapped file that is overwritten kills the process",
-        UNMAPPED_WEIGHTS,
+        "gives the weights of the save that was read, and maps no file, since overwriting that would kill the process",
+        LOADING,
         arguments="filename device",
     ),
-    Need("peft.utils.save_and_load:torch_load", "does the same for pickled weights", UNMAPPED_WEIGHTS),
+    Need("peft.utils.save_and_load:torch_load", "does the same for pickled weights", LOADING),
     Need(
         "peft.auto:_BaseAutoPeftModel.from_pretrained",
         "takes the base and the adapter from one save",

@@ -5,7 +5,6 @@ Other types of adapter load as before.
 
 import json
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -17,7 +16,7 @@ from peft.utils import CONFIG_NAME
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from .._compat.patches import TRANSFORMERS_LOADING, UNMAPPED_WEIGHTS, patch
+from .._compat.patches import TRANSFORMERS_LOADING, patch
 from .._compat.transformers import adapter_weights_loaded_by
 from .._compat.wrapping import PendingCall
 from ..config import AdaFuseConfig, ConfigError
@@ -132,8 +131,6 @@ def _loading_with_peft(call: PendingCall, model: nn.Module) -> Iterator[Save]:
             # such thing: they stay on the device where their layer runs.
             stack.callback(setattr, base, "hf_device_map", vars(base).pop("hf_device_map"))
         yield save
-    if UNMAPPED_WEIGHTS.problem is not None and adapter in adafuse_configs(model):
-        warnings.warn(UNMAPPED_WEIGHTS.problem, stacklevel=1)
 
 
 def _saved_config(call: PendingCall) -> PeftConfig | None:
