@@ -7,9 +7,10 @@ from .experts.compression import prune_experts, quantize_experts
 from .experts.dropping import adapter_drop
 from .experts.evaluation import evaluate_experts
 from .experts.export import export_lora
-from .experts.fitting import choose_experts, fit_router
+from .experts.fitting.entry import fit_router
 from .experts.freezing import add_fusion, freeze_experts
 from .experts.importing import from_loras
+from .experts.judging import choose_experts
 from .experts.library import add_expert, remove_expert, rename_expert
 from .generate.hook import last_decode, release_caches
 from .model import AdaFuseModel

@@ -7,12 +7,16 @@ from typing import Any
 
 from ..routing.choice import Choice
 from ..tuner.state import Selection, State
+from ..turns.pinning import pinned
 from .request import Request
 from .scheduler import Sequence
 
 
-def selections_of(state: State, experts: Any, count: int) -> list[Choice | Selection]:
-    """Check `experts=`, and give each of `count` requests its part."""
+def selections_of(state: State, experts: Any, prompts: list[list[int]]) -> list[Choice | Selection]:
+    """Check `experts=`, and give each prompt its part. Where the turn router decides, that is its choice."""
+    experts, count = pinned(state, experts, prompts), len(prompts)
+    if not count and experts is None:
+        return []
     if isinstance(experts, Choice):
         experts.check_rows(count)
         return [experts.row(index) for index in range(count)]

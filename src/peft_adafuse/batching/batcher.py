@@ -115,7 +115,7 @@ class Batcher:
         if self._state.active_adapter() != self._adapter:
             raise ValueError(MODEL_CHANGED)
         check_request(request, self._vocabulary, self.capacity)
-        selection = selection or selections_of(self._state, request.experts, 1)[0]
+        selection = selection or selections_of(self._state, request.experts, [request.prompt])[0]
         with self._lock:
             if not self._accepting:
                 raise RuntimeError("The batcher has stopped.") from self.failure

@@ -14,6 +14,7 @@ from .._compat.wrapping import PendingCall
 from ..engine.inspection import inspect_model
 from ..engine.layout import empty_cache, why_not_plain
 from ..tuner.state import State, optional_state
+from ..turns.pinning import leaves_to_turns
 from .admission import selections_of
 from .manager import Manager, Workload
 from .runner import find_path
@@ -67,7 +68,8 @@ def _generate_batch(call: PendingCall) -> Any:
     if (state := optional_state(model := call["self"])) is None:
         return call()
     prompts, experts, keeps = call["inputs"], call["experts"], call["persistent_manager"]
-    selections = selections_of(state, state.channel.scope.default_choice if experts is None else experts, len(prompts))
+    experts = state.channel.scope.default_choice if experts is None else experts
+    selections = selections_of(state, experts, prompts)
     if not prompts:
         return {}
     config, batching_config = call["generation_config"] or model.generation_config, call["continuous_batching_config"]
@@ -90,7 +92,11 @@ def _generate_batch(call: PendingCall) -> Any:
         try:
             options = {"max_new_tokens": new, "record_timestamps": call["record_timestamps"]}
             names = manager.add_selected(prompts, selections, **options)
-            return _collect(manager, [one for name in names for one in batching.result_names(name, copies)], call)
+            results = _collect(manager, [one for name in names for one in batching.result_names(name, copies)], call)
+            if leaves_to_turns(state, experts):
+                done = results.values()
+                state.kept.note_sampled(([*one.prompt_ids, *one.generated_tokens], len(one.prompt_ids)) for one in done)
+            return results
         finally:
             manager.stop(keep_for_next_session=keeps, hard_stop=True)
             state.last.report = manager.report

@@ -117,11 +117,11 @@ class Manager(ContinuousBatchingManager):
     def add_request(
         self, input_ids: list[int], request_id: str | None = None, *args: Any, experts: Any = None, **kwargs: Any
     ) -> str | None:
-        (selection,) = selections_of(self._state, experts, 1)
+        (selection,) = selections_of(self._state, experts, [input_ids])
         return self._add(selection, input_ids, request_id or f"req_{next(self._numbers)}", *args, **kwargs)
 
     def add_requests(self, inputs: list[list[int]], *args: Any, experts: Any = None, **kwargs: Any) -> list[str]:
-        return self.add_selected(inputs, selections_of(self._state, experts, len(inputs)), *args, **kwargs)
+        return self.add_selected(inputs, selections_of(self._state, experts, inputs), *args, **kwargs)
 
     def add_selected(
         self, inputs: list[list[int]], selections: list[Choice | Selection], *args: Any, **kwargs: Any

@@ -79,11 +79,11 @@ class RoutedManager(HookedManager):
         if isinstance(experts, _Deferred):
             experts[request_id] = arguments
             return request_id
-        (selection,) = selections_of(self._state, experts, 1)
+        (selection,) = selections_of(self._state, experts, [input_ids])
         return self._submit(_Request(request_id or self._new_request_id(), selection, arguments))
 
     def add_requests(self, inputs: list[list[int]], *args: Any, experts: Any = None, **kwargs: Any) -> list[str]:
-        return self.add_selected(inputs, selections_of(self._state, experts, len(inputs)), *args, **kwargs)
+        return self.add_selected(inputs, selections_of(self._state, experts, inputs), *args, **kwargs)
 
     def add_selected(
         self, inputs: list[list[int]], selections: list[Choice | Selection], *args: Any, **kwargs: Any

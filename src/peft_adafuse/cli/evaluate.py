@@ -7,13 +7,12 @@ from ..loading import Sources
 from .data import read_examples
 from .options import ADAPTER_HELP, BASE_HELP, add_model_options, add_named, read_loading, read_named
 
-SUMMARY = "show an adapter's loss routed, under each expert and on the bare base, and where its tokens go"
+SUMMARY = "show an adapter's loss routed, under each expert and on the bare base, and where its requests go"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", nargs="?", metavar="ADAPTER", help=ADAPTER_HELP)
-    add("--adapter", help="the same, as `combine` takes it")
+    add("adapter", nargs="?", metavar="ADAPTER", help=ADAPTER_HELP)
     add("--base", help=BASE_HELP)
     add_named(add, "--examples", "FILE", "sets of examples, under any names")
     add_model_options(parser)
@@ -21,9 +20,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     files = read_named(parser, "--examples", "FILE", options.examples)
-    if (options.source is None) == (options.adapter is None) or not files:
+    if options.adapter is None or not files:
         parser.error("give one ADAPTER, and then --examples")
-    sources = Sources.find(options.source or options.adapter, options.base, read_loading(options))
+    sources = Sources.find(options.adapter, options.base, read_loading(options))
     examples: dict[str | None, object] = {name: read_examples(file) for name, file in files.items()}
     tokenizer = sources.load_tokenizer()
     print(evaluate_experts(sources.load_adapted(tokenizer), examples, tokenizer=tokenizer))

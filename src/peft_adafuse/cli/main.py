@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from . import combine, evaluate, export, serve
+from . import combine, evaluate, export, fit, serve
 from .environment import describe
 
-_COMMANDS = {"combine": combine, "evaluate": evaluate, "export": export, "serve": serve}
+_COMMANDS = {"combine": combine, "fit": fit, "evaluate": evaluate, "export": export, "serve": serve}
 
 
 def main(arguments: list[str] | None = None) -> None:

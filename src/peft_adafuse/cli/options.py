@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..loading import Loading
+from .data import read_examples
 
 BASE_HELP = "the base model, a folder or org/repo[@revision]; by default the one that the adapter names"
 ADAPTER_HELP = "an AdaFuse adapter: a folder, or org/repo[/subfolder][@revision]"
@@ -21,6 +22,20 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def read_loading(options: argparse.Namespace) -> Loading:
     return Loading(**{field.name: getattr(options, field.name) for field in fields(Loading)})
+
+
+def add_fit_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_named(add, "--examples", "FILE", "an expert's examples. One without any writes its own")
+    add("--general", metavar="FILE", help="examples that should go to no expert")
+    add("--abstain", action=argparse.BooleanOptionalAction, help="send what no expert covers to the base (by turn: on)")
+    add("--remove", nargs="+", action="extend", default=[], metavar="NAME", help="experts to take out; repeatable")
+
+
+def read_example_files(options: argparse.Namespace, parser: argparse.ArgumentParser) -> dict[str | None, Any]:
+    """The rows of `--examples` by name, and those of `--general` under `None`."""
+    files = [*read_named(parser, "--examples", "FILE", options.examples).items(), (None, options.general)]
+    return {name: read_examples(file) for name, file in files if file}
 
 
 def add_named(add: Any, flag: str, value: str, help: str) -> None:

@@ -32,6 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("adapter", nargs="?", metavar="ADAPTER", help=ADAPTER_HELP)
     add("--base", help=BASE_HELP)
     add_named(add, "--lora", "SOURCE", "LoRAs for a pool")
+    add("--router", metavar="FOLDER", help="gives a pool the model `auto`; from `peft-adafuse fit`, or a mixture")
     add("--lora-root", type=Path, metavar="DIR", help="let requests load LoRAs from under this folder, and remove any")
     add(
         "--max-resident",
@@ -76,8 +77,8 @@ def read_settings(options: argparse.Namespace, parser: argparse.ArgumentParser) 
     pooled = bool(loras) or root is not None
     if (options.adapter is None) != pooled or (pooled and options.base is None):
         parser.error("give either ADAPTER, or --base with --lora or --lora-root")
-    if not pooled and (options.max_resident or options.max_rank):
-        parser.error("--max-resident and --max-rank go with --lora")
+    if not pooled and (options.max_resident or options.max_rank or options.router):
+        parser.error("--router, --max-resident and --max-rank go with --lora")
     if root is not None and not root.is_dir():
         parser.error(f"--lora-root: {root} isn't a folder")
     return Settings(
@@ -87,7 +88,10 @@ def read_settings(options: argparse.Namespace, parser: argparse.ArgumentParser) 
         max_rank=options.max_rank or DEFAULT_SLOT_RANK,
         loading=read_loading(options),
         limits=_limits(options),
-        **{name: given[name] for name in ("adapter", "base", "host", "port", "max_body_bytes", "max_requests")},
+        **{
+            name: given[name]
+            for name in ("adapter", "base", "router", "host", "port", "max_body_bytes", "max_requests")
+        },
     )
 
 

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..config import AdaFuseConfig
 from ..ops.mixing import Factors, decompose
 from ..ops.quantized import CODE_TYPES, Quantized, Stacked
 from ..tuner.bank import Bank
 from ..tuner.layer import AdaFuseLinear
 from ..tuner.state import State, find_state
+from ..turns.pinning import choose_for_prompts, routes_by_turn, unpadded
 from .calibration import Batch, each_batch, router_input
 from .reshaping import changing, layers_of, set_experts
 
@@ -38,6 +40,8 @@ def quantize_experts(model: nn.Module, bits: int) -> None:
 
     with changing(state, adapter):
         config._record(expert_bits=bits, experts_frozen=True, frozen_experts=None)
+        if config.router_aux_loss_coef == AdaFuseConfig.router_aux_loss_coef:  # frozen experts need no even share
+            config.router_aux_loss_coef = 0.0
         _rebuild(state, adapter, quantize)
 
 
@@ -50,8 +54,8 @@ def prune_experts(
         model: A model with an active AdaFuse adapter.
         rank_fraction: The share of each expert's rank to keep in each layer, rounded up: a LoRA's strongest singular
             directions, or a bottleneck's strongest units.
-        unused_on: Tokenized batches. Experts that the router picks for none of their tokens are removed, and the
-            others keep their names.
+        unused_on: Tokenized batches. Experts that no router picks for any of their rows or tokens are removed,
+            and the others keep their names.
     """
     state = find_state(model)
     config = state.config(adapter := state.require_adapter())
@@ -93,6 +97,9 @@ def _picked(state: State, adapter: str, batches: Iterable[Batch] | Batch) -> lis
     for batch in each_batch(batches):
         x, real = router_input(state, batch)
         picked.update(router.pick(router(x[real]))[0].unique().tolist())
+        if routes_by_turn(state) and "input_ids" in batch:
+            mixes = choose_for_prompts(state, unpadded(batch["input_ids"], batch.get("attention_mask")))
+            picked.update(state.config(adapter)._index_of(name) for mix in mixes for name in mix)
     if not picked:
         raise ValueError("`unused_on` holds no tokens.")
     if picked == {-1}:

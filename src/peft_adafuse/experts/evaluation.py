@@ -1,24 +1,29 @@
 """Measures a mixture on a user's examples."""
 
 import contextlib
-import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import nn
 from tqdm.auto import tqdm
 
+from ..tuner.balance import IGNORED_LABEL
 from ..tuner.state import State, find_state
-from .calibration import Batch, mean_loss, router_input
-from .examples import Encoder, Example, each_example, in_batches
-from .features import Name, context_of
-from .reports import Evaluation, Scores
+from ..turns.pinning import routes_by_turn, unpadded
+from ..turns.router import TurnRouter
+from ..turns.trunk import context_of
+from .calibration import Batch, mean_loss
+from .examples import Encoder, Example, Tokens, each_example, in_batches
+from .judging import Judge, by_token, by_turn
+from .reports import Evaluation, Name, Scores
 
 
 def evaluate_experts(model: nn.Module, examples: Mapping[Name, Any], *, tokenizer: Any = None) -> Evaluation:
     """For each set of examples: the loss routed, under each pinned expert and on the bare base, and the routing.
+
+    Each example is a request, and is routed as `generate` would route it.
 
     Args:
         model: A model with an active AdaFuse adapter.
@@ -34,32 +39,55 @@ def evaluate_experts(model: nn.Module, examples: Mapping[Name, Any], *, tokenize
     names = state.config(adapter := state.require_adapter())._names
     if not isinstance(examples, Mapping) or not examples:
         raise ValueError('`evaluate_experts` takes a dict of names and examples, such as `{"sql": rows}`.')
-    encoder = None if tokenizer is None else Encoder(tokenizer, context_of(state))
+    encoder = None if tokenizer is None else Encoder(tokenizer, context_of(state.model))
     sets = {name: _batches(name, own, encoder) for name, own in examples.items()}
-    ready, results = state.router_is_ready(adapter), Evaluation()
-    with tqdm(total=len(sets) * (len(names) + 1 + ready), desc="Evaluating", leave=False) as progress:
+    judge, results = _judge(state, adapter), Evaluation()
+    with tqdm(total=len(sets) * (len(names) + 2), desc="Evaluating", leave=False) as progress:
 
-        def loss(batches: list[Batch], experts: Any) -> float:
-            choice = state.choose(experts)
-            found = mean_loss(state, [{**batch, "experts": choice} for batch in batches])
+        def loss(batches: list[Batch], experts: Iterable[Any]) -> float:
+            found = mean_loss(state, [{**batch, "experts": own} for batch, own in zip(batches, experts, strict=False)])
             progress.update()
             return found
 
         for name, batches in sets.items():
-            own = functools.partial(loss, batches)
             with _bare(state):
-                base = own({})
-            routing = _routing(state, adapter, batches) if ready else {}
-            results[name] = Scores(own(None) if ready else None, {each: own(each) for each in names}, base, routing)
+                base = loss(batches, itertools.repeat({}))
+            pinned = {each: loss(batches, itertools.repeat(each)) for each in names}
+            if judge is None:
+                results[name] = Scores(None, pinned, base, {})
+                continue
+            chosen = [judge(_requests(batch)) for batch in batches]
+            won = Counter(itertools.chain(*chosen))
+            mixes = ([{} if one is None else one for one in own] for own in chosen)
+            routed = loss(batches, mixes if routes_by_turn(state) else itertools.repeat(None))
+            results[name] = Scores(routed, pinned, base, {one: won[one] / won.total() for one in (*names, None)})
     return results
 
 
 def _batches(name: Name, given: Any, encoder: Encoder | None) -> list[Batch]:
     found = list(each_example(name, given, encoder is not None))
-    texts = [encoder.as_given(one) for one in found if encoder and isinstance(one, Example)]
+    texts = [] if encoder is None else encoder.for_loss(name, [one for one in found if isinstance(one, Example)])
     if not (batches := [*(one for one in found if not isinstance(one, Example)), *(b for _, b in in_batches(texts))]):
         raise ValueError(f"The examples hold no tokens for {name!r}.")
     return batches
+
+
+def _judge(state: State, adapter: str) -> Judge | None:
+    if routes_by_turn(state):
+        return by_turn(TurnRouter(state.trunk, state.require_turn_fit(adapter), replays=False))
+    if (router := state.router(adapter)) is None:
+        return lambda requests: [state.config(adapter)._names[0] for _ in requests]
+    return by_token(state, router) if state.router_is_ready(adapter) else None
+
+
+def _requests(batch: Batch) -> list[Tokens]:
+    """Each row's answer starts at its first label. A row that is scored from its start is all prompt."""
+    if (ids := batch.get("input_ids")) is None:
+        raise ValueError("`evaluate_experts` needs `input_ids` in each batch, to tell where its requests go.")
+    mask, labels = batch.get("attention_mask"), batch.get("labels")
+    labels = labels if labels is not None and labels.shape == ids.shape else ids
+    starts = [int((row != IGNORED_LABEL).argmax()) if len(row) else 0 for row in unpadded(labels, mask)]
+    return [Tokens(row.tolist(), start * (start > 1)) for row, start in zip(unpadded(ids, mask), starts, strict=True)]
 
 
 @contextlib.contextmanager
@@ -80,15 +108,3 @@ def _bare(state: State) -> Iterator[None]:
                 wrapper.enable_adapters(True)
             for parameter, trains in trainable.items():
                 parameter.requires_grad = trains
-
-
-@torch.no_grad()
-def _routing(state: State, adapter: str, batches: list[Batch]) -> dict[Name, float]:
-    names: list[Name] = [*state.config(adapter)._names]
-    if (router := state.router(adapter)) is None:
-        return {names[0]: 1.0}
-    won: Counter[int] = Counter()
-    for batch in batches:
-        x, real = router_input(state, batch)
-        won.update(router(x[real]).argmax(-1).tolist())
-    return {name: won[index] / won.total() for index, name in enumerate([*names, *[None] * router.abstains])}

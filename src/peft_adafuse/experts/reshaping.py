@@ -53,10 +53,12 @@ def layers_of(state: State, adapter: str) -> dict[str, AdaFuseLinear]:
 
 @torch.no_grad()
 def set_experts(state: State, adapter: str, experts: Experts) -> None:
-    """Inside `changing`. The router's rows go by name. That of a new name is zero, and the caller must see to it."""
+    """Inside `changing`. The routers' rows go by name. A new name's are zero, and the caller must see to them."""
     config, sources = state.config(adapter), list(experts.values())
     places = {name: index for index, name in enumerate(experts)}
     moved = {index: places[name] for index, name in enumerate(config._names) if name in places}
+    if (fit := state.turn_fit(adapter)) is not None:
+        config._record(_turn_fit=fit.of_experts(list(experts)))
     _set_banks(state, adapter, sources)
     _set_edits(state, adapter, sources)
     top_k = AdaFuseConfig.top_k if config.num_experts == 1 else config.top_k  # a single expert had no choice

@@ -15,6 +15,8 @@ from ..engine.inspection import inspect_model
 from ..routing.choice import Choice
 from ..tuner.report import DecodeReport
 from ..tuner.state import State, find_state
+from ..turns.pinning import install_trunk, pinned, unpadded
+from .by_turn import can_route_by_turn, empty_if_stale, label_caches
 from .call import STRATEGIES, GenerateCall
 from .decoder import Decoder
 from .eligibility import check_mergeable, why_stock_loop
@@ -46,17 +48,25 @@ class Generate:
         """Transformers' `generate`, with three more arguments; see docs/generation.md and docs/speculation.md."""
         state, model, outer = self.state, self.state.model, self.state.channel.scope.default_choice
         try:
-            selection = outer if outer is not None and experts is None else state.select(experts)
+            prompts, inherits = _prompts(args, kwargs), outer is not None and experts is None
+            if by_turn := not inherits and can_route_by_turn(state, experts, prompts):
+                experts = pinned(state, experts, unpadded(prompts, kwargs.get("attention_mask")))
+            selection = outer if outer is not None and inherits else state.select(experts)
+            if by_turn:
+                empty_if_stale(state, kwargs, prompts, selection)
             exclusive = adafuse_strategy == "merge_inplace" or kwargs.get("cache_implementation") == "paged"
             stock_generate = self.replaced or functools.partial(type(model).generate, model)
             with state.guard.hold(exclusive), state.lease(selection) as choice:
-                prompts = _prompts(args, kwargs)
                 if choice is not outer:
                     choice.check_rows(1 if prompts is None else len(prompts))
                 with contextlib.closing(HeadStart(state, adafuse_strategy, choice, prompts, kwargs)) as head_start:
                     head_start.launch()
                     call = self._check(adafuse_strategy, adafuse_speculate, choice, head_start, kwargs)
-                    return self._run(call, functools.partial(stock_generate, *args, **kwargs))
+                    result = self._run(call, functools.partial(stock_generate, *args, **kwargs))
+            label_caches(selection, result, kwargs)
+            if by_turn and isinstance(sequences := getattr(result, "sequences", result), Tensor):
+                state.kept.note_sampled((row, prompts.shape[1]) for row in sequences)
+            return result
         except BaseException:
             if (streamer := kwargs.get("streamer")) is not None:
                 streamer.end()  # or its reader would wait for ever
@@ -140,10 +150,12 @@ def _prompts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def install_generate(state: State) -> None:
     state.model.generate = Generate(state, vars(state.model).get("generate"))
+    install_trunk(state)
 
 
 def remove_generate(state: State) -> None:
     generate = vars(state.model).pop("generate")
+    state.trunk.remove()
     state.kept.release()
     if isinstance(generate, Generate) and generate.replaced is not None:
         state.model.generate = generate.replaced

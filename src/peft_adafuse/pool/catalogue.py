@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,8 +43,14 @@ class Catalogue:
         self._entries: dict[int, Entry] = {}
         self._cache: OrderedDict[Entry, Packed] = OrderedDict()
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._numbers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers.copy())
+
+    def __len__(self) -> int:
+        return len(self._numbers)
 
     def register(self, name: str, source: Source, read_now: bool = False) -> None:
         """With `read_now`, this fixes the LoRA's version, and a broken LoRA raises before it has replaced another."""
@@ -61,6 +67,11 @@ class Catalogue:
         """Requests that have begun keep the version that they chose. An unknown name raises `KeyError`."""
         with self._lock:
             self._retire(self._numbers.pop(name))
+
+    def rename(self, old: str, new: str) -> None:
+        with self._lock:
+            self._numbers[new] = number = self._numbers.pop(old)
+            self._entries[number].name = new
 
     def _retire(self, number: int) -> None:
         entry = self._entries.pop(number)

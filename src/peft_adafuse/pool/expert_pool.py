@@ -1,6 +1,8 @@
 """Many LoRAs on one base model, loaded on demand."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +12,11 @@ from torch import nn
 from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK, AdaFuseConfig, check_count
 from ..experts.importing import check_ranks
 from ..experts.lora_reader import LoraReader
+from ..experts.router_folder import find_turn_fit, save_turn_fit
 from ..experts.sources import LoraContents, Source, check_source
 from ..tuner.state import find_state
 from ..tuner.targets import Survey, find_head
+from ..turns.router import TurnRouter
 from .catalogue import Catalogue
 from .residency import Residency
 from .slots import Packed, Slots
@@ -53,7 +57,7 @@ class ExpertPool(nn.Module):
             raise TypeError('`ExpertPool` takes a dict of names and sources: {"sql": "org/repo"}.')
         if getattr(base, "peft_config", None):
             raise ValueError("The base model already has an adapter or a pool. Merge or unload it first.")
-        self._catalogue = Catalogue(self._read, max_resident, token)
+        self._catalogue, self._token = Catalogue(self._read, max_resident, token), token
         for name, source in loras.items():
             self.register(name, source)
         survey = Survey.of(base)
@@ -68,6 +72,21 @@ class ExpertPool(nn.Module):
         """Add a LoRA, or replace one. Requests that have begun keep the old one, and the next reads `source` anew."""
         check_source(name, source)
         self._catalogue.register(name, source)
+
+    def save_router(self, folder: str | os.PathLike[str]) -> None:
+        """Write the router that `fit_router` made, for `load_router`, `serve --router` or vLLM's middleware."""
+        if (fit := self._residency.turn_fit) is None:
+            raise ValueError("The pool has no router. Run `fit_router` first.")
+        save_turn_fit(fit, Path(folder))
+
+    def load_router(self, folder: str | os.PathLike[str]) -> None:
+        """Route with the one in `folder`, or in `org/repo[/subfolder][@revision]`: a pool's or a fitted mixture's.
+
+        It chooses among the LoRAs that both it and the pool know by name, whenever they were registered.
+        """
+        TurnRouter(find_state(self).trunk, fit := find_turn_fit(folder, self._token)).check_base()
+        with self._residency.teaching:
+            self._residency.turn_fit = fit
 
     @property
     def versions(self) -> dict[str, str | None]:

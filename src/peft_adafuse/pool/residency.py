@@ -9,11 +9,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..routing.choice import Choice
+from ..routing.turn_fit import TurnFit
 from .catalogue import Catalogue, Entry
 from .slots import Packed, Slots
 
 POLL_SECONDS = 0.05
-NO_ROUTER = "An `ExpertPool` has no router, so every row needs `experts=`: a name, a mix, or `{}` for the base model."
+NO_ROUTER = (
+    "Every row needs `experts=`: a name, a mix, or `{}` for the base model. A pool has no router until `fit_router` or "
+    "`load_router`, and then only for `generate` and `generate_batch` on token ids."
+)
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Selection:
     entries: dict[int, Entry]
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> tuple[Hashable, ...]:
         return tuple(frozenset((self.entries[i], weight) for i, weight in mix or ()) for mix in self.choice.mixes)
 
 
@@ -32,12 +36,14 @@ class Residency:
     """Lends a pool's slots to calls, and evicts the least recently used LoRA when it needs one."""
 
     def __init__(self, slots: Slots, catalogue: Catalogue, count: int) -> None:
-        self._slots, self._catalogue, self._count = slots, catalogue, count
+        self._slots, self.catalogue, self._count = slots, catalogue, count
         self._changed = threading.Condition()
         self._resident: OrderedDict[Entry, int] = OrderedDict()  # the least recently used first
         self._users: Counter[Entry] = Counter()
         self._line: deque[object] = deque()
         self._stats = {"hits": 0, "loads": 0, "evictions": 0}
+        self.turn_fit: TurnFit | None = None
+        self.teaching = threading.Lock()
 
     def stats(self) -> dict[str, int]:
         with self._changed:
@@ -46,7 +52,7 @@ class Residency:
     def select(self, experts: Any) -> Selection:
         if any(entry is None for entry in (experts if isinstance(experts, list) else [experts])):
             raise ValueError(NO_ROUTER)
-        choice, entries = self._catalogue.choose(experts)
+        choice, entries = self.catalogue.choose(experts)
         if len(choice.used) > self._count:
             raise ValueError(
                 f"The call needs {len(choice.used)} LoRAs at once, and `max_resident` is {self._count}. Raise it, or "
@@ -90,7 +96,7 @@ class Residency:
     def _wait_and_claim(self, entries: list[Entry], abandoned: Callable[[], bool]) -> None:
         copies: dict[Entry, Packed] = {}
         while not abandoned():  # a broken LoRA raises here, before it has evicted another
-            copies |= {e: self._catalogue.fetch(e) for e in entries if e not in self._resident and e not in copies}
+            copies |= {e: self.catalogue.fetch(e) for e in entries if e not in self._resident and e not in copies}
             if self._claim(entries, copies, abandoned):
                 return
         raise CancelledError

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 Ids = tuple[int, ...]
@@ -36,11 +37,12 @@ class TurnFit:
     """Its tensors are on the CPU, and never change.
 
     Attributes:
-        names: The experts, in the order of `means`, `counts` and `bars`.
+        names: The experts, in the order of `means`, `counts` and `bars`. Those have one more row, for the text that
+            the user wants no expert for.
         base: The model that it was fitted on, by name. `sample` is that model's features for a fixed text.
         token_kinds: uint8 `[vocabulary]`: the flags of `turns.tokens`.
-        means: `[experts, 3, features]`, for each kind of message; `counts` `[experts, 3]` says of how many.
-        bars: `[experts]`: the score above which an expert covers a text.
+        means: `[experts + 1, 3, features]`, for each kind of message; `counts` says of how many.
+        bars: `[experts + 1]`: the score above which an expert covers a text.
         requests: `[kinds, features]`: the means of requests in general, as are `follow_ups` and `documents` of theirs.
         scatter: `[features, features]`: the sum, over `texts` texts, of the outer product of each one's distance from
             its mean.
@@ -62,6 +64,17 @@ class TurnFit:
     texts: int
 
     def of_experts(self, names: Sequence[str]) -> Self:
-        """With only these experts, in this order."""
-        rows = [*map({name: row for row, name in enumerate(self.names)}.__getitem__, names)]
-        return replace(self, names=tuple(names), means=self.means[rows], counts=self.counts[rows], bars=self.bars[rows])
+        """With only these experts, in this order. A new one has no messages, and so is never chosen."""
+        places = {name: row for row, name in enumerate(self.names)}
+        rows = [*(places.get(name, -1) for name in names), -1]
+        known = torch.tensor([*(name in places for name in names), True], device="cpu")
+        means, counts = self.means[rows] * known[:, None, None], self.counts[rows] * known[:, None]
+        return replace(self, names=tuple(names), means=means, counts=counts, bars=self.bars[rows])
+
+    def without(self, name: str) -> Self:
+        return self.of_experts([own for own in self.names if own != name])
+
+    @property
+    def taught(self) -> list[str]:
+        """The experts that can be chosen."""
+        return [name for name, count in zip(self.names, self.counts[:, OPENING].tolist(), strict=False) if count]

@@ -44,7 +44,7 @@ def _checked(tensors: dict[str, Tensor], version: Any, **facts: Any) -> TurnFit:
     marks = {name: tuple(ids) for name, ids in facts["marks"].items()}
     marks["preambles"] = tuple(map(tuple, marks["preambles"]))
     fit = TurnFit(**facts | {"names": tuple(facts["names"]), "marks": Marks(**marks)}, **tensors)  # type: ignore[arg-type]
-    count, width = len(fit.names), len(fit.scatter)
+    count, width = len(fit.names) + 1, len(fit.scatter)
     shapes = {"means": (count, 3, width), "counts": (count, 3), "bars": (count,), "scatter": (width, width)}
     shapes |= {name: (len(tensors[name]) or 1, width) for name in _FEATURES if name not in shapes}
     for name, shape in shapes.items():
@@ -52,7 +52,7 @@ def _checked(tensors: dict[str, Tensor], version: Any, **facts: Any) -> TurnFit:
             raise ValueError(f"Its `{name}` must hold finite fp32 values in the shape {list(shape)}.")
     ids = [token for mark in (*fit.marks[:-1], *fit.marks.preambles) for token in mark]
     known = fit.token_kinds.dtype == torch.uint8 and all(type(i) is int and 0 <= i < len(fit.token_kinds) for i in ids)
-    named = all(isinstance(name, str) for name in fit.names) and len(set(fit.names)) == count
+    named = all(isinstance(name, str) for name in fit.names) and len(set(fit.names)) == len(fit.names)
     if not (known and named and fit.texts > 0):
         raise ValueError("Its names, its marks or its count of texts are malformed.")
     return fit

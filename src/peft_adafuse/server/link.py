@@ -41,12 +41,27 @@ class Job(Request):
     constraint: Constraint | None = None
 
 
+class Routing(NamedTuple):
+    """A request, for the turn router: the argument of the call `"route"`. It has `prompts`, or else `messages`.
+
+    Attributes:
+        messages: Each one's role and text.
+        among: The names that may be chosen; all by default.
+    """
+
+    prompts: list[list[int]]
+    messages: list[tuple[str, str]]
+    among: set[str] | None = None
+    salt: str | None = None
+
+
 class Served(NamedTuple):
     """What the model's process has loaded.
 
     Attributes:
         experts: An adapter's names; none for a pool.
-        routed: Whether there is a router that can be used.
+        route_by: The router that serves `auto`, if there is one that can be used.
+        taught: The names that the turn router can choose, if there is one, whether or not it serves `auto`.
         context: The most tokens of a request, prompt and answer.
         sampling: The model's own settings. `samples` says whether it samples unless a request says otherwise.
         new_tokens: The model's own limit on an answer.
@@ -55,7 +70,8 @@ class Served(NamedTuple):
 
     model_type: str
     experts: list[str]
-    routed: bool
+    route_by: str | None
+    taught: list[str] | None
     context: int
     vocabulary_size: int
     end_tokens: frozenset[int]

@@ -43,6 +43,8 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts")
         self.completion_tokens = counter("completion_tokens", "Tokens of answers")
         self.expert_tokens = counter("expert_tokens", "Each expert's share of the tokens of answers", "expert")
+        self.base_tokens = counter("base_tokens", "The share of the tokens of answers that no expert had")
+        self.abstentions = counter("abstentions", "Prompts that the turn router left to the base")
         self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
         self.per_token = histogram("time_per_output_token", "An answer's mean time from one token to the next")
         registry.register(self)

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import os
+from typing import Any
 
 from ..experts.sources import HubPath, LoraError
 from .client import ModelClient
 from .errors import Refusal, bad_field, unusable_lora
-from .link import Served
+from .link import Routing, Served
 from .loras import Conventions, inspect_lora
 from .protocol.chat import ChatTemplate
 from .settings import AUTO, BASE, Settings
@@ -28,22 +29,30 @@ class Models:
         self._base_template = ChatTemplate(vocabulary, served, Conventions())
         self._templates: dict[str, ChatTemplate] = {}
         self._changing = asyncio.Lock()
+        self._taught = dict.fromkeys(served.taught or ())
 
     def names(self) -> list[str]:
         """An expert with a reserved name can be had through `experts`."""
-        return [*[AUTO] * self.served.routed, BASE, *(name for name in self._experts if name not in (AUTO, BASE))]
+        return [
+            *[AUTO] * bool(self.served.route_by),
+            BASE,
+            *(name for name in self._experts if name not in (AUTO, BASE)),
+        ]
 
     def check_name(self, name: str) -> None:
-        if not (self.served.routed if name == AUTO else name == BASE or name in self._experts):
+        if not (self.served.route_by if name == AUTO else name == BASE or name in self._experts):
             raise _unknown(name, "model")
 
-    def choose(self, model: str | None, experts: Mix | None) -> Mix | None:
-        """The `experts=` that a request's two fields mean."""
+    def choose(self, model: str | None, experts: Mix | list[str] | None) -> Mix | None:
+        """The `experts=` that a request's two fields mean. With `None`, a router decides."""
+        if isinstance(experts, list):
+            self._check_candidates(model, experts)
+            return None
         if experts is not None and model in (None, AUTO, BASE):
             if unknown := experts.keys() - self._experts.keys():
                 raise _unknown(min(unknown), "experts")
             return experts
-        if model is None and not self.served.routed:
+        if model is None and not self.served.route_by:
             names = self.names()
             shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", and more" * (len(names) > _NAMES_SHOWN)
             raise Refusal(400, f"`model` is missing. This server has {shown}.", "missing_required_parameter", "model")
@@ -53,6 +62,28 @@ class Models:
             message = f"`model` is {name!r}, and `experts` chooses otherwise. With a mix, send the model {BASE!r}."
             raise Refusal(400, message, param="experts")
         return named
+
+    def candidates(self, among: list[str] | None, by_turn: bool) -> list[str]:
+        """The experts that may answer a request for `auto`."""
+        return among or [name for name in self._experts if not by_turn or name in self._taught]
+
+    async def route(self, client: ModelClient, routing: Routing) -> list[Mix]:
+        """The turn router's choice for each prompt. A LoRA may be unloaded while it decides."""
+        while True:
+            chosen = await client.call("route", routing)
+            if self._experts.keys() >= {*chosen} - {None}:
+                return [{} if name is None else {name: 1.0} for name in chosen]
+            routing = routing._replace(among=self._experts.keys() & (routing.among or self._experts))
+
+    def _check_candidates(self, model: str | None, names: list[str]) -> None:
+        if model not in (None, AUTO) or self.served.taught is None:
+            raise bad_field(
+                "experts", f"A list limits a turn router's choice, so it needs one, and the model {AUTO!r}."
+            )
+        if unknown := set(names) - self._experts.keys():
+            raise _unknown(min(unknown), "experts")
+        if untaught := set(names) - self._taught.keys():
+            raise bad_field("experts", f"The router doesn't know {min(untaught)!r:.200}, so it can't choose that.")
 
     async def template(self, mix: Mix | None) -> ChatTemplate:
         """That of the LoRA with the largest weight. One on the Hub, or one that was broken, is inspected now."""
@@ -76,16 +107,19 @@ class Models:
                     notes.append(f"Warning: {error}")
         return notes
 
-    async def load(self, client: ModelClient, name: str, path: str, replace: bool) -> None:
+    async def load(self, client: ModelClient, name: str, path: str, replace: bool, examples: list[Any] | None) -> None:
         """Add or replace a LoRA. It is read whole first, so a broken one changes nothing."""
         if name in (AUTO, BASE):
             raise bad_field("lora_name", f"{name!r} is reserved.")
+        if examples is not None and self.served.taught is None:
+            raise bad_field("examples", "They teach a router, and the server was started without `--router`.")
         source = await asyncio.to_thread(self._under_root, path)
         async with self._changing:
             if name in self._experts and not replace:
                 raise bad_field("lora_name", f"{name!r} is loaded already. Send `load_inplace: true` to replace it.")
             template = await self._inspect_or_refuse(name, source)
-            await client.call("load", name, source)
+            await client.call("load", name, source, examples)
+            self._taught |= {} if examples is None else {name: None}
             self._experts[name], self._templates[name] = source, template
 
     async def unload(self, client: ModelClient, name: str) -> None:

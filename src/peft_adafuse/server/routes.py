@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -16,7 +17,7 @@ from .models import Models
 from .protocol.answer import Answer
 from .protocol.bodies import LoadBody, TextBody, UnloadBody
 from .protocol.chat_body import ChatBody
-from .protocol.planning import Planner
+from .protocol.planning import Planner, Speaker
 
 INLINE_BYTES = 4096
 """A larger body is tokenized on a thread, since it would hold up every stream for over a millisecond."""
@@ -31,10 +32,16 @@ def make_app(client: ModelClient, models: Models, metrics: Metrics, loads_loras:
 
     async def answer(request: Request, kind: type[TextBody | ChatBody]) -> Response:
         body = kind.read(data := await request.body())
-        mix = models.choose(body.model, body.experts)
-        planner = Planner(body, mix, await models.template(mix), models.served, models.vocabulary)
-        plan = planner.plan() if len(data) <= INLINE_BYTES else await asyncio.to_thread(planner.plan)
-        return Answer(plan, client, metrics, models.served.experts)
+        mix, among = models.choose(body.model, body.experts), body.experts if isinstance(body.experts, list) else None
+        planner = Planner(body, models.served, models.vocabulary)
+
+        async def work(function: Callable[..., Any], *arguments: Any) -> Any:
+            return function(*arguments) if len(data) <= INLINE_BYTES else await asyncio.to_thread(function, *arguments)
+
+        by_turn = mix is None and (among is not None or models.served.route_by == "turn")
+        mixes = await models.route(client, await work(planner.routing, among)) if by_turn else [mix]
+        plan = await work(planner.plan, [Speaker(own, await models.template(own)) for own in mixes])
+        return Answer(plan, client, metrics, models.candidates(among, by_turn) if mix is None else None)
 
     def check_loading() -> None:
         if not loads_loras:
@@ -62,7 +69,8 @@ def make_app(client: ModelClient, models: Models, metrics: Metrics, loads_loras:
         """A client that hangs up mustn't leave the two processes with different LoRAs, hence the shields."""
         check_loading()
         body = LoadBody.read(await request.body())
-        await asyncio.shield(models.load(client, body.lora_name, body.lora_path, body.load_inplace is not False))
+        replace = body.load_inplace is not False
+        await asyncio.shield(models.load(client, body.lora_name, body.lora_path, replace, body.examples))
         return PlainTextResponse(f"Success: the LoRA {body.lora_name!r} is loaded.")
 
     @app.post("/v1/unload_lora_adapter")

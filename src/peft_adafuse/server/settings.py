@@ -16,6 +16,7 @@ class Settings:
 
     Attributes:
         lora_root: The folder from which requests may load LoRAs.
+        router: Where a pool's turn router is.
     """
 
     adapter: str | None
@@ -30,3 +31,4 @@ class Settings:
     port: int
     max_body_bytes: int
     max_requests: int
+    router: str | None = None

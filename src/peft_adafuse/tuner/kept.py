@@ -1,9 +1,10 @@
 """What a model keeps between calls: a few idle engines with their graphs, and what earlier checks showed."""
 
+import itertools
 import threading
 import warnings
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ class Kept:
         precedent: What the last `generate` call lets the next one expect.
         successors: What the guessers of `generate` have learned from earlier answers.
         trunk: The graphs that read messages for the turn router.
+        sampled_by_turn: For some rows of the last call that was routed by turn, the tokens around the answer's start.
     """
 
     def __init__(self) -> None:
@@ -47,6 +49,7 @@ class Kept:
         self.precedent: object = None
         self.successors: dict[tuple[int, ...], int] = {}
         self.trunk: object = None
+        self.sampled_by_turn: list[Any] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Kept, ()
@@ -85,6 +88,10 @@ class Kept:
             self.trunk = None
             self._retired.clear()
             return bool(idle)
+
+    def note_sampled(self, rows: Iterable[tuple[Any, int]]) -> None:
+        """Each row is a prompt with its answer, and the prompt's length."""
+        self.sampled_by_turn = [row[max(0, at - 8) : at + 8] for row, at in itertools.islice(rows, 64) if len(row) > at]
 
     def warn_once(self, reason: str) -> None:
         if reason not in self._warned:

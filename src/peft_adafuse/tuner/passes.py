@@ -113,6 +113,7 @@ class PassHooks:
         inputs = named.get("input_ids") if named.get("inputs_embeds") is None else named["inputs_embeds"]
         if inputs is None:
             raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
+        unnamed = choice is None and channel.scope.default_choice is None
         if choice is None:
             default = channel.scope.default_choice
             learning = decoder.training or call.has_labels
@@ -137,7 +138,7 @@ class PassHooks:
             self._state.shield_frozen_experts()
         if torch.is_grad_enabled() and decoder.training:
             self._prepare_training()
-            if started.needs_router and adapter is not None:
+            if adapter is not None and (started.needs_router or (unnamed and not choice.fuses)):
                 self._state.train_router(adapter, started.tokens)
         elif started.needs_router and not (decoder.training or channel.scope.stops_at_router):
             self._warn_if_untrained(self._state.require_adapter())
@@ -169,6 +170,10 @@ class PassHooks:
         if finished.needs_router and finished.logits is None and finished.adapter is not None:
             module = self._state.config(finished.adapter).router_module
             raise RuntimeError(f"The router reads the input of `{module}`, which this forward pass never called.")
+        if (logits := finished.logits) is not None and logits.requires_grad and not decoder.training:
+            adapter = self._state.require_adapter()
+            if self._state.config(adapter).route_by == "turn":  # a loop may train without `model.train()`
+                logits.register_hook(lambda _, tokens=finished.tokens: self._state.train_router(adapter, tokens))
         for record in channel.scope.records:
             record._add(*_by_token(finished))
         if decoder.training and finished.adapter is not None:

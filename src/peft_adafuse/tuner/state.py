@@ -1,10 +1,11 @@
 """What AdaFuse keeps on a base model."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from .._compat.peft import set_disabled
@@ -29,6 +30,10 @@ UNTRAINED_ROUTER = (
     "`experts=`."
 )
 NO_TURN_ROUTER = 'This adapter routes by turn, and has no turn router. Run `fit_router`, or set `route_by="token"`.'
+SAMPLED_BY_TURN = (
+    "This pass routes by token, and trains on answers that were sampled by turn, so other experts would score them "
+    'than wrote them. The adapter routes by token from now on: sample again, or set `route_by="token"` first.'
+)
 POOLED = (
     "This model belongs to an `ExpertPool`, whose experts come and go. Call the pool, with `experts=`; to train, "
     "change or export experts, use `from_loras` on another copy of the base."
@@ -39,12 +44,32 @@ class Selection(Protocol):
     """A checked `experts=` of a pool, whose LoRAs need not be in slots yet."""
 
     @property
-    def identity(self) -> Hashable:
-        """Equal for the same versions of the same LoRAs, with the same weights."""
+    def identity(self) -> tuple[Hashable, ...]:
+        """For each row. It is equal for the same versions of the same LoRAs, with the same weights."""
+
+
+class Names(Collection[str], Protocol):
+    """A pool's LoRAs."""
+
+    def register(self, name: str, source: Any, read_now: bool = False) -> None: ...
+
+    def remove(self, name: str) -> None: ...
+
+    def rename(self, old: str, new: str) -> None: ...
 
 
 class Lender(Protocol):
-    """A pool's slots, as the calls that use them see them."""
+    """A pool's slots, as the calls that use them see them.
+
+    Attributes:
+        teaching: Held by whoever makes the next `turn_fit` from the present one.
+    """
+
+    turn_fit: TurnFit | None
+    teaching: Any
+
+    @property
+    def catalogue(self) -> Names: ...
 
     def select(self, experts: Any) -> Selection: ...
 
@@ -63,6 +88,7 @@ class State:
         last: What each thread's last `generate` or `generate_batch` used.
         residency: If the model is an `ExpertPool`'s, what puts its LoRAs into slots.
         hooks: The model's `PassHooks`.
+        trunk: Runs its first blocks for the turn router.
         edits: Of the adapters that have any.
         edited: The modules that those change, by name.
         revision: Rises when a pool gains vectors or a head, and when the first edit comes or the last one goes. Steps
@@ -78,6 +104,7 @@ class State:
         self.kept, self.last = Kept(), LastCall()
         self.residency: Lender | None = None
         self.hooks: Any = None
+        self.trunk: Any = None
         self.edits: dict[str, Edits] = {}
         self.edited: dict[str, EditedForward] = {}
         self.warned_of_edits = False
@@ -159,8 +186,14 @@ class State:
             self.in_training_run = before
 
     def train_router(self, adapter: str, tokens: Tensor | None) -> None:
-        """A routed training pass over `tokens` begins, so from now on the adapter routes by token."""
-        self.config(adapter).route_by = "token"
+        """A routed pass over `tokens` trains, so from now on the adapter routes by token, as every pass does."""
+        if (config := self.config(adapter)).route_by == "token":
+            return
+        config.route_by, sampled, self.kept.sampled_by_turn = "token", self.kept.sampled_by_turn, []
+        if tokens is None or self.in_training_run or torch.compiler.is_compiling():
+            return
+        if any(_holds(tokens, answer) for answer in sampled):
+            raise RuntimeError(SAMPLED_BY_TURN)
 
     def choose(self, experts: Any) -> Choice:
         """Check `experts=` against the active adapter. With adapters disabled, every choice gives the base model."""
@@ -237,6 +270,11 @@ class State:
                 layer.dropped.pop(adapter, None)
                 if index in blocks:
                     layer.dropped[adapter] = None
+
+
+def _holds(rows: Tensor, tokens: Tensor | Sequence[int]) -> bool:
+    wanted = torch.as_tensor(tokens, device=rows.device)
+    return rows.shape[1] >= len(wanted) and bool((rows.unfold(1, len(wanted), 1) == wanted).all(2).any())
 
 
 def optional_state(model: nn.Module) -> State | None:

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..client import ModelClient
 from ..errors import Refusal
-from ..link import Route, Row
+from ..link import Row
 from ..metrics import Metrics
 from ..settings import AUTO, BASE
 from .choices import Choice
@@ -29,18 +29,21 @@ class Answer(Response):
     """The response to a completion. `_take` gets each row as it arrives, and `__call__` sends what is ready.
 
     The headers wait for the first token, so that a stream whose LoRA or schema can't be used gets an error status too.
+
+    Args:
+        candidates: The experts that a router could choose; `None` if the request named its own.
     """
 
-    def __init__(self, plan: Plan, client: ModelClient, metrics: Metrics, expert_names: list[str]) -> None:
+    def __init__(self, plan: Plan, client: ModelClient, metrics: Metrics, candidates: list[str] | None) -> None:
         super().__init__()
-        self._plan, self._client, self._metrics, self._expert_names = plan, client, metrics, expert_names
+        self._plan, self._client, self._metrics, self._candidates = plan, client, metrics, candidates
         body, kind = plan.body, type(plan.choices[0])
-        self._streams, self._mix = bool(body.stream), plan.jobs[0].experts
+        self._streams = bool(body.stream)
         self._head: dict[str, Any] = {
             "id": f"{kind.ID_PREFIX}-{uuid.uuid4().hex}",
             "object": kind.CHUNK_OBJECT if self._streams else kind.OBJECT,
             "created": int(time.time()),
-            "model": body.model or (AUTO if self._mix is None else BASE),
+            "model": body.model or (BASE if candidates is None else AUTO),
         }
         if self._streams and (body.stream_options or {}).get("include_usage"):
             self._head["usage"] = None
@@ -51,7 +54,7 @@ class Answer(Response):
         self._open: dict[int, Choice] = {}  # by their jobs' numbers
         self._began: dict[int, float] = {}  # by the choices' indices, as are the next
         self._cached: dict[int, int] = {}
-        self._routed: dict[int, float] = defaultdict(float)  # each expert's share, in tokens
+        self._routed: dict[int, float] = defaultdict(float)  # what the token router gave each expert, in tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, jobs = scope["state"], self._plan.jobs
@@ -108,8 +111,8 @@ class Answer(Response):
             self._began[choice.index], self._cached[choice.index] = time.monotonic(), cached
             choice.begin(prompt_logprobs)
         choice.add(token, logprobs, finish)
-        if route:
-            self._count(route)
+        for expert, weight in route or ():
+            self._routed[expert] += weight
         if self._streams and (chunk := choice.chunk()) is not None:
             self._events.append(f"{self._chunk_start}{_to_json(chunk)}]}}\n\n")
         if choice.finish is not None:
@@ -121,23 +124,23 @@ class Answer(Response):
                 last = {**self._head, "choices": [choice.chunk(last=True)], **({} if self._open else self._experts())}
                 self._events.append(f"data: {_to_json(last)}\n\n")
 
-    def _count(self, route: Route) -> None:
-        """A token is shared among its experts by their weights."""
-        if total := sum([weight for _, weight in route]):
-            for expert, weight in route:
-                self._routed[expert] += weight / total
+    def _expert_tokens(self) -> dict[str, float]:
+        """A token counts for each expert by its weight, and for one token at most. The rest is the base's."""
+        found = defaultdict(float, {(self._candidates or [])[index]: own for index, own in self._routed.items()})
+        for job, choice in zip(self._plan.jobs, self._plan.choices, strict=True):
+            for name, weight in (mix := job.experts or {}).items():
+                found[name] += choice.tokens * abs(weight) / max(1, sum(map(abs, mix.values())))
+        return found
 
     def _cancel_the_rest(self) -> None:
         while self._open:
             self._client.release(self._open.popitem()[0], cancel=True)
 
     def _experts(self) -> dict[str, Any]:
-        if self._mix is not None:
+        if self._candidates is None:
             return {}
-        tokens = max(sum(choice.tokens for choice in self._plan.choices), 1)
-        return {
-            "experts": {name: self._routed.get(index, 0.0) / tokens for index, name in enumerate(self._expert_names)}
-        }
+        tokens, found = max(sum(choice.tokens for choice in self._plan.choices), 1), self._expert_tokens()
+        return {"experts": {name: found.get(name, 0.0) / tokens for name in self._candidates}}
 
     def _usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
@@ -161,10 +164,10 @@ class Answer(Response):
         metrics.first_token.observe(wait)
         metrics.prompt_tokens.inc(prompt)
         metrics.completion_tokens.inc(completion)
-        shares = {self._expert_names[index]: tokens for index, tokens in self._routed.items()}
-        if total := sum(map(abs, (self._mix or {}).values())):
-            shares = {name: completion * abs(weight) / total for name, weight in self._mix.items()}
-        for name, tokens in shares.items():
+        for name, tokens in (shares := self._expert_tokens()).items():
             metrics.expert_tokens.labels(name).inc(tokens)
+        metrics.base_tokens.inc(max(0, completion - sum(shares.values())))
+        if self._candidates is not None:
+            metrics.abstentions.inc(sum(job.experts == {} for job in self._plan.jobs[:: self._plan.body.n or 1]))
         finishes = "/".join(sorted({choice.finish or "unfinished" for choice in self._plan.choices}))
         return f"{summary}, {prompt} + {completion} tokens, the first after {wait:.3f} s, {finishes}"

@@ -24,6 +24,7 @@ _Token = Annotated[int, Field(strict=True, ge=0), _Whole]
 TopCount = Annotated[int, Field(strict=True, ge=0, le=20), _Whole]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
+_Mix = dict[str, Annotated[float, Field(ge=-MAX_WEIGHT, le=MAX_WEIGHT, strict=True)]]
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -61,11 +62,12 @@ class _Body(BaseModel):
 
 
 class LoadBody(_Body):
-    """The body of vLLM's `/v1/load_lora_adapter`."""
+    """The body of vLLM's `/v1/load_lora_adapter`, and our `examples` for the router."""
 
     lora_name: _Name
     lora_path: Annotated[str, Field(min_length=1)]
     load_inplace: StrictBool | None = None
+    examples: Annotated[list[dict[str, Any] | str], Field(min_length=1)] | None = None
 
 
 class UnloadBody(_Body):
@@ -110,7 +112,7 @@ class CompletionBody(_Body):
     }
 
     model: str | None = None
-    experts: dict[str, Annotated[float, Field(ge=-MAX_WEIGHT, le=MAX_WEIGHT, strict=True)]] | None = None
+    experts: _Mix | Annotated[list[str], Field(min_length=1)] | None = None
     stream: StrictBool | None = None
     stream_options: dict[str, bool | None] | None = None
     n: Annotated[int, Field(strict=True, ge=1, le=128), _Whole] | None = None

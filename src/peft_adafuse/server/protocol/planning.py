@@ -1,13 +1,16 @@
 """From a request's body to the jobs that answer it."""
 
+import functools
 import hashlib
+import itertools
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...batching.request import Sampling
+from ...turns.finding import READ_ROLES, shortened
 from ..errors import Refusal, bad_field
-from ..link import Constraint, Job, Served
+from ..link import Constraint, Job, Routing, Served
 from ..vocabulary import Vocabulary
 from .bodies import TextBody
 from .chat import ChatPrompt, ChatTemplate
@@ -34,40 +37,61 @@ class Plan(NamedTuple):
     choices: list[Choice]
 
 
+class Speaker(NamedTuple):
+    """Who answers a prompt: a value of `experts=`, and the chat template that goes with it."""
+
+    mix: dict[str, float] | None
+    template: ChatTemplate
+
+
 class Planner:
     """Plans one request. It touches no shared state, so it may run on a thread."""
 
-    def __init__(
-        self,
-        body: TextBody | ChatBody,
-        mix: dict[str, float] | None,
-        template: ChatTemplate,
-        served: Served,
-        vocabulary: Vocabulary,
-    ) -> None:
-        self._body, self._mix, self._template, self._served, self._vocabulary = body, mix, template, served, vocabulary
+    def __init__(self, body: TextBody | ChatBody, served: Served, vocabulary: Vocabulary) -> None:
+        self._body, self._served, self._vocabulary = body, served, vocabulary
         self._stops = body.stop or []
         self._schema = None if body.response_format is None else body.response_format.definition()
         self._plan, self._logprobs = Plan(body, [], []), 0
-        constrained = self._schema is not None or (isinstance(body, ChatBody) and body.must_call)
-        self._sampling, self._ends = self._read_sampling(), self._read_end_tokens(constrained)
-        # An ordinary word that ends an answer is part of its text, as in Transformers, unless it follows JSON.
-        self._silent_ends = self._ends if constrained else self._ends.intersection(vocabulary.added.values())
+        self._sampling = self._read_sampling()
 
-    def plan(self) -> Plan:
+    def routing(self, among: list[str] | None) -> Routing:
+        """What the turn router needs of the request."""
+        messages = self._body.messages if isinstance(self._body, ChatBody) else ()
+        texts = [(one.role, shortened((one.content or "").strip())) for one in messages if one.role in READ_ROLES]
+        return Routing(self._prompts, texts, None if among is None else {*among}, self._body.cache_salt)
+
+    def plan(self, speakers: list[Speaker]) -> Plan:
+        """There is one speaker for all prompts, or one for each."""
         if isinstance(self._body, ChatBody):
+            self._turn_to(speakers[0])
             self._plan_chat(self._body)
         else:
-            self._plan_text(self._body)
+            self._plan_text(self._body, speakers)
         return self._plan
 
-    def _plan_text(self, body: TextBody) -> None:
+    @functools.cached_property
+    def _prompts(self) -> list[list[int]]:
+        """Those of a text completion."""
+        tokenizer, prompts = self._vocabulary.tokenizer, self._body.prompt if isinstance(self._body, TextBody) else ()
+        found = [tokenizer(one, verbose=False)["input_ids"] if isinstance(one, str) else one for one in prompts]
+        for prompt in found:
+            self._new_tokens(prompt)  # what can't be served is refused before it is routed
+        return found
+
+    def _turn_to(self, speaker: Speaker) -> None:
+        self._mix, self._template = speaker
+        constrained = self._schema is not None or (isinstance(self._body, ChatBody) and self._body.must_call)
+        self._ends = self._read_end_tokens(constrained)
+        # An ordinary word that ends an answer is part of its text, as in Transformers, unless it follows JSON.
+        self._silent_ends = self._ends if constrained else self._ends.intersection(self._vocabulary.added.values())
+
+    def _plan_text(self, body: TextBody, speakers: list[Speaker]) -> None:
         vocabulary, echo, scored = self._vocabulary, bool(body.echo), body.logprobs is not None
         constraint = None
         if self._schema is not None:
             constraint = Constraint(write_grammar(self._schema, [], False, vocabulary), None)
-        for given in body.prompt:
-            tokens = vocabulary.tokenizer(given, verbose=False)["input_ids"] if isinstance(given, str) else given
+        for given, tokens, speaker in zip(body.prompt, self._prompts, itertools.cycle(speakers)):
+            self._turn_to(speaker)
             job = self._job(tokens, constraint)
             job.logprobs, job.prompt_logprobs = body.logprobs, echo and scored
             text = given if isinstance(given, str) else vocabulary.decode(tokens) if echo or scored else ""

@@ -7,7 +7,9 @@ from ...batching.batcher import Batcher
 from ...batching.request import Sampling
 from ...batching.runner import model_context
 from ...loading import end_tokens
+from ...tuner.checks import some
 from ...tuner.state import find_state
+from ...turns.pinning import turn_router
 from ..link import Served
 from ..settings import Settings
 
@@ -25,7 +27,8 @@ def check_context(model: Any, asked: int | None) -> None:
 
 def describe(model: Any, batcher: Batcher, settings: Settings, base: str) -> Served:
     own = model.generation_config
-    experts, routed, notes = _experts(model, settings)
+    experts, route_by, notes = _experts(model, settings)
+    router = turn_router(find_state(model))
     sampling = Sampling(
         repetition_penalty=own.repetition_penalty or 1.0,
         logit_bias=dict.fromkeys(own.suppress_tokens or (), -math.inf),
@@ -37,7 +40,8 @@ def describe(model: Any, batcher: Batcher, settings: Settings, base: str) -> Ser
     return Served(
         model_type=model.config.model_type,
         experts=experts,
-        routed=routed,
+        route_by=route_by,
+        taught=None if router is None else router.fit.taught,
         context=batcher.capacity,
         vocabulary_size=model.config.get_text_config().vocab_size,
         end_tokens=end_tokens(own.eos_token_id),
@@ -54,17 +58,28 @@ def describe(model: Any, batcher: Batcher, settings: Settings, base: str) -> Ser
     )
 
 
-def _experts(model: Any, settings: Settings) -> tuple[list[str], bool, list[str]]:
+def _experts(model: Any, settings: Settings) -> tuple[list[str], str | None, list[str]]:
     if settings.adapter is None:
         note = f"A pool of {len(settings.loras)} LoRAs has {settings.max_resident} slots."
-        return [], False, [f"{note} Each is read on its first use."]
+        notes = [f"{note} Each is read on its first use."]
+        if (router := turn_router(find_state(model))) is None:
+            return [], None, notes
+        unknown = settings.loras.keys() - set(router.fit.taught)
+        notes.append(f"`auto` is routed by turn, over {len(settings.loras) - len(unknown)} of them.")
+        if unknown:
+            notes.append(f"Warning: the router doesn't know {some(sorted(unknown))}, so `auto` never chooses those.")
+        return [], "turn", notes
     config = (state := find_state(model)).config(adapter := state.require_adapter())
     notes = [f"The adapter {settings.adapter} has {config.num_experts} experts."]
-    if not (ready := state.router_is_ready(adapter)):
+    route_by = config.route_by if config.route_by == "turn" or state.router(adapter) is not None else None
+    if not state.router_is_ready(adapter) and route_by != "turn":
+        route_by = None
         notes.append("Its router is untrained, so there is no model `auto`.")
+    elif route_by is not None:
+        notes.append(f"`auto` is routed by {route_by}.")
     if config.modules_to_save or config.trainable_token_indices:
         notes.append("Its `modules_to_save` and trained tokens apply to the model `base` too.")
-    return config._names, ready and state.router(adapter) is not None, notes
+    return config._names, route_by, notes
 
 
 def _speed(batcher: Batcher, settings: Settings) -> list[str]:

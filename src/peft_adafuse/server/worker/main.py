@@ -15,15 +15,18 @@ import torch
 
 from ...batching.batcher import Batcher
 from ...batching.request import Output
+from ...experts.library import add_expert
 from ...experts.sources import LoraError
 from ...loading import Sources
 from ...pool.expert_pool import ExpertPool
+from ...tuner.state import find_state
 from .. import link
-from ..errors import Refusal, unusable_lora
+from ..errors import Refusal, bad_field, unusable_lora
 from ..link import Job, Row
 from ..log import start_logging
 from ..settings import Settings
 from ..vocabulary import Vocabulary
+from .choosing import Chooser
 from .describing import check_context, describe
 from .masks import STACK_BYTES, Grammars
 
@@ -56,7 +59,7 @@ def _exit_with_parent() -> None:
 class Worker:
     """Passes jobs to the batcher, and sends back one message for each step.
 
-    Grammars are compiled and LoRAs are read on other threads, so that they delay no other request.
+    Grammars are compiled, LoRAs are read and turns are routed on other threads, so that they delay no other request.
     """
 
     def __init__(self, settings: Settings, sources: Sources, to_http: socket.socket) -> None:
@@ -69,11 +72,15 @@ class Worker:
         if sources.adapter is None:
             sizes: dict[str, Any] = {"max_resident": settings.max_resident, "max_rank": settings.max_rank}
             self._pool = ExpertPool(model := sources.load_base(), settings.loras, **sizes)
+            if settings.router is not None:
+                self._pool.load_router(settings.router)
         else:
             model = sources.load_adapted(vocabulary.tokenizer).get_base_model()
         check_context(model, settings.limits.context)
         if model.device.type != "cpu" and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # the host's tensors are tiny, and waking other threads for them costs more
+        self._tokenizer = vocabulary.tokenizer
+        self._chooser = Chooser(find_state(model), vocabulary.tokenizer, self._return)
         self._batcher = Batcher(model, settings.limits, self._deliver, weights_change=False)
         self._batcher.warm_up()
         self._served = describe(model, self._batcher, settings, sources.base)
@@ -93,6 +100,8 @@ class Worker:
                         self._submit(jobs)
                     case "cancel", number:
                         self._cancel(number)
+                    case "call", number, "route", (routing,):
+                        self._chooser.submit(number, routing)
                     case "call", number, "load", arguments:
                         self._loading.submit(self._call, number, "load", arguments)
                     case "call", number, method, arguments:
@@ -103,13 +112,22 @@ class Worker:
     def stats(self) -> dict[str, int]:
         return self._batcher.stats()._asdict() | ({} if self._pool is None else self._pool.stats)
 
-    def load(self, name: str, source: str) -> None:
+    def load(self, name: str, source: str, examples: list[Any] | None) -> None:
+        """With `examples`, the router learns of the LoRA. Without, it knows that name as well as it did."""
         assert self._pool is not None
         try:
-            self._pool._catalogue.register(name, source, read_now=True)
+            if examples is None:
+                self._pool._catalogue.register(name, source, read_now=True)
+            else:
+                options = {"examples": examples, "tokenizer": self._tokenizer, "replace": name in self._lora_sources}
+                add_expert(self._pool, name, source, **options)
         except LoraError as error:
             logger.warning("%r", str(error))
             raise unusable_lora(error, [source]) from error
+        except (ValueError, TypeError) as error:
+            if examples is None:
+                raise
+            raise bad_field("examples", str(error)) from error
         self._lora_sources[name] = source
 
     def unload(self, name: str) -> None:
@@ -121,8 +139,11 @@ class Worker:
         try:
             result = getattr(self, method)(*arguments)
         except Exception as error:
-            result = self._refusal(error)
-        self._send(("return", number, result))
+            result = error
+        self._return(number, result)
+
+    def _return(self, number: int, result: Any) -> None:
+        self._send(("return", number, self._refusal(result) if isinstance(result, Exception) else result))
 
     def _submit(self, jobs: list[Job]) -> None:
         self._jobs.update((job.number, job) for job in jobs)

@@ -1,15 +1,18 @@
 """Examples for an expert that has none: it writes them, prompted with its cues. The base writes for `None`."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ...tuner.state import State
+from ...turns.finding import Finder
+from ...turns.trunk import context_of
+from ..examples import Encoder, Tokens
+from ..reports import Name
 from .cues import find_cues
-from .examples import Tokens
-from .features import Name, Reader, context_of
+from .lessons import Lesson
 
 TEXTS, LENGTH, LIKELIEST, TEMPERATURE = 32, 64, 50, 0.7
 LINE, CUED = 16, 0.7
@@ -17,23 +20,27 @@ LINE, CUED = 16, 0.7
 all lines starts with a cue."""
 
 
-def written_examples(reader: Reader, adapter: str, names: list[Name]) -> Iterator[tuple[Name, list[list[Tokens]]]]:
-    """As `Reader.take` gives them. They are the same every time, and the caller's random numbers stay as they were."""
+def written_lessons(state: State, encoder: Encoder | None, finder: Finder, names: list[Name]) -> dict[Name, Lesson]:
+    """They are the same every time, and the caller's random numbers stay as they were."""
+    lessons: dict[Name, Lesson] = {}
     if not names:
-        return
-    config = reader.state.config(adapter)
+        return lessons
+    config = state.config(adapter := state.require_adapter())
     with tqdm(total=len(names) + 1, desc="Experts are writing examples", leave=False) as progress:
-        cues = None if names == [None] else find_cues(reader.state, adapter)
+        cues = None if names == [None] else find_cues(state, adapter)
         progress.update()
         for name in names:
             own = None if name is None or cues is None else cues[config._index_of(name)]
-            yield name, [[text] for text in _write(reader, name, own)]
+            texts = _write(state, encoder, name, own)
+            chats = [(n, chat) for n, text in enumerate(texts) if (chat := finder.in_ids(text.ids[text.start :])[:1])]
+            lessons[name] = Lesson([[text] for text in texts], [], chats, written=True)
             progress.update()
+    return lessons
 
 
-def _write(reader: Reader, name: Name, cues: Tensor | None) -> list[Tokens]:
+def _write(state: State, encoder: Encoder | None, name: Name, cues: Tensor | None) -> list[Tokens]:
     """Half of the texts are chats, if there is a template. The model then writes the user's turn too."""
-    model, encoder = reader.state.model, reader.encoder
+    model = state.model
     preamble = encoder.preamble if encoder and encoder.preamble else []
     line_break = encoder.tokenizer("\n", add_special_tokens=False)["input_ids"][-1:] if encoder else []
     steer = _Steering(cues, line_break, model.device)
@@ -47,7 +54,7 @@ def _write(reader: Reader, name: Name, cues: Tensor | None) -> list[Tokens]:
     ids = torch.tensor([[0] * (width - len(start)) + start for start in starts], device=model.device)
     mask = torch.tensor([[0] * (width - len(start)) + [1] * len(start) for start in starts], device=model.device)
     options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None}
-    options |= {"max_new_tokens": max(1, min(LENGTH, context_of(reader.state) - width)), "max_length": None}
+    options |= {"max_new_tokens": max(1, min(LENGTH, context_of(model) - width)), "max_length": None}
     options |= {"return_dict_in_generate": False, "experts": {} if name is None else name}
     texts = model.generate(input_ids=ids, attention_mask=mask, logits_processor=[steer], **options).tolist()
     return [Tokens(start + text[width:], len(head)) for head, start, text in zip(heads, starts, texts, strict=True)]

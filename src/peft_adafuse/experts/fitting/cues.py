@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..routing.router import normalise
-from ..tuner.layer import AdaFuseLinear
-from ..tuner.modes import evaluating
-from ..tuner.state import State
+from ...routing.router import normalise
+from ...tuner.layer import AdaFuseLinear
+from ...tuner.modes import evaluating
+from ...tuner.state import State
 
 CUES, BLOCKS, TOKENS_AT_ONCE = 16, 3, 2048
 

@@ -1,0 +1,54 @@
+"""Runs the turn router for the requests for `auto`, beside the batcher."""
+
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ...tuner.state import State
+from ...turns.pinning import choose, turn_router
+from ...turns.router import Question
+from ..link import Routing
+
+
+class Chooser:
+    """Has a thread of its own. The requests that have gathered during one reading share the next.
+
+    Args:
+        answer: Gets each call's number, with a name or `None` for each of its prompts, or with an error.
+    """
+
+    def __init__(self, state: State, tokenizer: Any, answer: Callable[[int, Any], None]) -> None:
+        self._state, self._tokenizer, self._answer = state, tokenizer, answer
+        self._waiting: queue.SimpleQueue[tuple[int, Routing]] = queue.SimpleQueue()
+        if (router := turn_router(state)) is not None:
+            router.check_base()
+            router.warm_up()
+            threading.Thread(target=self._serve, name="adafuse-chooser", daemon=True).start()
+
+    def submit(self, number: int, routing: Routing) -> None:
+        self._waiting.put((number, routing))
+
+    def _serve(self) -> None:
+        while True:
+            calls = [self._waiting.get()]
+            while not self._waiting.empty():
+                calls.append(self._waiting.get())
+            try:
+                chosen = iter(self._choose([routing for _, routing in calls]))
+                results: list[Any] = [[next(chosen) for _ in range(len(routing.prompts) or 1)] for _, routing in calls]
+            except Exception as error:
+                results = [error] * len(calls)
+            for (number, _), result in zip(calls, results, strict=True):
+                self._answer(number, result)
+
+    def _choose(self, requests: list[Routing]) -> list[str | None]:
+        router = turn_router(self._state)
+        assert router is not None
+        questions = [
+            Question(chat, routing.among, routing.salt)
+            for routing in requests
+            for chat in [*map(router.finder.in_ids, routing.prompts)]
+            or [router.finder.in_messages(routing.messages, self._tokenizer)]
+        ]
+        return choose(self._state, router, questions)

@@ -1,0 +1,123 @@
+"""Picks one expert, or none, for each of some chats."""
+
+import hashlib
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+from torch.nn import functional
+
+from ..routing.turn_fit import OPENING, TurnFit
+from .deciding import decide
+from .finding import WINDOW, Chat, Finder, Message
+from .reading import read, sample
+from .scoring import Evidence, Scorer
+from .trunk import Trunk
+
+REMEMBERED_MESSAGES, REMEMBERED_SCORES = 1 << 15, 1 << 21
+"""Limits on the messages whose evidence is kept: in all, and times the number of experts."""
+SAME_BASE = 0.8
+"""The least cosine between two copies' states. Quantizing a base leaves far more, and another model has about 0."""
+
+
+class Question(NamedTuple):
+    """A chat to decide on.
+
+    Attributes:
+        among: The names that may be chosen; all by default.
+        salt: Chats share what was read only if they have the same, so that timing tells nothing of another's.
+    """
+
+    chat: Chat
+    among: Collection[str] | None = None
+    salt: str | None = None
+
+
+class _Prepared:
+    """What is worked out from a fit once, and the evidence of the latest messages, by their digests."""
+
+    def __init__(self, fit: TurnFit, device: torch.device) -> None:
+        self.scorer, self.lock = Scorer(fit, device), threading.Lock()
+        self.known: OrderedDict[bytes, Evidence] = OrderedDict()
+
+
+_prepared: "weakref.WeakKeyDictionary[TurnFit, _Prepared]" = weakref.WeakKeyDictionary()
+
+
+class TurnRouter:
+    """A fit on a base model. It is cheap to make, and any thread may use it.
+
+    Args:
+        replays: Whether it serves requests, which are worth CUDA graphs.
+    """
+
+    def __init__(self, trunk: Trunk, fit: TurnFit, replays: bool = True) -> None:
+        self.trunk, self.fit, self._replays = trunk, fit, replays
+        self.finder = Finder(fit.marks, fit.token_kinds.numpy())
+
+    def check_base(self) -> None:
+        own, expected = sample(self.trunk), self.fit.sample
+        if own.shape != expected.shape or not functional.cosine_similarity(own, expected).mean() > SAME_BASE:
+            raise ValueError(f"The turn router was fitted on another base model ({self.fit.base}). Fit it on this one.")
+
+    def warm_up(self) -> None:
+        """Do now what the first requests would wait for."""
+        self.trunk.warm_up(len(self.fit.marks.head) + WINDOW)
+        self._prepare()
+
+    def choose(self, questions: Sequence[Question]) -> list[str | None]:
+        """`None` is the base. The answer to a chat's last question, which is still being written, isn't read."""
+        keys = [
+            ([_key(turn.question, salt) for turn in chat], [_key(turn.answer, salt) for turn in chat[:-1]])
+            for chat, _, salt in questions
+        ]
+        messages: dict[bytes, Message] = {}
+        for (chat, _, _), (asked, answered) in zip(questions, keys, strict=True):
+            messages |= {key: turn.question for key, turn in zip(asked, chat, strict=True)}
+            messages |= {key: turn.answer for key, turn in zip(answered, chat, strict=False) if len(turn.answer)}
+        evidence, names = self._evidence(messages), [*self.fit.names, None]
+        chosen = []
+        for question, (asked, answered) in zip(questions, keys, strict=True):
+            allowed = self._allowed(question.among)
+            if asked:
+                chosen.append(names[decide([evidence[key] for key in asked], [*map(evidence.get, answered)], allowed)])
+            else:
+                chosen.append(None if allowed[-1] else names[allowed.argmax()])
+        return chosen
+
+    def _allowed(self, among: Collection[str] | None) -> numpy.ndarray:
+        allowed = self.fit.counts[:, OPENING].numpy() > 0
+        if among is not None:
+            allowed[:-1] &= [name in among for name in self.fit.names]
+        allowed[-1] = self.fit.abstains or not allowed[:-1].any()
+        return allowed
+
+    def _prepare(self) -> _Prepared:
+        if (prepared := _prepared.get(self.fit)) is None or prepared.scorer.device != self.trunk.model.device:
+            prepared = _prepared[self.fit] = _Prepared(self.fit, self.trunk.model.device)
+        return prepared
+
+    def _evidence(self, messages: dict[bytes, Message]) -> dict[bytes, Evidence]:
+        prepared = self._prepare()
+        with prepared.lock:
+            found = {key: prepared.known[key] for key in messages if key in prepared.known}
+        if new := [key for key in messages if key not in found]:
+            features = read(self.trunk, self.finder, [messages[key] for key in new], self._replays)
+            if features[0].shape[1] != len(self.fit.scatter):
+                self.check_base()
+            found |= zip(new, prepared.scorer.evidence(features), strict=True)
+        with prepared.lock:
+            for key, evidence in found.items():
+                prepared.known[key] = evidence
+                prepared.known.move_to_end(key)
+            while len(prepared.known) > min(REMEMBERED_MESSAGES, REMEMBERED_SCORES // len(self.fit.means)):
+                prepared.known.popitem(last=False)
+        return found
+
+
+def _key(message: Message, salt: str | None) -> bytes:
+    return hashlib.blake2b(f"{salt!r}\n".encode() + message.tobytes(), digest_size=16).digest()
