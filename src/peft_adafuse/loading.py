@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAn
 
 from .config import AdaFuseConfig
 from .experts.sources import HubPath
+from .saving.locking import finish_stopped_save
 
 _ADAPTER_FILES = (
     "adapter_*",
@@ -42,23 +43,28 @@ class Loading:
 
 
 class Sources(NamedTuple):
-    """Where the base and the adapter are. `adapter` is a folder, if there is one."""
+    """Where the base and the adapter are. `adapter` is a folder, if there is one.
+
+    Attributes:
+        named_base: What the adapter called its base, if `base` was taken from that.
+    """
 
     base: str
     adapter: Path | None
     loading: Loading
+    named_base: str | None = None
 
     @classmethod
     def find(cls, adapter: str | None, base: str | None, loading: Loading) -> "Sources":
         _dtype(loading.dtype)
-        folder = None if adapter is None else _folder(adapter)
+        folder, named_base = None if adapter is None else _folder(adapter), None
         if folder is not None:
             config = read_adapter_config(folder, adapter)
-            if base is None and config.base_model_name_or_path:
-                base = config.base_model_name_or_path + (f"@{config.revision}" if config.revision else "")
+            if base is None and (named_base := config.base_model_name_or_path):
+                base = named_base + (f"@{config.revision}" if config.revision else "")
         if base is None:
             raise ValueError(f"{adapter} doesn't name its base model. Pass `--base`.")
-        return cls(base, folder, loading)
+        return cls(base, folder, loading, named_base)
 
     def load_tokenizer(self) -> Any:
         """The adapter's, if it has one. Never a processor, which would fetch the images that a request names."""
@@ -69,7 +75,12 @@ class Sources(NamedTuple):
         base = self.load_base()
         if self.has_own_tokenizer:
             _fit_to_tokenizer(base, tokenizer)
-        return PeftModel.from_pretrained(base, str(self.adapter)).eval()
+        model = PeftModel.from_pretrained(base, str(self.adapter)).eval()
+        if self.named_base not in (None, now := model.active_peft_config.base_model_name_or_path):
+            raise ValueError(
+                f"{self.adapter} was saved anew for {now} while {self.base} loaded. Run the command again."
+            )
+        return model
 
     @property
     def has_own_tokenizer(self) -> bool:
@@ -135,7 +146,7 @@ def _compute_in_own_dtype(model: Any) -> None:
 
 def _folder(source: str) -> Path:
     if os.path.isdir(source):
-        folder = Path(source)
+        finish_stopped_save(folder := Path(source))
     elif not HubPath.may_be(source):
         raise ValueError(f"{source} isn't a folder.")
     else:

@@ -14,7 +14,8 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..saving.files import parse_weights, read_whole
+from ..saving.files import parse_weights, read_together
+from ..saving.locking import finish_stopped_save
 
 Source = str | os.PathLike[str]
 """A folder, or `org/repo[/subfolder][@revision]` on the Hub."""
@@ -81,6 +82,7 @@ class LoraFiles(NamedTuple):
 
     @classmethod
     def _in_folder(cls, folder: Path) -> "LoraFiles":
+        finish_stopped_save(folder)
         inner = sorted(str(file.parent) for file in folder.glob(f"*/{CONFIG_NAME}"))
         if not inner and not any((folder / name).is_file() for name in _WEIGHTS_NAMES):
             if any(folder.glob("*.gguf")):
@@ -106,12 +108,12 @@ class LoraFiles(NamedTuple):
 
     def read(self) -> "LoraContents":
         try:
-            config, weights = read_whole(self.config), read_whole(self.weights)
-            if read_whole(self.config) != config:
-                raise LoraError("Its files were replaced while they were read. Try again once both are in place.")
+            contents = read_together([self.config, self.weights])
         except OSError as error:
             raise LoraError(f"Its files can't be read: {error}") from error
-        return LoraContents(self, config, weights)
+        if len(contents) < 2:
+            raise LoraError("Its files can't be read: one has been removed.")
+        return LoraContents(self, contents[self.config], contents[self.weights])
 
 
 class LoraContents(NamedTuple):
