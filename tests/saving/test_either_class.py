@@ -45,7 +45,15 @@ def by_full_names(base):
 
 
 @both_ways
-@pytest.mark.parametrize("options", [by_full_names, lambda base: {"modules_to_save": ["lm_head"]}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        by_full_names,
+        lambda base: {"modules_to_save": ["lm_head", "embed_tokens", "layers.1.post_attention_layernorm"]},
+        lambda base: {"trainable_token_indices": list(range(3, 50))},
+    ],
+    ids=["patterns", "whole modules", "tokens"],
+)
 def test_through_both_loaders_and_back(load, tmp_path, made_on, loaded_on, options):
     (made := trained(base := load(made_on), **options(base))).save_pretrained(tmp_path / "there")
     (moved := PeftModel.from_pretrained(load(loaded_on), tmp_path / "there")).save_pretrained(tmp_path / "back")
@@ -53,6 +61,11 @@ def test_through_both_loaders_and_back(load, tmp_path, made_on, loaded_on, optio
     assert type(moved.get_base_model()) is not type(base)
     for model in (moved, injected, PeftModel.from_pretrained(load(made_on), tmp_path / "back")):
         assert distance(logits(model), logits(made)) < 1e-5
+
+
+def test_a_saved_module_does_not_spread_to_its_namesake_in_the_vision_tower(load, tmp_path):
+    (made := trained(load(TEXT), modules_to_save=["norm"])).save_pretrained(tmp_path)
+    assert distance(logits(PeftModel.from_pretrained(load(MULTIMODAL), tmp_path)), logits(made)) < 1e-5
 
 
 @both_ways

@@ -8,6 +8,7 @@ import copy
 import re
 from typing import Any
 
+import peft
 from torch import Tensor
 
 from .._compat.peft import pattern_key
@@ -15,6 +16,8 @@ from ..config import AdaFuseConfig, ConfigError
 from .keys import KEY_PREFIX, plain
 
 _NAME = re.compile(r"(?P<containers>(?:(?:model|language_model|text_model)\.)*)(?P<top>[^.]*)(?P<rest>.*)", re.DOTALL)
+_BOUNDARY = "" if peft.__version__.startswith("0.21.") else "."
+"""In PEFT 0.21, `"norm"` in `modules_to_save` also matches `input_layernorm`."""
 
 
 class Renaming:
@@ -73,7 +76,7 @@ def _saved(rename: Renaming, ending: str, decoder: str) -> list[str]:
     """An entry of `modules_to_save`. One such as `"norm"` must not spread to a vision tower that it never knew."""
     if _split(ending)[0]:
         return [rename(ending)]
-    matches = [name for name in rename.modules if f".{name}".endswith(f".{ending}")]
+    matches = [name for name in rename.modules if f".{name}".endswith(_BOUNDARY + ending)]
     inside = [name for name in matches if name.startswith(decoder)]
     return inside if 0 < len(inside) < len(matches) else [ending]
 
