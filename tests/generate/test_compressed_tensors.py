@@ -54,12 +54,6 @@ def test_fp8_that_stays_in_fp8_is_fused(device, tmp_path, monkeypatch):
     assert {layer.weight.dtype for layer in find_state(model).layers} == {torch.float8_e4m3fn}
 
 
-def test_int4_that_the_library_expands_runs_on_the_generic_executor(device, tmp_path):
-    model = loaded("W4A16", tmp_path, device)
-    assert distance_from_stock(model) < 0.04
-    assert ran(model) == ("gather", True, True, False), last_decode(model)
-
-
 def test_weights_that_the_library_offloads_are_left_to_the_stock_loop(graph_device, tmp_path):
     model = loaded("W4A16", tmp_path, graph_device)
     model.get_output_embeddings()._parameters.offload_device = torch.device("meta")

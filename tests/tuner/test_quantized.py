@@ -120,3 +120,31 @@ def test_adding_an_adapter_leaves_4_bit_weights_trainable_through(tmp_path):
     before = layer.weight.data.clone()
     adapt(base)
     assert torch.equal(layer.weight.data, before)
+
+
+def test_a_layer_that_refuses_training_mode_takes_experts():
+    """As gptqmodel's Marlin and Machete layers do."""
+
+    class Frozen(torch.nn.Linear):
+        SUPPORTS_TRAINING = False
+
+        def train(self, mode=True):
+            if mode:
+                raise NotImplementedError
+            return super().train(mode)
+
+    base = base_model()
+    base.model.layers[1].mlp.up_proj.__class__ = Frozen
+    assert torch.equal(adapt(base)(**batch()).logits, adapt(base_model())(**batch()).logits)
+
+
+@torch.no_grad()
+def test_a_layer_whose_output_was_made_in_inference_mode():
+    """As gptqmodel's AWQ layers do."""
+
+    class Inferring(torch.nn.Linear):
+        forward = torch.inference_mode()(torch.nn.Linear.forward)
+
+    base = base_model()
+    base.model.layers[1].mlp.up_proj.__class__ = Inferring
+    torch.testing.assert_close(adapt(base)(**batch()).logits, adapt(base_model())(**batch()).logits)

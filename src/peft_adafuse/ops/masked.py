@@ -44,10 +44,15 @@ def mask_experts(hidden: Tensor, gates: Tensor) -> Tensor:
     return hidden
 
 
+def _is_read_only(y: Tensor) -> bool:
+    """gptqmodel's AWQ layers make their output in inference mode."""
+    return not torch.compiler.is_compiling() and y.is_inference() and not torch.is_inference_mode_enabled()
+
+
 def add_up_projection(y: Tensor, hidden: Tensor, b: Tensor, scale: float, overwrite: bool = False) -> Tensor:
     """`y + scale * hidden @ b`, with the experts of `b` stacked. `overwrite` allows it to save a copy of `y`."""
     flat, b = y.reshape(-1, y.shape[-1]), _cast(b, y.dtype)
-    if overwrite and hidden.dtype == y.dtype and y.is_contiguous():
+    if overwrite and hidden.dtype == y.dtype and y.is_contiguous() and not _is_read_only(y):
         flat.addmm_(hidden, b, alpha=scale)
         return y
     total = torch.addmm(flat, hidden, b, alpha=scale)

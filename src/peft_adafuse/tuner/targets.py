@@ -15,7 +15,7 @@ from .._compat.transformers import is_pipeline_stage
 from ..config import AdaFuseConfig, ConfigError
 from .layer import AdaFuseLinear, linear_features
 from .renaming import renamed_config
-from .tracing import Trace, rereading_layers, trace
+from .tracing import Trace, expand_compressed_weights, rereading_layers, trace
 
 _BACKBONE_ROUTERS = {"gate", "router", "shared_expert_gate"}
 _READ_BY_MAMBA_KERNELS = {"out_proj", "x_proj", "dt_proj"}
@@ -149,11 +149,12 @@ def plan(model: Any, config: AdaFuseConfig) -> AdaFuseConfig:
         linears = {*_linears(model, find_blocks(model)[0]), *([find_head(model)] if config.head_module else ())}
         config = renamed_config(model, config)
         hosts = (config.router_module, config.edits_module)
-        for name in filter(None, [*config.expert_ranks, *config.expert_inputs.values(), *hosts]):
+        for name in filter(None, [*(config.expert_ranks or ()), *config.expert_inputs.values(), *hosts]):
             if name not in linears:
                 raise ConfigError(f"The adapter is for another base model: this one has no linear layer `{name}`.")
         _check_router_is_free(config)
         _check_imports_are_free(model, config)
+        expand_compressed_weights(model)
         return config
 
     config = copy.deepcopy(config)

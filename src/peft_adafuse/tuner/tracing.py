@@ -50,7 +50,7 @@ def trace(model: Any, linears: dict[str, nn.Module], first_block: nn.Module, can
     def note(module: nn.Module, args: tuple, output: Any) -> None:
         calls[names[module]].append(_has_every_token(output))
 
-    with _probing(model, linears) as run, ExitStack() as hooks:
+    with _probing(model) as run, ExitStack() as hooks:
         for module in names:
             hooks.enter_context(module.register_forward_hook(note))
         hooks.enter_context(first_block.register_forward_pre_hook(lambda *_: before_blocks.update(called)))
@@ -79,12 +79,19 @@ def rereading_layers(model: Any, linears: dict[str, nn.Module]) -> set[str]:
             found.add(names[module])
 
     # A model that keeps no cache, or can't step this way, has no such layers to find.
-    with _probing(model, linears) as run, ExitStack() as hooks, suppress(Exception):
+    with _probing(model) as run, ExitStack() as hooks, suppress(Exception):
         if (cache := getattr(run([row[:-1] for row in _TOKENS], use_cache=True), CACHE, None)) is not None:
             for module in names:
                 hooks.enter_context(module.register_forward_hook(note))
             run([row[-1:] for row in _TOKENS], use_cache=True, **{CACHE: cache})
     return found
+
+
+def expand_compressed_weights(model: Any) -> None:
+    """compressed-tensors does so in a hook, at the first pass. Until then no engine could serve the model."""
+    if hasattr(model, "ct_decompress_hook"):
+        with _probing(model) as run:
+            run(_TOKENS, use_cache=False)
 
 
 class _Dye:
@@ -159,7 +166,7 @@ def _has_every_token(output: Any) -> bool:
 
 
 @contextmanager
-def _probing(model: Any, linears: dict[str, nn.Module]) -> Iterator[Callable[..., Any]]:
+def _probing(model: Any) -> Iterator[Callable[..., Any]]:
     """Yields a function that runs the bare base model on token ids, in eval mode and without gradients."""
     device = model.get_input_embeddings().weight.device
     stand_ins = _stand_ins(model)
@@ -172,9 +179,10 @@ def _probing(model: Any, linears: dict[str, nn.Module]) -> Iterator[Callable[...
     modes = {module: module.training for module in model.modules()}
     adapted = {layer: bool(layer.disable_adapters) for layer in modes if isinstance(layer, AdaFuseLinear)}
     try:
-        model.eval()
-        for module in linears.values():  # in eval mode, bitsandbytes repacks 4-bit CPU weights so that they can't train
-            module.train()
+        # In eval mode, bitsandbytes and gptqmodel repack 4-bit CPU weights so that they can't train. But gptqmodel's
+        # fastest GPU layers have no training mode.
+        for module in modes:
+            module.training = linear_features(module) is not None and getattr(module, "SUPPORTS_TRAINING", True)
         for layer in adapted:
             set_disabled(layer, True)
         yield run
