@@ -2,10 +2,9 @@
 
 import copy
 
-import pytest
 import torch
 from tiny import distance
-from transformers import DynamicCache, LogitsProcessor
+from transformers import LogitsProcessor
 
 from peft_adafuse import last_decode, record_routing
 from peft_adafuse.tuner.recording import replay_routing
@@ -34,16 +33,6 @@ def logits_of(output):
 def ran(model):
     report = last_decode(model)
     return report.strategy, report.kernels, report.graph, report.fused
-
-
-def require_stock_to_read_again(model):
-    """Transformers 5.17 drops Phi-3's cache at its original length without reading the text again, and we follow it."""
-    length, cache = model.config.original_max_position_embeddings, DynamicCache()
-    cache.update(*torch.zeros(2, 1, 1, length, 1), 0)
-    text = torch.ones(1, length + 1, dtype=torch.long, device=model.device)
-    inputs = model.get_base_model().prepare_inputs_for_generation(text, past_key_values=cache, next_sequence_length=1)
-    if inputs["input_ids"].shape[1] == 1:
-        pytest.skip("this Transformers goes on without a cache")
 
 
 def assert_as_exact_as_stock(model, inputs, expected_path, new=6, strategy="auto", slack=2.0, flips=0.15, **options):

@@ -11,18 +11,20 @@ from transformers.integrations import compressed_tensors, finegrained_fp8
 FP8, FP8_MAX = torch.float8_e4m3fn, 448
 
 
-def quantized(kind, plain, folder, device, monkeypatch, **options):
-    """`plain` with the linear layers of its blocks in `kind`, and its twin in fp32."""
+def quantized(kind, plain, folder, device, monkeypatch, kept=(), **options):
+    """`plain` with the linear layers of its blocks in `kind`, and its twin in fp32. Those in `kept` stay plain."""
     if kind in ("fp8_blocks", "fp8_rows"):
         model = copy.deepcopy(plain).to(device)
         for name, layer in list(model.model.layers.named_modules()):
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and not name.endswith(kept):
                 model.model.layers.set_submodule(name, _in_fp8(layer, kind))
         monkeypatch.setattr(finegrained_fp8, "fp8_linear", _product_of_blocks)  # the real one is on the Hub
         if device.type == "cpu":
             monkeypatch.setattr(compressed_tensors, "_scaled_mm_rowwise", product_of_rows)
     else:
         plain.save_pretrained(folder)
+        if kept:
+            options["llm_int8_skip_modules"] = ["lm_head", *kept]
         config = _config(kind, plain.dtype, options)
         model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map={"": device})
         for parameter in model.parameters():  # on a CPU they lie in the mapped file, at any address

@@ -1,6 +1,7 @@
 """The class that PEFT builds for an `AdaFuseConfig`."""
 
 from .generate.hook import install_generate, remove_generate
+from .generate.rereading import install_rereading, remove_rereading
 from .tuner.model import Tuner
 from .tuner.state import State
 
@@ -11,7 +12,9 @@ class AdaFuseModel(Tuner):
     def _add_hooks(self, state: State) -> None:
         super()._add_hooks(state)
         install_generate(state)
+        install_rereading(state.model)
 
     def _remove_hooks(self, state: State) -> None:
         remove_generate(state)
+        remove_rereading(state.model)
         super()._remove_hooks(state)

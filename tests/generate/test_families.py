@@ -12,8 +12,8 @@ from paths import (
     idle_engines,
     logits_of,
     ran,
-    require_stock_to_read_again,
 )
+from published import unsettle
 from tiny import VOCAB, adapt, batch, distance
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
@@ -41,6 +41,12 @@ ROWS = {
         **{"num_kv_shared_layers": 2, "global_head_dim": 32, "final_logit_softcapping": 2.0},
         **{"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB},
     },
+    "gemma4_unified_text": {
+        **SLIDING,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
     "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64, "max_position_embeddings": 256},
     "granite": {
         **{"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1, "logits_scaling": 4.0},
@@ -59,18 +65,9 @@ ROWS = {
 
 
 def model_of(family, device, **overrides):
-    """Gains and scalars start at 0 or 1, which would hide a step that dropped them."""
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **COMMON | ROWS[family] | overrides))
-    for name, tensor in base.state_dict().items():
-        if tensor.ndim == 1:
-            tensor += 0.2 * torch.randn(tensor.shape)
-        elif name.endswith("mlp.gate.weight"):
-            tensor.normal_(std=0.3)
-        if name.endswith("A_log"):
-            tensor -= 3  # so that a state lasts
-        if name.endswith("experts.down_proj"):
-            tensor *= 0.3  # rounding flips some of the base's own choices
+    unsettle(base)
     for parameter in (*base.parameters(), *(buffer for name, buffer in base.named_buffers() if "freq" not in name)):
         parameter.data = parameter.data.bfloat16()
     return adapt(base.to(device))
@@ -140,8 +137,6 @@ def test_caches_go_out_and_come_back_in(device, family):
 @pytest.mark.parametrize("length", [9, 12, 15])
 def test_longrope_stays_fused_on_both_sides_of_its_original_length(device, length):
     model = model_of("phi3", device, original_max_position_embeddings=12, rope_parameters=dict(LONGROPE))
-    if length <= 12:
-        require_stock_to_read_again(model)
     assert_as_exact_as_stock(model, batch(2, length, device), FUSED, new=7, flips=0.2, experts="1")
 
 

@@ -4,7 +4,7 @@ import collections
 
 import pytest
 import torch
-from paths import Dictate, cache_of, generate, logits_of, ran, require_stock_to_read_again
+from paths import Dictate, cache_of, generate, logits_of, ran
 from test_families import LONGROPE, model_of
 from tiny import VOCAB, adapt, base_model, batch, distance
 
@@ -83,8 +83,6 @@ def test_answers_routes_and_caches_are_those_of_the_stock_loop(graph_device, mon
 def test_guesses_are_checked_on_the_fused_step(device, steps, family):
     own = {"original_max_position_embeddings": 13, "rope_parameters": dict(LONGROPE)} if family == "phi3" else {}
     model, prompt = model_of(family, device, **own), torch.tensor([[5, 6, 7, 8, 9, 5]], device=device)
-    if own:
-        require_stock_to_read_again(model)
     text = torch.tensor([[5, 6, 7, 8, 9, 5, 6, 7, 8, 20, 6, 7, 8, 20, 6, 7]], device=device)
     options = {"logits_processor": [Dictate(text)], "experts": {"0": 0.5, "1": 1}}
     stock = generate(model, {"input_ids": prompt}, 10, adafuse_strategy="off", **options)

@@ -3,14 +3,16 @@
 import pytest
 import torch
 from loras import save_lora, stock
-from paths import Dictate, generate, logits_of, ran
+from paths import Dictate, cache_of, generate, logits_of, ran
 from peft import prepare_model_for_kbit_training
+from published import save_published
 from quantizers import quantized
 from tiny import adapt, base_model, batch, distance
 from transformers import AutoModelForCausalLM, CompileConfig, GenerationConfig
 from transformers.integrations import finegrained_fp8
 
 from peft_adafuse import ExpertPool, last_decode, record_routing
+from peft_adafuse._compat.generation import CACHE
 from peft_adafuse.engine import packed
 from peft_adafuse.engine.weights import can_multiply, kernel_weight
 from peft_adafuse.ops import reference
@@ -89,27 +91,62 @@ def test_layers_without_experts_and_a_quantized_head(quantize):
     assert ran(model) == FUSED and ours < 2 * theirs < 0.1, (last_decode(model), ours, theirs)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "options"),
-    [({"intermediate_size": 96}, {}), ({}, {"llm_int8_skip_modules": ["lm_head", "model.layers.0.self_attn.k_proj"]})],
-    ids=["rows that split a block", "a group that is partly quantized"],
-)
-@pytest.mark.filterwarnings("ignore:.*quantized alike")
-def test_what_the_fused_step_cannot_read_runs_on_the_generic_executor(quantize, sizes, options):
-    model, theirs, ours = errors_of(*quantize("nf4", plain_model(**sizes), **options))
+def test_rows_that_split_a_block_run_on_the_generic_executor(quantize):
+    model, theirs, ours = errors_of(*quantize("nf4", plain_model(intermediate_size=96)))
     assert ran(model) == GENERIC and last_decode(model).reason, last_decode(model)
     assert ours < 2 * theirs < 0.1
 
 
-def test_a_base_prepared_for_qlora_says_why_it_is_not_fused(device, quantize):
-    base, twin = quantize("nf4", plain_model(), **NESTED)
+def published_model(name, folder):
+    return AutoModelForCausalLM.from_pretrained(save_published(name, folder / "published"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "kept"),
+    [
+        ("fp8_blocks", "qwen3_5", ("in_proj_a", "in_proj_b")),
+        ("nf4", "qwen3_5", ("in_proj_a", "in_proj_b")),
+        ("nf4", "qwen2", ("k_proj", "up_proj")),
+    ],
+)
+def test_layers_that_share_an_input_and_are_stored_differently(quantize, tmp_path, kind, name, kept):
+    base, twin = quantize(kind, published_model(name, tmp_path), kept=kept)
+    stored = {
+        type(layer) is torch.nn.Linear for layer in base.model.layers[0].modules() if hasattr(layer, "in_features")
+    }
+    model, theirs, ours = errors_of(base, twin)
+    assert stored == {True, False} and ran(model) == FUSED and last_decode(model).reason is None, last_decode(model)
+    assert ours < min(2 * theirs, 0.05), (ours, theirs)
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"), [("qwen2", ()), ("qwen3_5", ("in_proj_a", "in_proj_b", "down_proj")), ("qwen3_moe", ())]
+)
+def test_a_base_prepared_for_qlora_is_fused_and_stays_as_it_is(device, quantize, tmp_path, name, kept):
+    base, twin = quantize("nf4", published_model(name, tmp_path), kept=kept, **NESTED)
     model, _, ours = errors_of(prepare_model_for_kbit_training(base), twin)
-    assert not last_decode(model).fused and "float32" in last_decode(model).reason and ours < 0.03
-    for parameter in model.parameters():  # as docs/quantized.md advises
-        if parameter.dtype == torch.float32 and not parameter.requires_grad:
-            parameter.data = parameter.data.bfloat16()
-    generate(model, batch(2, device=device), 2)
+    assert ran(model) == FUSED and last_decode(model).reason is None and ours < 0.04, (last_decode(model), ours)
+    assert {weight.dtype for name, weight in model.named_parameters() if name.endswith("weight")} == {
+        torch.float32,
+        torch.uint8,
+    }
+
+    def chat(strategy):
+        options = {"experts": "1", "suppress_tokens": [*range(7), *range(8, base.config.vocab_size)]}
+        first = generate(model, batch(2, device=device), 3, adafuse_strategy=strategy, **options)
+        ids = torch.cat([first.sequences, batch(2, 2, device)["input_ids"]], 1)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), CACHE: cache_of(first)}
+        return logits_of(generate(model, inputs, 3, adafuse_strategy=strategy, **options))
+
+    before = chat("auto")
+    base.model.norm.weight.data += 0.5  # the graphs must read the live gains
+    assert distance(chat("off"), before) > 0.2 and distance(chat("off"), chat("auto")) < 0.04
     assert ran(model) == FUSED, last_decode(model)
+
+
+def test_a_quantized_base_that_was_loaded_in_fp32_computes_in_it(quantize):
+    model, _, ours = errors_of(*quantize("nf4", plain_model(dtype=torch.float32)))
+    assert "float32" in last_decode(model).reason and ours < 1e-4
 
 
 def test_a_pool(device, quantize, tmp_path):

@@ -36,7 +36,7 @@ def check_engine(state: State, engine: Engine, layout: Layout, rows: int) -> Non
             return stock_pass()
 
     with torch.no_grad(), state.channel.scoped(default_choice=choice, records=(record,), replay=None):
-        stock = Yardstick(state, stock_pass(), on_the_same_route)
+        stock = Yardstick(state, stock_pass(), on_the_same_route, layout.stock_dtype and layout.layers[0].dtype)
     ids, weights = record.ids, record.weights
 
     def run(row: int, tokens: slice) -> Run:

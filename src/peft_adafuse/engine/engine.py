@@ -25,6 +25,7 @@ class Executor(Protocol):
 
     fused: bool
     attends_on_kernels: bool
+    captures_prompts: bool
 
     def run(self, step: StepTensors) -> Tensor: ...
 
@@ -92,7 +93,7 @@ class Engine:
         kind = 0 if chunked else bucket(max(tokens, least_tokens))
         graphs = None if kind in self._uncapturable else self.graphs
         self._decodes_in_graph = self._decodes_in_graph if chunked else graphs is not None
-        graphs = graphs if self.executor.attends_on_kernels or not chunked else None
+        graphs = graphs if self.executor.captures_prompts or not chunked else None
         shape = self._shape(step, max(tokens, least_tokens), outputs, chunked, padded=graphs is not None)
         with lasting_tensors():
             if self._buffer.write(step, shape):

@@ -1,10 +1,12 @@
 """The executor for the families that we can describe: our kernels over the model's tensors, and none of its code."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._compat import generation
 from ..ops.reference import Operand
 from ..tuner.layer import AdaFuseLinear
 from .cache import PagedCache
@@ -24,12 +26,17 @@ class FusedExecutor:
     def __init__(self, decoder: Decoder, layout: Layout, linears: Linears, cache: PagedCache) -> None:
         self._decoder, self._layout, self._linears, self._cache = decoder, layout, linears, cache
         self._constants = DeviceConstants()
-        bodies = [part.body for block in decoder.blocks for part in block.parts if isinstance(part.body, Attention)]
-        self._frequencies = {body.options["rotary"][0] for body in bodies if body.options["rotary"] is not None}
+        bodies = [part.body for block in decoder.blocks for part in block.parts]
+        rotaries = [body.options["rotary"] for body in bodies if isinstance(body, Attention)]
+        self._frequencies = {rotary[0] for rotary in rotaries if rotary is not None}
+        # In fp32, a mixture's grouped product waits for the device.
+        self.captures_prompts = not any(isinstance(one, Mixture) and one.down.dtype == torch.float32 for one in bodies)
 
     def run(self, step: StepTensors) -> Tensor:
         """The logits `[outputs, vocabulary]`."""
         decoder, linears = self._decoder, self._linears
+        if decoder.copies is not None:
+            decoder.copies.refresh()
         # `model.to(dtype)` narrows them. A cast inside a block would break the chain of its kernels.
         frequencies = {stored: stored.float() for stored in self._frequencies}
         with self._constants:
@@ -85,9 +92,10 @@ class FusedExecutor:
     def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor) -> Tensor:
         """The kernels read an expert once for each token that chose it. The stock module groups tokens by expert."""
         linears, shared = self._linears, None
-        if linears.large or len(x) * body.top_k > len(body.down):
-            with self._constants:
-                return x + body.module(linears.normalised(x, norm)[None])[0]
+        if (widened := body.down.dtype != x.dtype) or linears.large or len(x) * body.top_k > len(body.down):
+            mode = generation.decoding_mode(linears.state.model) if widened and not linears.large else nullcontext()
+            with mode, self._constants:
+                return x + body.module(linears.normalised(x, norm)[None].to(body.down.dtype))[0].to(x.dtype)
         if body.shared is not None:
             gated = linears.fused(x, body.shared.gate_and_up, norm=norm, glu=body.shared.activation)
             shared = linears.fused(gated, (body.shared.down,))
@@ -102,6 +110,7 @@ class FusedExecutor:
         head = decoder.head.base_layer if isinstance(decoder.head, AdaFuseLinear) else decoder.head
         if is_kernel_linear(head, linears.ops, x.dtype):
             return linears.fused(x, (decoder.head,), norm=decoder.norm, factor=decoder.logit_factor)
+        x = linears.normalised(x, decoder.norm)[:, None]
         with self._constants:
-            logits = decoder.head(linears.normalised(x, decoder.norm)[:, None])[:, 0]
+            logits = decoder.head(x if decoder.copies is None else x.float())[:, 0]
         return logits if decoder.logit_factor == 1 else logits * decoder.logit_factor

@@ -42,7 +42,7 @@ class GenericExecutor:
         self._twin = twin_of(model, self._attention)
         self._picks_outputs = generation.takes(model, "logits_to_keep")
         self._constants = DeviceConstants() if captured else contextlib.nullcontext()
-        self.attends_on_kernels = self._attention.on_kernels
+        self.attends_on_kernels = self.captures_prompts = self._attention.on_kernels
 
     def run(self, step: StepTensors) -> Tensor:
         """The logits `[outputs, vocabulary]`."""

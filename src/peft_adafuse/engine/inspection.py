@@ -18,6 +18,8 @@ from ..tuner.layer import AdaFuseLinear
 from ..tuner.state import State
 
 _SCALARS = (int, float, str, bool, type(None))
+_UNREAD = ("training", "rope_deltas")
+"""Steps always run in evaluation mode, and are given their positions."""
 _DTYPE = operator.attrgetter("dtype")
 
 
@@ -95,8 +97,7 @@ class _Watch:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    """Steps always run in evaluation mode."""
-    return name in generation.SWITCHES or (name[0] != "_" and name != "training" and type(value) in _SCALARS)
+    return name in generation.SWITCHES or (name[0] != "_" and name not in _UNREAD and type(value) in _SCALARS)
 
 
 def fingerprint(model: Any, modules: list[nn.Module]) -> tuple[int, int]:

@@ -25,12 +25,14 @@ class Layout(NamedTuple):
         prompt_limit: Set if the cache slides where the attention doesn't, as with a stray `sliding_window` in a Llama's
             configuration. A longer prompt then sees more than a decoding step does, so the stock model must read it.
         rotary_limit: The length past which LongRoPE takes other frequencies, for which a sequence is read again.
+        stock_dtype: That of Transformers' cache, if ours is narrower.
     """
 
     layers: tuple[PagedLayer | RecurrentLayer, ...]
     sources: tuple[int, ...]
     prompt_limit: int | None
     rotary_limit: int | None
+    stock_dtype: torch.dtype | None = None
 
     @property
     def window(self) -> int | None:
@@ -43,8 +45,13 @@ class Layout(NamedTuple):
 
     @property
     def needs_fusing(self) -> bool:
-        """The stock modules would mix up packed sequences."""
-        return self.is_recurrent or self.rotary_limit is not None
+        """The stock modules would mix up packed sequences, or don't compute in the cache's dtype."""
+        return self.is_recurrent or self.rotary_limit is not None or self.stock_dtype is not None
+
+    def narrowed(self, dtype: torch.dtype) -> "Layout":
+        """For the fused step on a widened base."""
+        layers = tuple(layer._replace(dtype=dtype) for layer in self.layers)
+        return self._replace(layers=layers, stock_dtype=self.layers[0].dtype)
 
 
 class _Unpageable(Exception):
@@ -73,6 +80,12 @@ def why_not_plain(cache: Any, recurrent: bool = False) -> str | None:
     return None
 
 
+def rotary_limit(model: Any) -> int | None:
+    """The length past which LongRoPE takes other frequencies; `None` for a model without it."""
+    rotary = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    return rotary["original_max_position_embeddings"] if rotary.get("rope_type") == "longrope" else None
+
+
 def why_rotary_varies(model: Any) -> str | None:
     rotary = str(getattr(model.config.get_text_config(), "rope_parameters", ""))
     return "its rotary embedding changes with the length" if "'dynamic'" in rotary or "'longrope'" in rotary else None
@@ -89,8 +102,7 @@ def find_layout(state: State, described: bool) -> Layout | str:
         described: Whether the fused executor knows the model, and so its recurrent layers and its LongRoPE.
     """
     model, cache = state.model, empty_cache(state.model)
-    rotary = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
-    limit = rotary["original_max_position_embeddings"] if described and rotary.get("rope_type") == "longrope" else None
+    limit = rotary_limit(model) if described else None
     if objection := why_not_plain(cache, recurrent=described) or (None if limit else why_rotary_varies(model)):
         return objection
     if has_chunked_attention(model):

@@ -1,6 +1,7 @@
 """How a step applies its route: each linear layer reads its base weight and the routed experts, and writes neither."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -20,7 +21,7 @@ from ..tuner.state import State
 from .families.description import Layers, Norm
 from .routes import Places, Routes, fill
 from .shared_input import Group, SharedInputs
-from .weights import can_multiply, kernel_weight, large_product
+from .weights import can_multiply, kernel_weight, large_product, storage_of
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 SMALL_STEP = 64
@@ -105,7 +106,14 @@ class Linears:
             self.run_router(self.routers[layers[0]], self.normalised(x, norm))  # type: ignore[index]
         operands = [self.operands.get(layer) or self._without_experts(layer) for layer in layers]  # type: ignore[call-overload]
         operands = _halves(*operands) if options.get("glu") and len(operands) == 1 else operands
-        return self._launch(x, operands, self._route_of(*layers), norm=norm, **options)
+        route = self._route_of(*layers)
+        launches = [list(alike) for _, alike in itertools.groupby(operands, lambda one: storage_of(one.weight))]
+        if self.large or len(launches) == 1:
+            return self._launch(x, operands, route, norm=norm, **options)
+        outputs: list[Tensor] = []
+        for alike in launches:  # a quantized Qwen3.5, for one, keeps two of four in 16 bits
+            outputs += self._launch(x, alike, route, norm=norm).split([len(one.weight) for one in alike], 1)  # type: ignore[arg-type]
+        return self.ops.sgmm_expand(outputs, [Operand(None, None)] * len(outputs), None, **options)
 
     def normalised(self, x: Tensor, norm: Norm | None, **options: Any) -> Tensor:
         """On the kernel, whose options these are."""
@@ -142,7 +150,7 @@ class Linears:
 
     def _launch(self, x: Tensor, operands: Sequence[Operand], route: Places, **options: Any) -> Tensor:
         self.launched = True
-        if self.large:
+        if self.large or getattr(operands[0].weight, "dtype", None) == torch.float32:  # a widened base's
             return self._launch_large(x, operands, route, **options)
         chained, self._chained = self._chained, True
         return self.ops.sgmm_linear(x, operands, route, self.counters, chained=chained, **options)

@@ -22,6 +22,8 @@ from .host import HostLinears
 from .inspection import Inspection
 from .layout import Layout, find_layout
 from .linears import HALF_TYPES, SMALL_STEP, Linears
+from .weights import why_no_capture
+from .widened import dtype_before_widening
 
 
 class Path(NamedTuple):
@@ -46,11 +48,15 @@ class Plan:
         self.state, self.adapter, self._strategy = state, state.active_adapter(), strategy
         self.device, self.key = state.model.device, (inspection.memory, inspection.settings)
         kind = self.device.type
-        self.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else state.model.dtype
+        self._narrow_dtype = self.finding("narrow dtype", functools.partial(dtype_before_widening, state.model))
+        own = self._narrow_dtype or state.model.dtype
+        self.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else own
         self.reasons: list[str] = []
         self.ops = self._choose_ops()
-        self.has_graphs = graphs.available(self.device)
-        self.allows(None if self.has_graphs else f"CUDA graphs and kernels don't run on {kind}")
+        objection = self.finding("capture", functools.partial(why_no_capture, state.model))
+        self.has_graphs = self.allows(
+            objection if graphs.available(self.device) else f"CUDA graphs and kernels don't run on {kind}"
+        )
 
     def allows(self, objection: str | None) -> bool:
         if objection:
@@ -67,7 +73,9 @@ class Plan:
     def layout(self) -> Layout | None:
         """`None` if the model can't be paged."""
         found = self.finding("layout", functools.partial(find_layout, self.state, self._description is not None))
-        return found if self.allows(found if isinstance(found, str) else None) else None
+        if not self.allows(found if isinstance(found, str) else None):
+            return None
+        return found.narrowed(self.dtype) if self._narrow_dtype and self._description is not None else found
 
     @functools.cached_property
     def _description(self) -> Decoder | None:

@@ -18,17 +18,24 @@ SLACK = 2
 
 
 class Yardstick:
-    """The `output` of a stock pass. `repeat` runs that pass again on the same route, which only a mismatch needs."""
+    """The `output` of a stock pass. `repeat` runs that pass again on the same route, which only a mismatch needs.
 
-    def __init__(self, state: State, output: Any, repeat: Callable[[], Any]) -> None:
-        self._state, self.output, self._repeat = state, output, repeat
+    Args:
+        narrower: The dtype that the other path computes in, if that is narrower than the model's.
+    """
+
+    def __init__(
+        self, state: State, output: Any, repeat: Callable[[], Any], narrower: torch.dtype | None = None
+    ) -> None:
+        self._state, self.output, self._repeat, self._narrower = state, output, repeat, narrower
 
     def compare(self, what: str, actual: Tensor, part_of: Callable[[Any], Tensor]) -> None:
         """Raises if `actual` is further from that part of the output than rounding explains."""
         if actual.shape != (expected := part_of(self.output)).shape:
             raise ArithmeticError(f"its {what} have another shape than the stock step's")
         kind = actual.device.type
-        dtypes = [expected.dtype, self._state.model.dtype, torch.float16]  # fp32 products may be TF32, as exact as fp16
+        dtypes = [expected.dtype, self._narrower or self._state.model.dtype]
+        dtypes += [torch.float16]  # fp32 products may be TF32, as exact as fp16
         dtypes += [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
         epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
         limit = ROUNDINGS_PER_BLOCK * epsilon * math.sqrt(len(self._state.blocks) + 1)
@@ -43,7 +50,7 @@ class Yardstick:
 
     @functools.cached_property
     def _rounded_otherwise(self) -> Any:
-        with torch.no_grad(), _OtherRounding():
+        with torch.no_grad(), _OtherRounding(self._narrower):
             return self._repeat()
 
 
@@ -56,13 +63,13 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
 class _OtherRounding(TorchFunctionMode):
     """In this thread, moves each output of a linear layer by up to one rounding. No global random number is drawn."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__()
-        self._random = torch.Generator().manual_seed(0)
+        self._dtype, self._random = dtype, torch.Generator().manual_seed(0)
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         y = func(*args, **kwargs or {})
         if func not in (torch.nn.functional.linear, torch.addmm):
             return y
         noise = torch.rand(y.shape, generator=self._random, dtype=torch.float32, device="cpu").to(y.device) - 0.5
-        return (y * (1 + noise * torch.finfo(y.dtype).eps)).to(y.dtype)
+        return (y * (1 + noise * torch.finfo(self._dtype or y.dtype).eps)).to(y.dtype)

@@ -18,7 +18,7 @@ from ..ops import reference
 from .call import GenerateCall
 from .dense import DenseRows
 from .eager import EagerRows
-from .eligibility import why_not_dense, why_not_paged, why_not_plain_inputs, why_own_cache
+from .eligibility import as_text, why_not_dense, why_not_paged, why_not_plain_inputs, why_own_cache
 from .merges import Merge, MergeInPlace
 from .paged import PagedRows, Prompt, Start
 
@@ -43,6 +43,7 @@ class Chooser:
 
     def for_prompt(self, inputs: dict[str, Any]) -> tuple[PagedRows, Prompt] | None:
         """The engine, if it can read the prompt too. Else the stock model does, and `after_prompt` takes over."""
+        inputs = as_text(self._state.model, inputs)
         if self._merges or why_not_plain_inputs(inputs) or inputs[generation.CACHE].get_seq_length():
             return None
         tokens, mask, layout = inputs.get("input_ids"), inputs.get("attention_mask"), self.plan.layout
@@ -64,6 +65,7 @@ class Chooser:
                 f'`adafuse_strategy="{self._call.strategy}"` needs one route for the whole batch, but the router would '
                 f'choose for each of {self._rows} rows. Pin `experts=`, or use "gather".'
             )
+        inputs = as_text(self._state.model, inputs)
         plan, cache, mask = self.plan, inputs.get(generation.CACHE), inputs.get("attention_mask")
         if not plan.allows(why_own_cache(inputs)):
             return None

@@ -29,7 +29,7 @@ class EagerRows:
     def step(self, input_ids: Tensor) -> Tensor:
         state = self.linears.state
         inputs = generation.next_inputs(state.model, input_ids, self.model_kwargs)
-        if inputs["input_ids"].shape[1] == 1:
+        if inputs["input_ids"] is not None and inputs["input_ids"].shape[1] == 1:
             if (replay := state.channel.scope.replay) is not None and self.linears.adapter is not None:
                 self._routes.force(replay.take_one(self.linears.device))
             self.linears.before_step()

@@ -6,12 +6,15 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from .._compat import generation
+from ..engine.families.catalogue import MULTIMODAL
 from ..engine.layout import Layout, held_layers, why_not_plain, why_rotary_varies, windows_of
 from ..engine.plan import Plan
 from ..tuner.layer import is_plain_linear
 from .call import GenerateCall
 
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids", generation.CACHE, "use_cache", "logits_to_keep"}
+_GIVE_POSITIONS = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw")
+"""In a step without pixels, Qwen3.5 would only work out positions from these."""
 _STRAY_WINDOW = "its cache has a sliding window that its attention doesn't"
 
 
@@ -63,6 +66,20 @@ def check_mergeable(call: GenerateCall) -> None:
                 f"{type(layer.base_layer).__name__} with a {type(getattr(layer.base_layer, 'weight', None)).__name__}"
             )
             raise ValueError(f'{refusal} can\'t merge into a quantized or sharded base layer ({kinds}). Use "auto".')
+
+
+def as_text(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal class's `inputs`, without what only says that their tokens are text."""
+    if model.config.model_type not in MULTIMODAL:
+        return inputs
+    kinds = {name: inputs.get(name) for name in ("token_type_ids", "mm_token_type_ids")}
+    inputs = inputs | {name: None for name, own in kinds.items() if own is not None and not own.any()}
+    if not inputs.get("mm_encoder_outputs"):
+        inputs["mm_encoder_outputs"] = None
+    positions = inputs.get("position_ids")  # Qwen3.5's end with a time, a height and a width, which text has alike
+    if positions is not None and positions.ndim == 3 and (positions[-3:] == positions[-1]).all():
+        inputs |= {"position_ids": positions[-1], **dict.fromkeys(_GIVE_POSITIONS)}
+    return inputs
 
 
 def why_not_plain_inputs(inputs: dict[str, Any]) -> str | None:

@@ -89,8 +89,8 @@ class PagedRows:
 
     @property
     def may_read_again(self) -> bool:
-        """Whether the next step is the one at which a model with LongRoPE may start over."""
-        return self._real.shape[1] + self._steps == self._layout.rotary_limit
+        """Whether the next step is the one at which a model with LongRoPE starts over."""
+        return max(self._start.positions) + self._steps == self._layout.rotary_limit
 
     @property
     def fused(self) -> bool:
@@ -99,8 +99,8 @@ class PagedRows:
     @property
     def spare_room(self) -> int:
         """How many guesses the next step may check."""
-        limit, columns = self._layout.rotary_limit or 0, self._real.shape[1] + self._steps
-        before_limit = limit - columns - 1 if columns <= limit else SMALL_STEP
+        limit, position = self._layout.rotary_limit or 0, max(self._start.positions) + self._steps
+        before_limit = limit - position - 1 if position <= limit else SMALL_STEP
         return min(self._start.most_guesses, self._room - self._steps - 1, before_limit)
 
     def make_room(self) -> None:
@@ -165,14 +165,15 @@ class PagedRows:
     def append_to(self, target: Any, columns: int, free: bool = False) -> None:
         """Copy into `target` what it lacks of `columns` tokens. With `free`, give up the pages on the way."""
         cache, locate = self._engine.cache, functools.cache(functools.partial(self._locations, columns))
+        dtype = self._layout.stock_dtype
         for index, own in enumerate(self._layout.layers):
             if isinstance(own, RecurrentLayer):
-                states = cache.read_states(index, slice(1, 1 + len(self._real)))
-                generation.set_states(target.layers[index], *states, columns)
+                history, matrices = cache.read_states(index, slice(1, 1 + len(self._real)))
+                generation.set_states(target.layers[index], history.to(dtype=dtype), matrices, columns)
             elif (start := target.get_seq_length(index)) < columns:
                 locations = locate(own.window is not None)[:, start:]
                 padding = (locations < cache.page_size)[:, None, :, None]
-                target.update(*cache.read(index, locations).masked_fill(padding, 0), index)
+                target.update(*cache.read(index, locations).masked_fill(padding, 0).to(dtype=dtype), index)
             if free:
                 cache.layers[index] = None
 

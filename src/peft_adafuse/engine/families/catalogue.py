@@ -34,11 +34,14 @@ FAMILIES = {
     **dict.fromkeys(("olmo2", "olmo3"), Family(_AFTER, wide_norms=True)),
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), Family(gain_offset=1, gated=True)),
     "gemma3_text": Family(_AROUND, gain_offset=1, caps_logits=True),
-    "gemma4_text": Family(_AROUND, caps_logits=True),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), Family(_AROUND, caps_logits=True)),
     "granite": Family(multipliers=True),
     "ministral3": Family(boosted=True),
     "olmoe": Family(wide_norms=True),
 }
 
-MULTIMODAL = {"gemma3": (), "mistral3": (), "gemma4": ("image_token_id", "video_token_id", "audio_token_id")}
+MULTIMODAL = {
+    **dict.fromkeys(("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"), ()),
+    **dict.fromkeys(("gemma4", "gemma4_unified"), ("image_token_id", "video_token_id", "audio_token_id")),
+}
 """Classes that hand text to one of those, and the settings that name tokens which they embed as padding."""

@@ -1,9 +1,11 @@
-"""A decoder in the terms of the fused executor. It refers to the model's own tensors and layers, and copies none."""
+"""A decoder in the terms of the fused executor. It refers to the model's own tensors and layers."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+
+from ..widened import NarrowCopies
 
 Layers = tuple[nn.Module, ...]
 """Linear layers that share an input, with or without experts."""
@@ -60,7 +62,7 @@ class Mixture(NamedTuple):
 
     Attributes:
         gates: The weight that scores the experts, and that of the shared expert's gate if there is one.
-        module: The stock module, for large steps.
+        module: The stock module, for large steps and for a widened base.
     """
 
     gates: tuple[Tensor, ...]
@@ -103,6 +105,7 @@ class Decoder(NamedTuple):
         embed: Gives token ids `[tokens, 1]` their embeddings `[tokens, 1, features]`, and those for each block
             `[tokens, 1, blocks, features]` if there are any.
         logit_cap: Logits become `cap * tanh(logit_factor * logit / cap)`.
+        copies: For a widened base, what its norms and taps refer to. Its other tensors in fp32 are multiplied in fp32.
     """
 
     embed: Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -111,3 +114,4 @@ class Decoder(NamedTuple):
     head: nn.Module
     logit_factor: float = 1.0
     logit_cap: float | None = None
+    copies: NarrowCopies | None = None

@@ -12,6 +12,7 @@ from ..._compat import generation
 from ...tuner.layer import AdaFuseLinear
 from ...tuner.state import State
 from ..weights import is_kernel_linear
+from ..widened import NarrowCopies, dtype_before_widening
 from .catalogue import FAMILIES, MULTIMODAL, Family
 from .description import Attention, Block, Decoder, GatedDelta, GatedMlp, LayerInput, Layers, Mixture, Norm, Part
 
@@ -43,6 +44,8 @@ class _Reader:
         self._model, self._family, self._ops, self._dtype = state.model, family, ops, dtype
         self._adapter, self._text = state.active_adapter(), state.model.get_decoder()
         self._config = self._text.config
+        self._copies = NarrowCopies(self._text, dtype) if dtype_before_widening(state.model) else None
+        self._weight_dtypes = (dtype,) if self._copies is None else (dtype, torch.float32)
 
     def decoder(self) -> Decoder:
         model, text, config, family = self._model, self._stock(self._text), self._config, self._family
@@ -59,6 +62,7 @@ class _Reader:
             model.lm_head,
             1 / config.logits_scaling if family.multipliers else 1.0,
             config.final_logit_softcapping if family.caps_logits else None,
+            self._copies,
         )
 
     def _block(self, block: Any, index: int) -> Block:
@@ -144,13 +148,13 @@ class _Reader:
         gate, experts = self._stock(self._stock(module).gate), module.experts
         if type(experts).__module__ != type(module).__module__ or _activation(experts.act_fn) != "silu":
             raise _Unknown(f"its experts are {type(experts).__name__}, with {type(experts.act_fn).__name__}")
-        gate_up, down = (self._tensor(part, "experts") for part in (experts.gate_up_proj, experts.down_proj))
+        gate_up, down = (self._weight(part, "experts") for part in (experts.gate_up_proj, experts.down_proj))
         if any(size % 8 for size in down.shape[1:]) or gate.top_k > 32 or gate_up.shape[1] != 2 * down.shape[2]:
             raise _Unknown(f"it picks {gate.top_k} experts of the shape {list(down.shape[1:])}")
         gates, shared = [gate.weight], None
         if hasattr(module, "shared_expert"):
             gates, shared = [gate.weight, module.shared_expert_gate.weight], self._mlp(module.shared_expert)
-        weights = tuple(self._tensor(weight, "gates") for weight in gates)
+        weights = tuple(self._weight(weight, "gates") for weight in gates)
         return Mixture(weights, gate_up, down, gate.top_k, getattr(gate, "norm_topk_prob", True), shared, module)
 
     def _norm(self, module: Any) -> Norm:
@@ -163,7 +167,8 @@ class _Reader:
     def _group(self, *layers: nn.Module) -> Layers:
         adapter, adapted = self._adapter, [layer for layer in layers if isinstance(layer, AdaFuseLinear)]
         for layer in layers:
-            if not is_kernel_linear(base := layer.base_layer if layer in adapted else layer, self._ops, self._dtype):  # type: ignore[arg-type]
+            base: Any = layer.base_layer if layer in adapted else layer
+            if not any(is_kernel_linear(base, self._ops, dtype) for dtype in self._weight_dtypes):
                 raise _Unknown(f"its blocks have a {type(base).__name__} that the kernels can't read in {self._dtype}")
         if any(layer.router(adapter) is not None for layer in adapted if layer is not layers[0]):
             raise _Unknown("its router reads in the middle of a group of layers that would be fused")
@@ -173,7 +178,11 @@ class _Reader:
             raise _Unknown("its experts are stored in several dtypes")
         return layers
 
+    def _weight(self, tensor: Tensor, kind: str) -> Tensor:
+        return tensor if self._copies and tensor.dtype == torch.float32 else self._tensor(tensor, kind)
+
     def _tensor(self, tensor: Tensor, kind: str) -> Tensor:
+        tensor = tensor if self._copies is None else self._copies.of(tensor)
         if tensor.dtype != self._dtype:
             raise _Unknown(f"its {kind} are in {tensor.dtype}, not {self._dtype}")
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_contiguous():
