@@ -8,8 +8,9 @@ import json
 
 import torch
 import transformers
-from tiny import VOCAB, word_tokenizer
-from transformers import AutoConfig, GenerationConfig
+from tiny import VOCAB
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
 
 IMAGE = VOCAB + 1  # past the ids that `batch` draws
 _TEXT = {"vocab_size": VOCAB + 8, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
@@ -176,8 +177,16 @@ def save_published(name, folder, **text):
     model.generation_config = GenerationConfig(bos_token_id=1, pad_token_id=0)
     model.to(dtype).save_pretrained(folder)
     file.write_text(json.dumps(settings))
-    word_tokenizer().save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def _tokenizer():
+    """Of single bytes. For a Qwen, `AutoTokenizer` would read any other kind as this one."""
+    tokens = ["<pad>", "<s>", "</s>", "Ġ", "Ċ", *map(chr, range(ord("!"), ord("~") + 1))][:VOCAB]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
 
 
 def unsettle(model):
