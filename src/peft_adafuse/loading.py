@@ -1,6 +1,7 @@
 """Finds and loads the model that a command line names."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,13 +100,16 @@ class Sources(NamedTuple):
             source, _, options["revision"] = source.partition("@")
         return source, options
 
-    def load_base(self) -> Any:
-        """As the class that it was saved from, which has every module that an adapter may change."""
+    def load_base(self, variant: Callable[[type], Any] = lambda kind: kind) -> Any:
+        """As the class that it was saved from, which has every module that an adapter may change.
+
+        `variant` may make a subclass of that.
+        """
         loading, (repo, options) = self.loading, self._where(self.base)
         saved_as = AutoConfig.from_pretrained(repo, **options).architectures or [""]
         if loading.quantization is not None:
             options["quantization_config"] = BitsAndBytesConfig(**_QUANTIZATIONS[loading.quantization])
-        model = getattr(transformers, saved_as[0], AutoModelForCausalLM).from_pretrained(
+        model = variant(getattr(transformers, saved_as[0], AutoModelForCausalLM)).from_pretrained(
             repo,
             dtype=_dtype(loading.dtype),
             device_map=int(loading.device) if loading.device.isdigit() else loading.device,
