@@ -7,7 +7,7 @@ import torch
 from paths import cache_of, generate, logits_of, ran
 from published import save_published
 from tiny import adapt, batch, distance
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from peft_adafuse._compat.generation import CACHE
 
@@ -72,3 +72,11 @@ def test_beams_and_copies(phi3):
     beams = [model.generate(**inputs, max_new_tokens=8, num_beams=2, use_cache=use, **PINNED) for use in (True, False)]
     assert torch.equal(*beams)
     assert "prepare_inputs_for_generation" not in vars(model.unload())
+
+
+def test_batches(phi3):
+    model, inputs = phi3(), batch(1, 9)
+    config = GenerationConfig(max_new_tokens=8, eos_token_id=-1)
+    (result,) = model.generate_batch(inputs["input_ids"].tolist(), config, **PINNED).values()
+    text = torch.tensor([result.prompt_ids + result.generated_tokens])
+    assert without_a_cache(model, text, 8).argmax(-1)[0].tolist() == result.generated_tokens

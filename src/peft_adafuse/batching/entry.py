@@ -12,7 +12,7 @@ from .._compat import batching
 from .._compat.patches import STOCK_BATCHING, patch
 from .._compat.wrapping import PendingCall
 from ..engine.inspection import inspect_model
-from ..engine.layout import empty_cache, why_not_plain
+from ..engine.layout import empty_cache, rotary_limit, why_not_plain
 from ..tuner.state import State, optional_state
 from ..turns.pinning import leaves_to_turns
 from .admission import selections_of
@@ -53,7 +53,8 @@ def _manager(
     batching_config = batching_config or transformers.ContinuousBatchingConfig()
     with state.guard.hold(exclusive=False):
         found = (unserved := why_not_our_sampler(config)) or find_path(state, inspect_model(state))
-    if not isinstance(found, str) or why_not_plain(empty_cache(model)):  # Transformers' engine packs no states
+    # Transformers' engine packs no states, and doesn't read a text again where LongRoPE needs that.
+    if not isinstance(found, str) or why_not_plain(empty_cache(model)) or rotary_limit(model):
         if unserved:
             raise ValueError(f"Continuous batching can't serve {type(model).__name__} here: {unserved}.")
         if config.min_new_tokens or config.min_length:
