@@ -57,6 +57,14 @@ def test_an_unfitted_router_is_refused_unless_experts_are_pinned(tmp_path):
         Adapter.read(loras["sql"])
 
 
+def test_a_mixture_that_routes_by_turn_is_refused_unless_experts_are_pinned(tmp_path):
+    adapt(base_model()).save_pretrained(tmp_path)
+    edit_config(tmp_path, route_by="turn", format_version=3)
+    with pytest.raises(ValueError, match=r"routes by turn.*--middleware.*--route-by token"):
+        Adapter.read(tmp_path)
+    assert UP in Adapter.read(tmp_path, "1").banks
+
+
 @pytest.mark.parametrize(
     "feature", [{"expert_type": "houlsby"}, {"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [3]}]
 )

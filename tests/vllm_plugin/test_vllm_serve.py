@@ -29,7 +29,7 @@ def test_a_chat_equals_generate(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(BASE)
     loras = {name: save_lora(tmp_path / name, seed, base(), lora_alpha=3) for seed, name in enumerate(TEXTS)}
     model = from_loras(base(), loras).eval()
-    fit_router(model, {name: tokenizer(text, return_tensors="pt") for name, text in TEXTS.items()})
+    fit_router(model, {name: tokenizer(text, return_tensors="pt") for name, text in TEXTS.items()}, route_by="token")
     model.save_pretrained(tmp_path / "adapter")
     messages = [{"role": "user", "content": "Write a query that lists pasta dishes."}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
