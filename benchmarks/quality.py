@@ -2,8 +2,9 @@
 
     python benchmarks/quality.py --data DIR
 
-DIR holds `<domain>.train.jsonl` and `<domain>.test.jsonl`, whose rows have a `prompt` and a `completion`. The study
-resumes where it stopped. Copies of this command share the work, and two with `--threads 1` suit two cores best.
+DIR holds `<domain>.train.jsonl` and `<domain>.test.jsonl`, whose rows have a `prompt` and a `completion`. The section
+`chats` also needs the files that study/chats.py describes. The study resumes where it stopped.
+Copies of this command share the work, and two with `--threads 1` suit two cores best.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-from study import controls, fusion, guessing, imported, library, scratch, shrinking
+from study import chats, controls, fusion, guessing, imported, library, scratch, shrinking
 from study.lab import Lab, Losses, mean
 
 
@@ -48,11 +49,13 @@ def combining(lab: Lab) -> Iterable[str]:
 
 def as_a_library(lab: Lab) -> Iterable[str]:
     yield table("Prompts without templates", {label: [losses] for label, losses in library.compare(lab).items()})
-    yield table("The right expert", {label: [shares] for label, shares in library.right_in_chats(lab).items()})
-    if lab.chat is not None:
-        yield markdown(
-            ["", "Loss"], [[name, f"{loss:.3f}"] for name, loss in library.general_chat(lab, lab.chat).items()]
-        )
+
+
+def routed_chats(lab: Lab) -> Iterable[str]:
+    for first, results, form in (("Reaching the right expert", chats.reached, ".1%"), ("Words", chats.answers, ".2f")):
+        columns = results(lab)
+        kinds = next(iter(columns.values()))
+        yield markdown([first, *columns], [[k, *(format(own[k], form) for own in columns.values())] for k in kinds])
 
 
 def fused(lab: Lab) -> Iterable[str]:
@@ -97,6 +100,7 @@ def guessed(lab: Lab) -> Iterable[str]:
 
 
 SECTIONS = {
+    "chats": routed_chats,
     "combining": combining,
     "library": as_a_library,
     "fusion": fused,
@@ -112,9 +116,6 @@ SECTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument(
-        "--chat", type=Path, help="JSON Lines of general prompts and completions, to test abstaining on"
-    )
     parser.add_argument("--out", type=Path, default=Path("adafuse-quality"), help="for adapters and finished results")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
@@ -124,7 +125,7 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
-    lab = Lab(options.model, options.data, options.out, options.share, options.chat)
+    lab = Lab(options.model, options.data, options.out, options.share)
     print(*[part for name in options.only for part in SECTIONS[name](lab)], sep="\n\n")
 
 

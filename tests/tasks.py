@@ -9,6 +9,12 @@ TEMPLATE = (
     "w90 w91 w92 w90 w91 w92 w90 w91 w92 w90 w91 w92 {% for m in messages %}w93 {{ m.content }} w94 {% endfor %}"
     "{% if add_generation_prompt %}w93{% endif %}"
 )
+OPENERS = {"system": 86, "user": 87, "assistant": 88, "tool": 85}
+ROLES_TEMPLATE = (
+    f"{{% for m in messages %}}w{{{{ {OPENERS}[m.role] }}}} {{{{ m.content }}}} w89 {{% endfor %}}"
+    "{% if add_generation_prompt %}w88{% endif %}"
+)
+"""Unlike `TEMPLATE`, it tells the roles apart."""
 
 
 def task(name, rows=8, length=10, seed=0):
@@ -44,10 +50,28 @@ def texts(name, rows=24, seed=50):
     return [" ".join(f"w{token}" for token in row) for row in task(name, rows, seed=seed)["input_ids"].tolist()]
 
 
-def chat_tokenizer():
+def chat_tokenizer(template=TEMPLATE):
     tokenizer = word_tokenizer()
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     return tokenizer
+
+
+def examples(*names):
+    """For `fit_router`: each task's texts, as prompts and completions."""
+    rows = {name: [text.split() for text in texts(name)] for name in names}
+    return {n: [{"prompt": " ".join(w[:7]), "completion": " ".join(w[7:])} for w in own] for n, own in rows.items()}
+
+
+def chat(*parts):
+    """`"a"` is a user's message of that task; `"system:a"` is one of another role."""
+    pairs = [(role or "user", name) for role, _, name in (part.rpartition(":") for part in parts)]
+    return [{"role": role, "content": texts(name, len(parts), seed=99)[at]} for at, (role, name) in enumerate(pairs)]
+
+
+def chat_inputs(*chats):
+    tokenizer = chat_tokenizer(ROLES_TEMPLATE)
+    tokenizer.padding_side = "left"
+    return tokenizer.apply_chat_template([*chats], add_generation_prompt=True, padding=True, return_tensors="pt")
 
 
 @torch.no_grad()

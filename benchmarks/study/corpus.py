@@ -20,6 +20,7 @@ _SPLITS = {  # the file, and the rows of each domain
     "router": ("train", 240, 320),
     "validation": ("train", 320, 360),
     "test": ("test", 0, 64),
+    "chats": ("test", 0, 80),
 }
 
 
@@ -29,7 +30,13 @@ def _question(prompt: str) -> str:
 
 
 STYLES: dict[str, Callable[[str], str]] = {"template": str, "wrapped": WRAPPER.format, "bare": _question}
-"""The forms of a prompt: as the file has it, after an instruction that all share, and as the question alone."""
+STYLES["chat"] = lambda prompt: _question(prompt).strip()
+"""The forms of a prompt: as the file has it, after an instruction that all share, as the question alone, and as that
+question in the chat template."""
+
+
+def user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
 
 
 class Row(NamedTuple):
@@ -63,10 +70,13 @@ class Corpus:
     def rows(self, split: str, domain: str | None = None, style: str = "template") -> list[Row]:
         if domain is None:
             return [row for name in self.domains for row in self.rows(split, name, style)]
-        return [
-            self.row(domain, self.tokenizer.encode(example["prompt"]), example["completion"])
-            for example in self.examples(split, domain, style)
-        ]
+        examples = self.examples(split, domain, style)
+        if style == "chat":
+            return [self.row(domain, self.chat([user(one["prompt"])]), one["completion"].strip()) for one in examples]
+        return [self.row(domain, self.tokenizer.encode(one["prompt"]), one["completion"]) for one in examples]
+
+    def chat(self, messages: list[dict[str, str]]) -> list[int]:
+        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
     def row(self, domain: str, prompt: list[int], completion: str) -> Row:
         answer = self.tokenizer.encode(completion, add_special_tokens=False)[:COMPLETION_TOKENS]

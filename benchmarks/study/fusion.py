@@ -26,7 +26,7 @@ def compare(lab: Lab) -> dict[str, Losses]:
 
     def routed() -> Losses:
         examples = {name: list(packed(lab.corpus.rows("fit", own))) for name, own in zip(names, domains, strict=True)}
-        fit_router(model := adapters(), examples)
+        fit_router(model := adapters(), examples, route_by="token")
         return lab.score(model)
 
     def fused() -> Losses:

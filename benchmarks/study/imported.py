@@ -1,4 +1,4 @@
-"""One LoRA for each domain, and the ways to combine them."""
+"""One LoRA for each domain, and the ways to combine them token by token."""
 
 import functools
 import time
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from peft import ArrowConfig, LoraConfig, create_arrow_model, get_peft_model
 
-from peft_adafuse import choose_experts, fit_router, from_loras
+from peft_adafuse import fit_router, from_loras
 
-from .corpus import Row, packed
+from .corpus import packed
 from .lab import Lab, Losses, train
 
 
@@ -33,11 +33,9 @@ def compare(lab: Lab) -> dict[str, Losses]:
             "Fitted router, token input": lambda: lab.score(fitted(lab, router_input="token")),
             "Fitted router, trained further": lambda: lab.score(_trained(lab, fitted(lab))),
             "Router trained without a fit": lambda: lab.score(_trained(lab, mixture(lab))),
-            "choose_experts": lambda: score_chosen(lab, fitted(lab), "template"),
             "Fitted with no examples": lambda: lab.score(without_examples(lab)),
             "Wrapped prompts, the right LoRA pinned": lambda: pinned("wrapped"),
             "Wrapped prompts, fitted router": lambda: lab.score(fitted(lab, "wrapped"), style="wrapped"),
-            "Wrapped prompts, choose_experts": lambda: score_chosen(lab, fitted(lab, "wrapped"), "wrapped"),
         }
     )
 
@@ -46,22 +44,13 @@ def seconds_to_fit(lab: Lab) -> float:
     def job() -> float:
         model, batches = mixture(lab), _batches(lab, "template")
         start = time.process_time()
-        fit_router(model, batches)
+        fit_router(model, batches, route_by="token")
         return time.process_time() - start
 
     return lab.run({"seconds to fit": job})["seconds to fit"]
 
 
-def score_chosen(lab: Lab, model: Any, style: str) -> Losses:
-    """With one mix for each row, chosen from its prompt."""
-
-    def mix(row: Row) -> Any:
-        return choose_experts(model, input_ids=torch.tensor([row.prompt]))
-
-    return lab.score(model, experts=mix, rows_at_once=1, style=style)
-
-
-def train_loras(lab: Lab, style: str = "template") -> None:
+def train_loras(lab: Lab, style: str = "template", domains: list[str] | None = None) -> None:
     def job(domain: str) -> None:
         base = lab.base()
         torch.manual_seed(0)
@@ -69,7 +58,7 @@ def train_loras(lab: Lab, style: str = "template") -> None:
         train(model, lab.corpus.rows("domain", domain, style), seed=0)
         model.save_pretrained(loras(lab, style)[domain])
 
-    lab.run({f"train LoRA {domain} {style}": functools.partial(job, domain) for domain in lab.corpus.domains})
+    lab.run({f"train LoRA {name} {style}": functools.partial(job, name) for name in domains or lab.corpus.domains})
 
 
 def loras(lab: Lab, style: str = "template") -> dict[str, str]:
@@ -83,8 +72,8 @@ def mixture(lab: Lab, style: str = "template", **config: Any) -> Any:
 
 
 def fitted(lab: Lab, style: str = "template", **config: Any) -> Any:
-    """On tokenized batches."""
-    fit_router(model := mixture(lab, style, **config), _batches(lab, style))
+    """By token, on tokenized batches."""
+    fit_router(model := mixture(lab, style, **config), _batches(lab, style), route_by="token")
     return model
 
 

@@ -27,8 +27,8 @@ Around = Callable[[list[Row]], contextlib.AbstractContextManager]
 class Lab:
     """The model and the data of a study, and its folder of results."""
 
-    def __init__(self, model: str, data: Path, folder: Path, share: float, chat: Path | None = None) -> None:
-        self.model, self.folder, self.chat = model, folder, chat
+    def __init__(self, model: str, data: Path, folder: Path, share: float) -> None:
+        self.model, self.folder = model, folder
         self.corpus = Corpus(data, AutoTokenizer.from_pretrained(model), share)
         folder.mkdir(parents=True, exist_ok=True)
         settings = {"model": model, "domains": self.corpus.domains, "share": share}

@@ -29,7 +29,8 @@ def clusters(model: Any, rows: list[Row]) -> Around:
     router = state.router("default")
     owners = min((_k_means(points, router.num_experts) for _ in range(10)), key=lambda found: found[1])[0]
     with warnings.catch_warnings(action="ignore"):  # clusters of one domain are hard to tell apart
-        fit_router(model, {str(k): list(itertools.compress(batches, owners == k)) for k in range(router.num_experts)})
+        clusters = {str(k): list(itertools.compress(batches, owners == k)) for k in range(router.num_experts)}
+        fit_router(model, clusters, route_by="token")
     for weight in router.parameters():
         weight.data *= SOFTER
     return contextlib.nullcontext

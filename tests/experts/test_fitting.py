@@ -8,7 +8,7 @@ from loras import logits, stock
 from paths import assert_as_exact_as_stock, assert_equals_stock
 from peft import PeftModel
 from per_token import PerToken
-from tasks import NAMES, batches, chat_tokenizer, shortfall, task, texts
+from tasks import NAMES, ROLES_TEMPLATE, batches, chat, chat_tokenizer, examples, shortfall, task, texts
 from tiny import adapt, base_model, batch, distance, fingerprint, labelled, trainable, word_tokenizer
 
 from peft_adafuse import (
@@ -21,9 +21,9 @@ from peft_adafuse import (
     record_routing,
     remove_expert,
 )
-from peft_adafuse.experts import regression
+from peft_adafuse.experts.fitting import regression
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*run before the router")
+pytestmark = pytest.mark.filterwarnings("ignore:.*run before the router", "ignore:Without `tokenizer=`")
 quiet = pytest.mark.filterwarnings("ignore:The router can't tell")
 
 
@@ -97,28 +97,39 @@ def test_other_models_and_experts_write_examples_too(family, kind):
     assert sum(report.accuracy.values()) / 4 > 0.4
 
 
-def test_the_report_is_on_held_out_examples_and_names_twins(model):
-    noise = {name: batch(10, seed=seed) for seed, name in enumerate("cd")}  # 70 tokens can be learned by heart
+@pytest.mark.parametrize("route_by", ["turn", "token"])
+def test_the_report_is_on_held_out_requests_and_names_twins(model, route_by):
+    noise = {name: batch(40, 3, seed=seed) for seed, name in enumerate("cd")}  # it can be learned by heart
     with pytest.warns(UserWarning, match="can't tell .*('c' from 'd'|'d' from 'c')"):
-        report = fit_router(model, {"a": batches("a"), "b": batches("b"), **noise})
+        report = fit_router(model, {"a": batches("a"), "b": batches("b"), **noise}, route_by=route_by, abstain=False)
     assert min(report.accuracy["a"], report.accuracy["b"]) > 0.8 and report.accuracy["c"] + report.accuracy["d"] < 1.3
-    assert report.confusion["a"].total() == 50 and report.accuracy["a"] == report.confusion["a"]["a"] / 50
-    header, row = (line.split() for line in str(report).splitlines()[1:3])
-    assert header[-4:] == NAMES and row[:3] == ["a", "50", f"{report.accuracy['a']:.0%}"]
+    assert report.confusion["c"].total() == 8 and report.accuracy["c"] == report.confusion["c"]["c"] / 8
+    title, *_, c, _, every, _ = (line.split() for line in str(report).splitlines())
+    assert title[-1] == f"{route_by}:" and c[:3] == ["c", "8", f"{report.accuracy['c']:.0%}"] and every[1] == "26"
+
+
+@quiet
+def test_the_report_shows_what_earlier_text_does_to_each_router(model):
+    def right(route_by):
+        report = fit_router(model, examples(*NAMES), tokenizer=chat_tokenizer(ROLES_TEMPLATE), route_by=route_by)
+        assert all(setting in str(report) for setting in report.settings) and min(report.accuracy.values()) >= 0.8
+        return {setting: sum(won[name][name] for name in NAMES) for setting, won in report.settings.items()}
+
+    assert right("turn") == {"Under a system prompt": 20, "After another's turn": 20}
+    assert max(right("token").values()) < 18
 
 
 def test_many_experts_are_fitted_in_closed_form(tmp_path, monkeypatch):
     monkeypatch.setattr(regression, "_minimise", None)
     model = adapt(base_model(), num_experts=90, r=1, target_modules=["up_proj"])
-    examples = {str(index): {"input_ids": torch.full((5, 4), 3 + index)} for index in range(90)}
-    report = fit_router(model, examples)
-    assert set(report.accuracy.values()) == {1} and "Most won by" in str(report)
+    report = fit_router(model, {str(index): {"input_ids": torch.full((5, 4), 3 + index)} for index in range(90)})
+    assert set(report.accuracy.values()) == {1} and "12 of 90" in str(report) and len(str(report).splitlines()) == 16
     assert next(iter(choose_experts(model, input_ids=torch.tensor([[20, 20]]))[0])) == "17"
 
 
 def test_text_under_none_gets_the_bare_base(sources, tmp_path):
     model = from_loras(base_model(), {name: sources[name] for name in "ab"}).eval()
-    report = fit_router(model, {"a": batches("a"), None: batches("d"), "b": batches("b")})
+    report = fit_router(model, {"a": batches("a"), None: batches("d"), "b": batches("b")}, route_by="token")
     assert report.accuracy[None] > 0.8
     model.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 2
@@ -134,15 +145,17 @@ def test_text_under_none_gets_the_bare_base(sources, tmp_path):
     remove_expert(model, "b")
     prune_experts(model, unused_on={"input_ids": torch.full((1, 2), 10)})
     assert choose_experts(model, **general) == [{}] * 8
-    fit_router(model, {name: batches(name) for name in model.active_peft_config.expert_names})
+    fit_router(model, {name: batches(name) for name in model.active_peft_config.expert_names}, route_by="token")
     model.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 1
 
 
 def test_a_single_lora_can_abstain_on_the_bases_own_text(sources, tmp_path):
     model = from_loras(base_model(), {"a": sources["a"]}).eval()
-    assert "no router" in str(fit_router(model, {"a": batches("a")}))
-    fit_router(model, {"a": texts("a")}, tokenizer=word_tokenizer(), abstain=True)
+    assert "no router" in str(fit_router(model, {"a": batches("a")}, abstain=False))
+    fit_router(model, {"a": texts("a")}, tokenizer=word_tokenizer(), abstain=True, route_by="token")
+    assert evaluate_experts(model, {"other": task("c")})["other"].routing[None] > 0.7
+    fit_router(model, {"a": batches("a")})
     model.save_pretrained(tmp_path)
     for one in (model, PeftModel.from_pretrained(base_model(), tmp_path)):
         assert [list(mix) for mix in choose_experts(one, **task("a", 4, seed=99))] == [["a"]] * 4
@@ -153,7 +166,7 @@ def test_a_single_lora_can_abstain_on_the_bases_own_text(sources, tmp_path):
 
 def abstaining(base, **config):
     model = adapt(base, **config)
-    fit_router(model, {name: batch(4, seed=seed) for seed, name in enumerate([*"0123", None])})
+    fit_router(model, {name: batch(4, seed=seed) for seed, name in enumerate([*"0123", None])}, route_by="token")
     for name, weight in model.named_parameters():
         weight.data /= 8 if "router" in name else 1  # so that second choices count
     return model
@@ -181,7 +194,7 @@ def test_the_kernels_abstain(device):
 
 
 @pytest.mark.parametrize(
-    ("examples", "options", "message"),
+    ("given", "options", "message"),
     [
         ({"a": ["w5", ""]}, {}, "example 2 of 'a'. It is empty"),
         ({"a": [{"question": "w5"}]}, {}, r"`text`.*has values for \['question'\]"),
@@ -191,26 +204,27 @@ def test_the_kernels_abstain(device):
         ({"x": ["w5"]}, {}, "some or each of"),
         (["w5"], {}, "takes a dict"),
         ({}, {"abstain": ["w5"]}, "key None"),
+        ({}, {"route_by": "prompt"}, "'turn' or 'token'"),
         ({}, {"tokenizer": "gpt2"}, "tokenizer itself"),
         ({name: task(name) for name in NAMES}, {"tokenizer": None, "abstain": True}, "needs `tokenizer=`"),
         (
             {None: {"input_ids": torch.zeros(1, 3).long(), "attention_mask": torch.zeros(1, 3)}},
             {},
-            "no tokens for None",
+            "no (tokens|text) .*None|None.*no text",
         ),
     ],
 )
-def test_bad_examples_change_nothing(model, examples, options, message):
+def test_bad_examples_change_nothing(model, given, options, message):
     before = fingerprint(model), model.active_peft_config.to_dict()
     with pytest.raises((ValueError, TypeError), match=message):
-        fit_router(model, examples, **{"tokenizer": word_tokenizer(), **options})
+        fit_router(model, given, **{"tokenizer": word_tokenizer(), **options})
     assert (fingerprint(model), model.active_peft_config.to_dict()) == before
 
 
 def test_evaluation_gives_each_loss_and_the_routing(sources):
     model = from_loras(base_model(), sources, modules_to_save=["norm"]).eval()
     assert evaluate_experts(model, {"x": task("a")})["x"].routed is None
-    fit_router(model, {name: batches(name) for name in NAMES})
+    fit_router(model, {name: batches(name) for name in NAMES}, route_by="token")
     sets = {
         "batch": task("a"),
         "text": ["w25 w28 w31", "w28 w31"],
@@ -234,7 +248,8 @@ def test_evaluation_gives_each_loss_and_the_routing(sources):
         assert scores.pinned == pytest.approx({one: loss(stock(sources[one]), name) for one in NAMES}, abs=1e-4)
     with record_routing(model) as record:
         logits(model, task("a"))
-    shares = {name: (record.ids[..., 0] == index).float().mean().item() for index, name in enumerate(NAMES)}
+    writers = record.ids[..., 0].mode(1).values
+    shares = {name: (writers == index).float().mean().item() for index, name in enumerate([*NAMES, None])}
     assert results["batch"].routing == pytest.approx(shares)
     assert len(str(results).splitlines()) == 6 and f"{results['text'].pinned['b']:.3f}" in str(results)
 
@@ -242,3 +257,21 @@ def test_evaluation_gives_each_loss_and_the_routing(sources):
     before = fingerprint(model)
     assert evaluate_experts(model, {"x": task("a")})["x"].base == pytest.approx(results["batch"].base)
     assert fingerprint(model) == before
+
+
+def test_evaluation_by_turn_judges_each_request_as_generate_would(model):
+    tokenizer = chat_tokenizer(ROLES_TEMPLATE)
+    fit_router(model, examples(*NAMES), tokenizer=tokenizer)
+    a, b = ({"messages": chat("system:c", "d", "assistant:d", name, f"assistant:{name}")} for name in "ab")
+    results = evaluate_experts(model, {"a": [a, a, a, b], "b": [b], "mine": [a]}, tokenizer=tokenizer)
+    assert results.accuracy == {"a": 0.75, "b": 1, "mine": None} and results["a"].routing["b"] == 0.25
+    first, second = results["mine"].pinned["a"], results["b"].pinned["b"]
+    assert results["a"].routed == pytest.approx((3 * first + second) / 4, abs=1e-5)
+    assert str(results).splitlines()[2].split()[-4:] == ["75%", "0%", "b", "25%"]
+
+
+def test_evaluation_names_the_examples_that_dont_fit():
+    model = adapt(base_model(max_position_embeddings=8))
+    rows = [{"prompt": "w5 " * 9, "completion": "w6"}, {"prompt": "w5", "completion": "w6"}]
+    with pytest.warns(UserWarning, match="context of 8 tokens: 1. .*fills the context: 1"):
+        evaluate_experts(model, {"long": rows}, tokenizer=word_tokenizer())

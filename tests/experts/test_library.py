@@ -23,7 +23,7 @@ from peft_adafuse import (
     rename_expert,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(run before the router|can't tell)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(run before the router|can't tell|Without `tokenizer=`)")
 SUMMARIES = "router_summaries.safetensors"
 
 
@@ -84,7 +84,8 @@ def test_the_router_learns_of_an_expert_without_the_others_folders_or_examples(s
     report = add_expert(model, "c", sources["c"], examples=batches("c"))
     assert torch.equal(router_of(model).weight[:3], rows) and not any("summary" in str(w.message) for w in recwarn)
     assert shortfall(model) < shortfall(fitted(sources, NAMES, top_k=top_k)) + 0.05
-    assert report.accuracy["c"] > 0.7 and "a ~" in str(report)
+    assert report.accuracy["c"] > 0.7
+    assert [choose_experts(model, **task(name, 1, seed=99)) for name in NAMES] == [[{name: 1}] for name in NAMES]
     assert torch.equal(logits(reloaded(model, tmp_path / "mixture")), logits(model))
 
 
@@ -134,17 +135,17 @@ def test_a_renamed_expert_keeps_its_output_and_its_summary(sources, tmp_path, re
     assert not any("summary" in str(warning.message) for warning in recwarn)
 
 
-def test_a_saved_mixture_is_format_1_and_holds_no_tokens(sources, tmp_path):
+def test_a_saved_mixture_holds_no_tokens(sources, tmp_path):
     model = from_loras(base_model(), sources)
     fit_router(model, {name: texts(name) for name in NAMES}, tokenizer=chat_tokenizer())
     model.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 1
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 3
     assert not any(texts("a")[0][:11].encode() in file.read_bytes() for file in tmp_path.iterdir())
     shapes = {(tensor.dtype, *tensor.shape) for tensor in load_file(tmp_path / SUMMARIES).values()}
     assert shapes == {(torch.float32, 64), (torch.float32, 64, 64)}
 
     from_loras(base_model(), sources).save_pretrained(tmp_path)
-    assert not (tmp_path / SUMMARIES).exists()
+    assert not any(tmp_path.glob("*router*"))
 
 
 def test_summaries_come_back_through_transformers_and_under_another_name(sources, tmp_path):
@@ -241,7 +242,7 @@ def test_a_refused_change_leaves_the_model_as_it_was(sources, tmp_path, change, 
 def test_an_interrupted_or_broken_import_leaves_the_model_as_it_was(sources, tmp_path, monkeypatch):
     model, lora = fitted(sources, "abc"), save_lora(tmp_path)
     before = fingerprint(model), copy.deepcopy(model.active_peft_config)
-    monkeypatch.setattr("peft_adafuse.experts.fitting.with_new_row", fail)
+    monkeypatch.setattr("peft_adafuse.experts.fitting.tokens.with_new_row", fail)
     with pytest.raises(KeyboardInterrupt):
         add_expert(model, "a", lora, examples=batch(), replace=True)
     edit_weights(tmp_path, lambda weights: {key: tensor * torch.nan for key, tensor in weights.items()})

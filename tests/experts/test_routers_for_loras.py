@@ -13,7 +13,7 @@ from transformers import Trainer, TrainingArguments
 from peft_adafuse import choose_experts, fit_router, from_loras, last_decode, record_routing
 from peft_adafuse.ops import reference
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*run before the router")
+pytestmark = pytest.mark.filterwarnings("ignore:.*run before the router", "ignore:Without `tokenizer=`")
 
 
 @pytest.fixture
@@ -40,8 +40,9 @@ def test_a_fitted_router_comes_close_to_the_right_expert(fitted):
         assert (record.ids[..., 0] == index).float().mean() > 0.8
 
 
-def test_fitting_runs_one_block_and_no_backward_pass(model):
-    model.get_base_model().model.layers[0].mlp.register_forward_pre_hook(lambda *_: pytest.fail("past the router"))
+def test_fitting_runs_six_blocks_and_no_backward_pass():
+    model = adapt(base_model(num_hidden_layers=8), expert_names=NAMES)
+    model.get_base_model().model.layers[6].register_forward_pre_hook(lambda *_: pytest.fail("too deep"))
     before = {name: weight.clone() for name, weight in model.train().named_parameters()}
     with torch.inference_mode():
         fit_router(model, {name: task(name) for name in NAMES})
@@ -115,11 +116,21 @@ def test_only_a_fitted_or_trained_router_generates(model, tmp_path):
     assert torch.equal(loaded.generate(**batch(), max_new_tokens=3), model.generate(**batch(), max_new_tokens=3))
 
 
+def test_without_a_turn_router_the_choice_is_a_mix_from_the_mean_scores():
+    model, inputs = adapt(base_model(), expert_names=NAMES), batch(1)
+    site = model.get_base_model().model.layers[0].self_attn.o_proj
+    site.register_forward_pre_hook(lambda _, args: seen.append(args[0][0]))
+    seen = []
+    (mix,) = choose_experts(model, **inputs)
+    router, x = site.adafuse_router["default"], seen[0]
+    best, ids = (x / x.square().mean(1, keepdim=True).add(1e-6).sqrt() @ router.weight.T + router.bias).mean(0).topk(2)
+    assert list(mix) == [NAMES[i] for i in ids] and list(mix.values()) == pytest.approx(best.softmax(0).tolist())
+
+
 def test_a_prompts_choice_merges_once(fitted, monkeypatch):
     prompts = torch.cat([task(name, 1, seed=99)["input_ids"] for name in NAMES])
     mixes = choose_experts(fitted, input_ids=prompts)
-    assert [next(iter(mix)) for mix in mixes] == NAMES
-    assert all(len(mix) == 2 and sum(mix.values()) == pytest.approx(1) for mix in mixes)
+    assert mixes == [{name: 1} for name in NAMES]
 
     merges, merge = [], reference.sgmm_merge
     monkeypatch.setattr(reference, "sgmm_merge", lambda *args: merges.append(merge(*args)))

@@ -14,6 +14,8 @@ from ..turns.router import TurnRouter
 from .options import add_fit_options, add_model_options, add_named, read_example_files, read_loading, read_named
 
 SUMMARY = "fit a router for a pool of LoRAs or a vLLM fleet, or teach one about more LoRAs"
+SLOTS = 8
+"""LoRAs without examples are told apart best in company."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +48,9 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
         sources = Sources.find(None, options.base or known.base, read_loading(options))
         writers = [name for name in loras if name not in examples and not (known and name in known.taught)]
         rank = options.max_rank if writers else 1
-        state = find_state(ExpertPool(sources.load_base(), loras, max_resident=1, max_rank=rank))
+        state = find_state(
+            ExpertPool(sources.load_base(), loras, max_resident=min(len(writers), SLOTS) or 1, max_rank=rank)
+        )
         if known:
             TurnRouter(state.trunk, known).check_base()
         abstain = None in examples or options.abstain

@@ -1,8 +1,6 @@
 """Fits the turn router in closed form: the mean of each kind of message, one covariance for all, and a bar."""
 
 import functools
-import importlib.resources
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..routing.turn_fit import ANSWER, LATER, OPENING, Marks, TurnFit
+from .background import background
 from .finding import NOTHING, Chat, Finder, Message
 from .reading import read, sample
 from .scoring import Scorer
@@ -25,7 +24,7 @@ REFUSED = 0.01, 0.05
 """The bar refuses two thirds as many of the experts' own requests as go to a wrong expert anyway, within these."""
 CAUGHT, HEADROOM = (0.9, 0.95), 0.04
 """It catches at least the first share of general requests, and is at most so much higher than the second needs."""
-WRITTEN_BAR = 0.02
+WRITTEN_BAR = 0.0
 """For an expert that wrote its own examples. Real requests resemble those far less than each other."""
 
 
@@ -100,16 +99,12 @@ class Teacher:
     def _background(self) -> dict[str, list[Tensor]]:
         """The features of each kind of general text. Without a tokenizer, random tokens stand in for it."""
         random = numpy.random.default_rng(0)
-        file = importlib.resources.files(__package__) / "background.toml"
 
         def message(text: str) -> Message:
             ids = NOTHING if self._tokenizer is None else self.finder.encode(text, self._tokenizer)
             return ids if len(ids) else random.integers(len(self._kinds), size=len(text.split()))
 
-        return {
-            group: [self._read([*map(message, texts.strip().splitlines())]) for texts in kinds.values()]
-            for group, kinds in tomllib.loads(file.read_text("utf-8")).items()
-        }
+        return {group: [self._read([*map(message, own)]) for own in kinds] for group, kinds in background().items()}
 
     @property
     def _general_requests(self) -> Tensor:

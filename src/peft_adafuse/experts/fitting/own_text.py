@@ -1,44 +1,61 @@
 """Examples for an expert that has none: it writes them, prompted with its cues. The base writes for `None`."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from ...routing.choice import BASE, Choice
 from ...tuner.state import State
 from ...turns.finding import Finder
 from ...turns.trunk import context_of
 from ..examples import Encoder, Tokens
 from ..reports import Name
-from .cues import find_cues
 from .lessons import Lesson
+from .own_requests import find_requests
+from .responses import find_cues
 
 TEXTS, LENGTH, LIKELIEST, TEMPERATURE = 32, 64, 50, 0.7
 LINE, CUED = 16, 0.7
 """Left alone, an expert drifts into general prose. So a line is ended after `LINE` tokens on average, and this share of
 all lines starts with a cue."""
+ROWS_AT_ONCE = 64
 
 
 def written_lessons(state: State, encoder: Encoder | None, finder: Finder, names: list[Name]) -> dict[Name, Lesson]:
     """They are the same every time, and the caller's random numbers stay as they were."""
-    lessons: dict[Name, Lesson] = {}
     if not names:
-        return lessons
-    config = state.config(adapter := state.require_adapter())
-    with tqdm(total=len(names) + 1, desc="Experts are writing examples", leave=False) as progress:
-        cues = None if names == [None] else find_cues(state, adapter)
-        progress.update()
-        for name in names:
-            own = None if name is None or cues is None else cues[config._index_of(name)]
-            texts = _write(state, encoder, name, own)
-            chats = [(n, chat) for n, text in enumerate(texts) if (chat := finder.in_ids(text.ids[text.start :])[:1])]
-            lessons[name] = Lesson([[text] for text in texts], [], chats, written=True)
-            progress.update()
+        return {}
+    adapter, experts = state.active_adapter(), [name for name in names if name is not None]
+    assert adapter is not None
+    at_once = state.config(adapter).num_experts  # for a pool, its slots
+    lessons: dict[Name, Lesson] = {}
+
+    def lesson(texts: list[Tokens], requests: list[str]) -> Lesson:
+        chats = [finder.in_ids(text.ids[text.start :])[:1] for text in texts]
+        chats += [finder.in_messages([("user", text)], encoder.tokenizer) for text in requests if encoder]
+        return Lesson([[text] for text in texts], [], [pair for pair in enumerate(chats) if pair[1]], written=True)
+
+    progress = tqdm(total=len(names), desc="Experts are writing examples", leave=False)
+    with progress, state.guard.hold(exclusive=True):
+        for some in (experts[first : first + at_once] for first in range(0, len(experts), at_once)):
+            with state.lease(state.select(some)) as choice:
+                places = [mix[0][0] for mix in choice.mixes if mix]
+                cues, requests = find_cues(state, adapter)[places], [[]] * len(some)  # type: ignore[var-annotated]
+                if encoder is not None:
+                    by_base = functools.partial(_continued, state, BASE, _Steering(None, [], state.model.device))
+                    requests = find_requests(state, adapter, places, encoder, finder, by_base)
+                for row, name in enumerate(some):
+                    lessons[name] = lesson(_write(state, encoder, choice.row(row), cues[row]), requests[row])
+                    progress.update()
+        if None in names:
+            lessons[None] = lesson(_write(state, encoder, BASE, None), [])
     return lessons
 
 
-def _write(state: State, encoder: Encoder | None, name: Name, cues: Tensor | None) -> list[Tokens]:
+def _write(state: State, encoder: Encoder | None, choice: Choice, cues: Tensor | None) -> list[Tokens]:
     """Half of the texts are chats, if there is a template. The model then writes the user's turn too."""
     model = state.model
     preamble = encoder.preamble if encoder and encoder.preamble else []
@@ -50,14 +67,23 @@ def _write(state: State, encoder: Encoder | None, name: Name, cues: Tensor | Non
         starts = [head or [_start_token(model)] for head in heads]
     else:
         starts = [[*head, cue] for head, cue in zip(heads, steer.draw_cues(count).tolist(), strict=True)]
-    width = max(map(len, starts))
-    ids = torch.tensor([[0] * (width - len(start)) + start for start in starts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(start)) + [1] * len(start) for start in starts], device=model.device)
+    texts = _continued(state, choice, steer, starts, LENGTH)
+    return [Tokens(start + text, len(head)) for head, start, text in zip(heads, starts, texts, strict=True)]
+
+
+def _continued(state: State, choice: Choice, steer: "_Steering", starts: list[list[int]], new: int) -> list[list[int]]:
+    """So many tokens after each of `starts`, as far as the context allows."""
+    model, found = state.model, []
     options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "eos_token_id": None}
-    options |= {"max_new_tokens": max(1, min(LENGTH, context_of(model) - width)), "max_length": None}
-    options |= {"return_dict_in_generate": False, "experts": {} if name is None else name}
-    texts = model.generate(input_ids=ids, attention_mask=mask, logits_processor=[steer], **options).tolist()
-    return [Tokens(start + text[width:], len(head)) for head, start, text in zip(heads, starts, texts, strict=True)]
+    options |= {"max_length": None, "return_dict_in_generate": False, "experts": choice, "logits_processor": [steer]}
+    new = min(new, context_of(model) // 2)
+    for first in range(0, len(starts), ROWS_AT_ONCE):
+        some = [start[new - context_of(model) :] for start in starts[first : first + ROWS_AT_ONCE]]
+        width = max(map(len, some))
+        ids = torch.tensor([[0] * (width - len(start)) + start for start in some], device=model.device)
+        mask = torch.tensor([[0] * (width - len(start)) + [1] * len(start) for start in some], device=model.device)
+        found += model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=new, **options)[:, width:].tolist()
+    return found
 
 
 def _start_token(model: Any) -> int:
