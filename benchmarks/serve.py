@@ -23,7 +23,7 @@ import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import harness
 import numpy
@@ -31,6 +31,8 @@ from harness import DEVICE, TINY
 from peft import LoraConfig
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+
+from peft_adafuse import ExpertPool, fit_router
 
 LEAD_IN_SECONDS, SECONDS = 1.0, 3.0
 POOLED = [str(index) for index in range(4 if TINY else 32)]
@@ -40,18 +42,24 @@ _OBJECT = {"type": "object", "properties": _ITEM, "required": [*_ITEM], "additio
 SCHEMA = {"type": "array", "items": _OBJECT, "minItems": 16}
 """Too long for any answer to complete, so that every token is masked and every answer has the length asked for."""
 _TEXT = re.compile(rb'"text": ?"[^"]')
-_FIRST_WORD = 100
+_FIRST_WORD, _TOPIC_WORDS = 100, 2 if TINY else 64
+ROUTED = [str(index) for index in range(8 if TINY else 150)]
+"""The LoRAs that a pool's turn router knows."""
 
 
 @dataclass(frozen=True)
 class Load:
-    """A row. Each prompt has `shared` tokens that all have, and then `own` random ones."""
+    """A row. Each prompt has `shared` tokens that all have, and then `own` random ones.
+
+    With a `router`, a client writes on its expert's topic. It then names that expert, or else the model `auto`.
+    """
 
     clients: int
     shared: int = 0
     own: int = 128
     new: tuple[int, int] = (96, 160)
     fields: Callable[[], dict[str, Any]] = dict
+    router: Literal["pinned", "auto"] | None = None
 
 
 ROWS = {str(clients): Load(clients) for clients in (1, 2, 8, 32, 128)}
@@ -71,9 +79,16 @@ class Answer:
     arrivals: list[tuple[float, int]] = field(default_factory=list)
 
 
-def words(count: int, draw: Any = random) -> list[str]:
-    """One token each."""
-    return [f"w{index}" for index in draw.choices(range(_FIRST_WORD, 500), k=count)]
+def words(count: int, draw: Any = random, topic: str | None = None) -> list[str]:
+    """One token each. The topic of each numbered expert has words of its own."""
+    first = _FIRST_WORD + _TOPIC_WORDS * int(topic or 0)
+    return [
+        f"w{index}" for index in draw.choices(range(first, 500 if topic is None else first + _TOPIC_WORDS), k=count)
+    ]
+
+
+def examples(names: list[str]) -> dict[Any, list[str]]:
+    return {name: [" ".join(words(48, topic=name)) for _ in range(8)] for name in names}
 
 
 async def stream(connection: tuple[Any, Any], body: dict[str, Any], answers: list[Answer]) -> None:
@@ -98,8 +113,9 @@ async def sustain(port: int, load: Load, names: list[str], slowness: float) -> d
         connection = await asyncio.open_connection("127.0.0.1", port)
         with contextlib.closing(connection[1]):
             for new in lengths:
-                prompt = " ".join(shared + words(load.own))
-                await stream(connection, {"model": name, "prompt": prompt, "max_tokens": new, **load.fields()}, answers)
+                prompt = " ".join(shared + words(load.own, topic=load.router and name))
+                body = {"model": "auto" if load.router == "auto" else name, "prompt": prompt, "max_tokens": new}
+                await stream(connection, body | load.fields(), answers)
 
     def lengths(client: int) -> Any:
         """The first answers end at evenly spread times, as they would after a long while."""
@@ -129,21 +145,31 @@ def summarize(answers: list[Answer], start: float, end: float) -> dict[str, floa
     return figures
 
 
+def word_tokenizer(size: int) -> PreTrainedTokenizerFast:
+    """It has words, and letters to write JSON."""
+    letters = [*string.digits, *string.ascii_letters, *string.punctuation]
+    tokens = [*letters, *(f"w{index}" for index in range(len(letters), size - 1)), "</s>"]
+    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "?"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+
+
 def save_models(folder: str) -> None:
-    """A base that never ends an answer, an adapter and a LoRA. The tokenizer has words, and letters to write JSON."""
+    """A base that never ends an answer, a LoRA, an adapter before and after a fit, and a pool's router."""
     base = harness.base_model(eos_token_id=None)
     base.get_output_embeddings().weight.data[-1] = 0  # the end token, which has no text, is never the likeliest
     base.save_pretrained(f"{folder}/base")
-    letters = [*string.digits, *string.ascii_letters, *string.punctuation]
-    tokens = [*letters, *(f"w{index}" for index in range(len(letters), base.config.vocab_size - 1)), "</s>"]
-    core = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "?"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Fuse()
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(f"{folder}/base")
+    (tokenizer := word_tokenizer(base.config.vocab_size)).save_pretrained(f"{folder}/base")
     lora = LoraConfig(r=16, target_modules=harness.LINEARS, init_lora_weights=False, task_type="CAUSAL_LM")
     with harness.adapted(base, lora, fp32=False) as model:
         model.save_pretrained(f"{folder}/lora")
     with harness.adapted(base) as model:
         model.save_pretrained(f"{folder}/adapter")
+        fit_router(model, examples(ROUTED[:8]), tokenizer=tokenizer)
+        model.save_pretrained(f"{folder}/fitted")
+    pool = ExpertPool(base, dict.fromkeys(ROUTED, f"{folder}/lora"), max_resident=1, max_rank=1)
+    fit_router(pool, examples(ROUTED), tokenizer=tokenizer)
+    pool.save_router(f"{folder}/router")
 
 
 class Servers:
@@ -160,6 +186,11 @@ class Servers:
         self._commands = {
             "routed": [*ours, f"{folder}/adapter", "--cb-num-blocks", "160"],
             "pooled": [*ours, "--lora", *loras, "--max-resident", str(len(loras)), "--cb-num-blocks", "48"],
+            "mixture by turn": [*ours, f"{folder}/fitted", "--cb-num-blocks", "48"],
+            "pool by turn": [
+                *[*ours, "--lora", *(f"{name}={folder}/lora" for name in ROUTED), "--router", f"{folder}/router"],
+                *["--max-resident", str(len(loras)), "--cb-num-blocks", "48"],
+            ],
             "peer": [
                 *stock,
                 *(["--cb-num-blocks", "256", "--cb-max-batch-tokens", "256"] if TINY else ["--cb-use-cuda-graph"]),
@@ -170,6 +201,18 @@ class Servers:
         if server not in self._running:
             self._start(self._side_by_side if server in self._side_by_side else [server])
         return asyncio.run(sustain(self._running[server][1], load, names, slowness))
+
+    def by_turn(self, server: str, names: list[str]) -> dict[str, Any]:
+        """32 clients, pinned and on `auto` in turn, twice. The metrics show that the same experts answered."""
+        runs = [(way, self.measure(server, Load(32, router=way), names)) for way in ("pinned", "auto") * 2]
+        figures = {f"{way} {index // 2 + 1}": own for index, (way, own) in enumerate(runs)}
+        with urllib.request.urlopen(f"http://127.0.0.1:{self._running[server][1]}/metrics") as metrics:
+            text = metrics.read().decode()
+        used, bare = (
+            re.findall(r'expert_tokens_total{expert="(\d+)"', text),
+            re.search(r"\n\w+abstentions_total (.*)", text),
+        )
+        return figures | {"the same experts": sorted(used) == sorted(names), "abstentions": bare and float(bare[1])}
 
     def close(self) -> None:
         for process, _ in self._running.values():
@@ -207,13 +250,18 @@ def _is_healthy(port: int) -> bool:
 
 
 def main() -> None:
-    asked = {*sys.argv} & {*OUR_ROWS, "pooled", "peer"} or {*OUR_ROWS, "pooled"}
+    asked = {*sys.argv} & {*OUR_ROWS, "pooled", "turns", "peer"} or {*OUR_ROWS, "pooled"}
     ours = ["routed"] * bool(asked & {*OUR_ROWS}) + ["pooled"] * ("pooled" in asked)
+    ours = ours or ["mixture by turn", "pool by turn"]
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Servers(folder, ours)) as servers:
         sections: dict[str, Callable[[], dict[str, Any]]] = {
             name: functools.partial(servers.measure, "routed", load, ["auto"]) for name, load in OUR_ROWS.items()
         }
         sections["pooled"] = lambda: servers.measure("pooled", Load(32), POOLED)
+        sections["turns"] = lambda: {
+            "mixture": servers.by_turn("mixture by turn", ROUTED[:8]),
+            "pool": servers.by_turn("pool by turn", POOLED),
+        }
         sections["peer"] = lambda: {
             name: servers.measure("peer", load, [servers.base], slowness=2) for name, load in ROWS.items()
         }

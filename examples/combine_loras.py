@@ -12,7 +12,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from peft_adafuse import choose_experts, export_lora, fit_router, from_loras, record_routing
+from peft_adafuse import choose_experts, export_lora, fit_router, from_loras
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -40,19 +40,13 @@ def train_lora(name: str) -> str:
 # Import the LoRAs, and show the router a few dozen examples of each.
 loras = {name: train_lora(name) for name in tasks}
 model = from_loras(AutoModelForCausalLM.from_pretrained(options.model, device_map="auto"), loras)
-fit_router(model, {name: tokenizer(texts[name][::3], padding=True, return_tensors="pt") for name in loras})
+print(fit_router(model, {name: rows[::3] for name, rows in tasks.items()}, tokenizer=tokenizer))
 model.save_pretrained(options.output)
 
-# The router picks experts for each token.
+# The router picks one for each prompt, and that LoRA answers.
 prompts = tokenizer([rows[1]["prompt"] for rows in tasks.values()], padding=True, return_tensors="pt").to(model.device)
-with record_routing(model) as record:
-    model.generate(**prompts, max_new_tokens=8, do_sample=False)
-record.show(tokenizer)
-
-# Or it picks once for each prompt.
-mixes = choose_experts(model, **prompts)
-print("Chosen:", [next(iter(mix)) for mix in mixes])
-print(tokenizer.batch_decode(model.generate(**prompts, experts=mixes, max_new_tokens=8), skip_special_tokens=True))
+print("Chosen:", [next(iter(mix), None) for mix in choose_experts(model, **prompts)])
+print(tokenizer.batch_decode(model.generate(**prompts, max_new_tokens=8, do_sample=False), skip_special_tokens=True))
 
 # Any mix can leave as a plain LoRA.
 error = export_lora(model, {"swap": 0.5, "json": 0.5}, f"{options.output}/blend", rank=8)

@@ -19,13 +19,11 @@ def compare(lab: Lab) -> dict[str, Losses]:
     score, pinned = functools.partial(lab.score, style="bare"), _Pinned(lab)
 
     def by_turn(model: Any) -> Losses:
-        return pinned.losses(
-            lambda row: next(iter(choose_experts(model, input_ids=torch.tensor([row.prompt]))[0]), None)
-        )
+        return pinned.losses(lambda row: choose_experts(model, input_ids=torch.tensor([row.prompt]))[0])
 
     return lab.run(
         {
-            "Bare, the right LoRA pinned": lambda: pinned.losses(lambda row: row.domain),
+            "Bare, the right LoRA pinned": lambda: pinned.losses(lambda row: {row.domain: 1.0}),
             "Bare, by turn": lambda: by_turn(_fitted(lab)),
             "Bare, by turn, never abstaining": lambda: by_turn(_fitted(lab, abstain=False)),
             "Bare, by turn, on more rows": lambda: by_turn(_fitted(lab, "long fit")),
@@ -47,15 +45,15 @@ class _Pinned:
     def _model(self) -> Any:
         return imported.mixture(self._lab, "bare").eval()
 
-    def losses(self, expert: Callable[[Row], str | None]) -> Losses:
+    def losses(self, expert: Callable[[Row], dict[str, float]]) -> Losses:
         sets = {domain: self._lab.corpus.rows("test", domain, "bare") for domain in self._lab.corpus.domains}
         totals = {domain: sum(self._total(row, expert(row)) for row in rows) for domain, rows in sets.items()}
         return {domain: total / sum(len(row.completion) for row in sets[domain]) for domain, total in totals.items()}
 
     @torch.no_grad()
-    def _total(self, row: Row, expert: str | None) -> float:
-        if (key := (repr(row), expert)) not in self._known:
-            self._known[key] = self._model(**next(packed([row])), experts=expert or {}).loss.item()
+    def _total(self, row: Row, expert: dict[str, float]) -> float:
+        if (key := repr((row, expert))) not in self._known:
+            self._known[key] = self._model(**next(packed([row])), experts=expert).loss.item()
         return self._known[key] * len(row.completion)
 
 

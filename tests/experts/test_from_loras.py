@@ -117,15 +117,16 @@ def test_one_lora_needs_no_router(sources):
     assert torch.equal(model.generate(**batch(), **GREEDY), stock(sources["sql"]).generate(**batch(), **GREEDY))
 
 
-def test_it_says_which_layers_the_router_cannot_reach(sources):
+def test_it_says_which_layers_the_token_router_cannot_reach(sources):
+    config = (model := from_loras(base_model(), sources)).peft_config["default"]
     with pytest.warns(UserWarning, match=r"layers.0.self_attn.k_proj.*only on pinned routes"):
-        config = from_loras(base_model(), sources).peft_config["default"]
+        fit_router(model, {name: batch(seed=seed) for seed, name in enumerate(sources)}, route_by="token")
     assert (config.top_k, config.router_input, config.router_aux_loss_coef) == (2, "context", 0)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3, "num_return_sequences": 2}, {"adafuse_strategy": "gather"}])
 def test_generate_by_row(model, sources, options, graph_device):
-    fit_router(model, {name: batch(seed=seed) for seed, name in enumerate(sources)})
+    fit_router(model, {name: batch(seed=seed) for seed, name in enumerate(sources)}, route_by="token")
     rows, inputs = ["sql", {"数学": 1.0, "upper": -0.5, "sql": 0.3}, {}, None], batch(4, device=graph_device)
     references = [stock(sources["sql"]), stock_mix(sources, rows[1]), base_model(), model]
     output = model.to(graph_device).generate(**inputs, experts=rows, **GREEDY, **options)

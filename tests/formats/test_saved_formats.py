@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from tiny import distance
 from transformers import AutoModelForCausalLM
 
-from peft_adafuse import Fuse
+from peft_adafuse import Fuse, choose_experts
 from peft_adafuse.config import FORMAT_VERSION
 
 KINDS = {
     1: ("plain", "imported", "8-bit", "4-bit", "houlsby", "pfeiffer", "parallel"),
     2: ("vectors", "edits", "abstaining", "fusion", "shared"),
-    3: (),
+    3: ("turns",),
 }
 
 
@@ -31,6 +31,9 @@ def test_it_loads_and_can_be_saved_again(version, kind, tmp_path):
         routes = (None, "b", "a", Fuse("a", "c"))[: len(saved[kind])]
         logits = torch.stack([model(saved["tokens"], experts=experts).logits for experts in routes])
         assert distance(logits, saved[kind]) < 1e-5
+        assert model.active_peft_config.route_by == ("turn" if kind == "turns" else "token")
+        if kind == "turns":
+            assert choose_experts(model, input_ids=saved["chats"]) == [{"a": 1}, {"b": 1}, {}]
         with model.disable_adapter():
             assert min(distance(model(saved["tokens"]).logits, expected) for expected in saved[kind]) > 0.01
         model.save_pretrained(tmp_path)

@@ -60,8 +60,8 @@ def test_no_routed_experts_where_cached_tokens_are_read_again():
 def test_an_imported_lora_acts_there_when_it_is_pinned(tmp_path):
     lora = get_peft_model(doge(), LoraConfig(target_modules=["dt_proj", "up_proj"], init_lora_weights=False))
     lora.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=r"dt_proj.*only on pinned routes"):
-        model = from_loras(doge(), {"a": tmp_path, "b": tmp_path}).eval()
+    model = from_loras(doge(), {"a": tmp_path, "b": tmp_path}).eval()
+    assert any("dt_proj" in name for name in model.active_peft_config.early_modules)
     assert distance(model(**batch(), experts="a").logits, lora(**batch()).logits) < 1e-5
     assert step_error(model, experts="a") < 1e-5
 

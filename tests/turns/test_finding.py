@@ -74,17 +74,21 @@ def test_ids_and_messages_give_the_same_turns(name, system):
 @pytest.mark.slow
 @pytest.mark.parametrize("file", [f for f in PUBLISHED if "training" not in f.name], ids=lambda file: file.stem)
 def test_published_templates(file):
-    read, source = Reading(file.read_text()), file.read_text()
-    if not read.finder.marks.user:
-        assert re.match("idefics|llava|smolvlm", file.stem)  # they take lists of parts, and show no string
+    if re.match("idefics|llava|smolvlm$", file.stem):  # they take lists of parts, and show no string
+        with pytest.warns(UserWarning, match="each prompt as one message"):
+            Reading(file.read_text())
         return
+    read, source = Reading(file.read_text()), file.read_text()
     found = read(messages_of(CHAT))
     assert questions(found) == questions(CHAT) and found[0][1].endswith(CHAT[0][1])
-    unmarked = re.match(r"gemma3?$|mistral(_7b|_nemo|$)", file.stem)  # they join system text to a question, unmarked
+    if file.stem in ("gemma", "mistral_v3"):  # they refuse system text
+        return
+    unmarked = re.match(r"gemma3$|mistral(_7b|_nemo|_v2|$)", file.stem)  # they join it to a question, unmarked
     under_system = questions(read(messages_of(CHAT, SYSTEM)))
     assert all(map(str.endswith if unmarked else str.__eq__, under_system, questions(CHAT))) and len(under_system) == 2
-    if "tool_calls" in source:
-        calling = [{"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    if "tool_calls" in source and file.stem != "mistral_v2":  # it refuses a call without text
+        call = CALL | {"function": {"name": "tide", "arguments": "{}"}} if "deepseekv3" in file.stem else CALL
+        calling = [{"role": "assistant", "content": "", "tool_calls": [call]}]
         calling += [{"role": "tool", "name": "tide", "tool_call_id": CALL["id"], "content": "At noon."}]
         tools = [{"type": "function", "function": TOOL}]
         assert questions(read([*messages_of(CHAT), *calling], tools=tools)) == questions(CHAT)
@@ -93,7 +97,7 @@ def test_published_templates(file):
 def test_text_without_marks_is_one_question():
     read = Reading(CHATML)
     assert read.texts(read.finder.in_ids(read.tokenizer.encode("\n Where is Bergen?\n"))) == [("Where is Bergen?", "")]
-    assert read.finder.in_ids([]) == read(messages_of([], SYSTEM)) == []
+    assert read.finder.in_ids([]) == read(messages_of([(" ", "")], SYSTEM)) == []
 
 
 def test_only_a_bounded_part_of_any_chat_is_read():

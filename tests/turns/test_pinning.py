@@ -104,6 +104,16 @@ def test_embeddings_alone_are_routed_by_token_and_not_in_silence(model):
     assert record.ids.shape[2] == 2
 
 
+def test_only_experts_that_wrote_their_own_examples_share_a_close_case(task_loras, model):
+    fit_router(writers := from_loras(base_model(), task_loras).eval(), tokenizer=TOKENIZER, abstain=False)
+    halves = [task(name, 16, 6)["input_ids"] for name in "ab"]
+    inputs = {"input_ids": torch.stack(halves, 2).flatten(1)}
+    assert {len(mix) for mix in choose_experts(model, **inputs)} <= {0, 1}
+    mixes = choose_experts(writers, **inputs)
+    assert {len(mix) for mix in mixes} == {1, 2} and all(sum(mix.values()) == 1 for mix in mixes)
+    assert torch.equal(*(writers.generate(**inputs, max_new_tokens=3, experts=own) for own in (None, mixes)))
+
+
 def test_earlier_turns_are_read_once(model, monkeypatch):
     rows, states = [], Trunk.states
     monkeypatch.setattr(Trunk, "states", lambda self, ids, replays: rows.append(len(ids)) or states(self, ids, replays))

@@ -61,7 +61,7 @@ def choose():
     return chosen
 
 
-@pytest.mark.parametrize(("name", "other"), itertools.permutations(TASKS, 2))
+@pytest.mark.parametrize(("name", "other"), list(itertools.permutations(TASKS, 2)))
 def test_a_chat_is_read_as_a_person_would(choose, name, other):
     asked, answer, earlier = REQUESTS[name], TASKS[name][-1], (REQUESTS[other], TASKS[other][-1])
     assert choose(asked) == choose(asked, system=SYSTEM) == choose(*earlier, *earlier, asked) == name

@@ -1,7 +1,12 @@
 """Starts the real vLLM on the CPU, and compares it with `generate`. Only .ci/vllm has the environment for that."""
 
 import contextlib
+import json
 import os
+import signal
+import socket
+import subprocess
+import time
 from unittest import mock
 
 import pytest
@@ -70,6 +75,32 @@ def started(*source, **options):
         llm = LLM(**arguments(*source, **options))
         exits.callback(llm.llm_engine.engine_core.shutdown)
         yield llm
+
+
+@contextlib.contextmanager
+def serving(base, *options, env=None):
+    """A client of the real `vllm serve`, on the loopback interface."""
+    from openai import APIConnectionError, OpenAI
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["vllm", "serve", str(base), *options]
+    command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 128".split()
+    command += ["--worker-cls", "stand_in_worker.Worker", "--kv-cache-memory-bytes", str(1 << 26)]
+    command += ["--kernel-config", json.dumps({"enable_jit_warmup": False}), "--max-num-seqs", "2"]
+    server = subprocess.Popen(command, start_new_session=True, env=env)
+    client, deadline = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="key"), time.monotonic() + 600
+    try:
+        while True:
+            with contextlib.suppress(APIConnectionError):
+                client.models.list()
+                break
+            assert server.poll() is None and time.monotonic() < deadline
+        yield client
+    finally:
+        if server.poll() is None:
+            os.killpg(server.pid, signal.SIGTERM)
+        server.wait()
 
 
 def complete(llm, prompts=PROMPTS, **options):

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from ..tuner.balance import IGNORED_LABEL
 from ..tuner.state import State, find_state
+from ..turns.pinning import pinned as pinned_by_turn
 from ..turns.pinning import routes_by_turn, unpadded
 from ..turns.router import TurnRouter
 from ..turns.trunk import context_of
@@ -56,10 +57,10 @@ def evaluate_experts(model: nn.Module, examples: Mapping[Name, Any], *, tokenize
             if judge is None:
                 results[name] = Scores(None, pinned, base, {})
                 continue
-            chosen = [judge(_requests(batch)) for batch in batches]
-            won = Counter(itertools.chain(*chosen))
-            mixes = ([{} if one is None else one for one in own] for own in chosen)
-            routed = loss(batches, mixes if routes_by_turn(state) else itertools.repeat(None))
+            requests = [*map(_requests, batches)]
+            won = Counter(itertools.chain(*map(judge, requests)))
+            prompts = ([ids[: start or None] for ids, start in own] for own in requests)
+            routed = loss(batches, (pinned_by_turn(state, None, own) for own in prompts))
             results[name] = Scores(routed, pinned, base, {one: won[one] / won.total() for one in (*names, None)})
     return results
 

@@ -1,6 +1,5 @@
 """Makes an adapter whose experts are existing LoRAs."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,7 @@ from peft import PeftModel, get_peft_model
 from torch import nn
 
 from ..config import MAX_EXPERTS, MAX_RANK, VECTORS, AdaFuseConfig, ConfigError
-from ..tuner.checks import some
-from ..tuner.edits import Owned, SavedEdits, own_module
+from ..tuner.edits import Owned, SavedEdits
 from ..tuner.state import find_state
 from ..tuner.targets import Survey, find_head
 from .lora_reader import Lora, LoraReader, naming
@@ -55,19 +53,7 @@ def from_loras(base: Any, loras: Mapping[str, Source], *, token: str | bool | No
     model = get_peft_model(base, describe(settings, survey, experts))
     _fill(base, experts)
     settings._lock()
-    warn_of_early_layers(survey, settings, experts)
     return model
-
-
-def warn_of_early_layers(survey: Survey, config: AdaFuseConfig, loras: list[Lora]) -> None:
-    ahead = {edit.module for lora in loras for edit in lora.edits if edit.kind == "lora" and config._has_router}
-    ahead = {name for name in ahead if own_module(survey.model, name) in survey.traced.before_blocks}
-    if early := [*ahead, *(name for name in config.early_modules if any(name in lora.factors for lora in loras))]:
-        warnings.warn(
-            f"{some(early)} run before the router, or read cached tokens again, so their experts act "
-            'only on pinned routes. `router_input="token"` routes those in the first block too, but sees no context.',
-            stacklevel=3,
-        )
 
 
 def check_ranks(lora: Lora, most: int, limit: str) -> None:

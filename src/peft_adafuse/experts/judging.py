@@ -20,7 +20,8 @@ Judge = Callable[[Sequence[Tokens]], list[Name]]
 
 def by_turn(router: TurnRouter) -> Judge:
     def judge(requests: Sequence[Tokens]) -> list[Name]:
-        return router.choose([Question(router.finder.in_ids(ids[: start or None])) for ids, start in requests])
+        questions = [Question(router.finder.in_ids(ids[: start or None])) for ids, start in requests]
+        return [next(iter(mix), None) for mix in router.choose(questions)]
 
     return judge
 
@@ -45,8 +46,8 @@ def by_token(state: State, scores: Callable[[Tensor], Tensor]) -> Judge:
 def choose_experts(model: nn.Module, **inputs: Any) -> list[dict[str, float]]:
     """One value of `experts=` for each prompt, with `{}` for the bare base. Only the first blocks run.
 
-    With a turn router it is that router's choice, which `generate` would pin: one expert, with weight 1. Otherwise it
-    is the token router's mix for the mean of its scores over the prompt, heaviest expert first.
+    With a turn router it is that router's choice, which `generate` would pin. Otherwise it is the
+    token router's mix for the mean of its scores over the prompt, heaviest expert first.
 
     Args:
         model: A model with an active AdaFuse adapter, or an `ExpertPool` with a router.

@@ -11,7 +11,7 @@ from ..config import MAX_EXPERTS, MAX_RANK, AdaFuseConfig, unknown_expert
 from ..tuner.state import Lender, State, find_state
 from ..tuner.targets import Survey
 from .fitting.entry import fit_adapter, fit_apart, teach_expert
-from .importing import check_ranks, warn_of_early_layers
+from .importing import check_ranks
 from .lora_reader import Lora, LoraReader, naming
 from .reports import FitReport
 from .reshaping import changing, set_experts
@@ -72,7 +72,6 @@ def add_expert(
     experts: dict[str, int | Lora] = {own: index for index, own in enumerate(config._names)}
     with changing(state, adapter):
         set_experts(state, adapter, experts | {name: lora})
-        warn_of_early_layers(survey, config, [lora])
         _warn_if_inexact(config, name)
         if was_fitted and (given or not replacing):
             return teach_expert(state, name, examples, tokenizer)

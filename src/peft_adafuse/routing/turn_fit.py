@@ -37,12 +37,13 @@ class TurnFit:
     """Its tensors are on the CPU, and never change.
 
     Attributes:
-        names: The experts, in the order of `means`, `counts` and `bars`. Those have one more row, for the text that
-            the user wants no expert for.
+        names: The experts, in the order of `means`, `counts`, `bars` and `written`. Those have one more row, for the
+            text that the user wants no expert for.
         base: The model that it was fitted on, by name. `sample` is that model's features for a fixed text.
         token_kinds: uint8 `[vocabulary]`: the flags of `turns.tokens`.
         means: `[experts + 1, 3, features]`, for each kind of message; `counts` says of how many.
-        bars: `[experts + 1]`: the score above which an expert covers a text.
+        bars: `[experts + 1]`: the score above which an expert covers a text. `bar` is the part that all share.
+        written: bool: whether an expert wrote its own examples.
         requests: `[kinds, features]`: the means of requests in general, as are `follow_ups` and `documents` of theirs.
         scatter: `[features, features]`: the sum, over `texts` texts, of the outer product of each one's distance from
             its mean.
@@ -57,11 +58,13 @@ class TurnFit:
     means: Tensor
     counts: Tensor
     bars: Tensor
+    written: Tensor
     requests: Tensor
     follow_ups: Tensor
     documents: Tensor
     scatter: Tensor
     texts: int
+    bar: float
 
     def of_experts(self, names: Sequence[str]) -> Self:
         """With only these experts, in this order. A new one has no messages, and so is never chosen."""
@@ -69,7 +72,8 @@ class TurnFit:
         rows = [*(places.get(name, -1) for name in names), -1]
         known = torch.tensor([*(name in places for name in names), True], device="cpu")
         means, counts = self.means[rows] * known[:, None, None], self.counts[rows] * known[:, None]
-        return replace(self, names=tuple(names), means=means, counts=counts, bars=self.bars[rows])
+        bars, written = self.bars[rows], self.written[rows]
+        return replace(self, names=tuple(names), means=means, counts=counts, bars=bars, written=written)
 
     def without(self, name: str) -> Self:
         return self.of_experts([own for own in self.names if own != name])

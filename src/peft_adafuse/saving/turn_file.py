@@ -16,11 +16,11 @@ from .files import read_whole
 TURNS_NAME = "turn_router.safetensors"
 VERSION = 1
 _FEATURES = ("sample", "means", "requests", "follow_ups", "documents", "scatter")
-_TENSORS = (*_FEATURES, "token_kinds", "counts", "bars")
+_TENSORS = (*_FEATURES, "token_kinds", "counts", "bars", "written")
 
 
 def write_turn_fit(fit: TurnFit, folder: Path) -> None:
-    facts = {name: getattr(fit, name) for name in ("names", "abstains", "base", "texts")}
+    facts = {name: getattr(fit, name) for name in ("names", "abstains", "base", "texts", "bar")}
     facts |= {"version": VERSION, "marks": fit.marks._asdict()}
     tensors = {name: getattr(fit, name).contiguous().clone() for name in _TENSORS}
     safetensors.torch.save_file(tensors, folder / TURNS_NAME, {"turn_router": json.dumps(facts)})
@@ -52,7 +52,8 @@ def _checked(tensors: dict[str, Tensor], version: Any, **facts: Any) -> TurnFit:
             raise ValueError(f"Its `{name}` must hold finite fp32 values in the shape {list(shape)}.")
     ids = [token for mark in (*fit.marks[:-1], *fit.marks.preambles) for token in mark]
     known = fit.token_kinds.dtype == torch.uint8 and all(type(i) is int and 0 <= i < len(fit.token_kinds) for i in ids)
+    known &= fit.written.dtype == torch.bool and fit.written.shape == (count,)
     named = all(isinstance(name, str) for name in fit.names) and len(set(fit.names)) == len(fit.names)
-    if not (known and named and fit.texts > 0):
-        raise ValueError("Its names, its marks or its count of texts are malformed.")
+    if not (known and named and fit.texts > 0 and -2 < fit.bar < 2):
+        raise ValueError("Its names, its flags, its marks or its counts are malformed.")
     return fit

@@ -71,8 +71,8 @@ class Models:
         """The turn router's choice for each prompt. A LoRA may be unloaded while it decides."""
         while True:
             chosen = await client.call("route", routing)
-            if self._experts.keys() >= {*chosen} - {None}:
-                return [{} if name is None else {name: 1.0} for name in chosen]
+            if all(name in self._experts for mix in chosen for name in mix):
+                return chosen
             routing = routing._replace(among=self._experts.keys() & (routing.among or self._experts))
 
     def _check_candidates(self, model: str | None, names: list[str]) -> None:

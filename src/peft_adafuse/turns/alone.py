@@ -1,9 +1,11 @@
 """Loads no more of a base model than the turn router reads, for a process that doesn't run the rest."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..routing.channel import Channel
 from ..tuner.kept import Kept
@@ -19,6 +21,9 @@ def load_trunk(load: Callable[[Callable[[type], type]], Any]) -> Trunk:
 
 def _shortened(kind: Any) -> type:
     """Transformers builds a model without memory, and then reads only the weights that it has a place for."""
+    if not issubclass(kind, PreTrainedModel):
+        warnings.warn("This base isn't one of Transformers' own classes, so all of it is loaded.", stacklevel=1)
+        return kind
 
     def build(model: Any, *args: Any, **kwargs: Any) -> None:
         kind.__init__(model, *args, **kwargs)

@@ -1,7 +1,7 @@
 """Fits the turn router in closed form: the mean of each kind of message, one covariance for all, and a bar."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -23,8 +23,11 @@ FOLDS = 3
 REFUSED = 0.01, 0.05
 """The bar refuses two thirds as many of the experts' own requests as go to a wrong expert anyway, within these."""
 CAUGHT, HEADROOM = (0.9, 0.95), 0.04
-"""It catches at least the first share of general requests, and is at most so much higher than the second needs."""
-WRITTEN_BAR = 0.0
+"""It catches at least the first share of general requests, and is at most so much above what the second needs, or 0."""
+TIGHTNESS, TIGHTEST = 0.2, 0.4
+"""An expert's own bar is higher by this share of its requests' typical score, up to that score. Otherwise an expert
+with varied requests would lose many to those with uniform ones."""
+WRITTEN_BAR = -0.08
 """For an expert that wrote its own examples. Real requests resemble those far less than each other."""
 
 
@@ -36,9 +39,9 @@ class Samples(NamedTuple):
     numbers: Tensor
     written: bool = False
 
-    def where(self, wanted: Callable[[Tensor], Tensor]) -> Self:
-        """Of the examples whose numbers are `wanted`; all, if that leaves no chat's start."""
-        if not (rows := wanted(self.numbers))[self.kinds == OPENING].any():
+    def where(self, rows: Tensor) -> Self:
+        """Of these messages; or of all, if that leaves no chat's start."""
+        if not rows[self.kinds == OPENING].any():
             return self
         return type(self)(self.features[rows], self.kinds[rows], self.numbers[rows], self.written)
 
@@ -81,16 +84,19 @@ class Teacher:
     def fit(self, names: Sequence[str], taught: Mapping[str | None, Samples], abstains: bool) -> TurnFit:
         """A fit for `names`. Those that aren't `taught` stay as they are known, or can't be chosen."""
         start = replace((self._known or self._blank).of_experts(names), abstains=abstains)
-        fit = _taught(start, taught)
-        bar = float(start.bars[-1]) if self._known else _own_bar(start, taught)
+        fit, held_out = _taught(start, taught), _held_out(start, taught)
+        rises = start.bars - torch.where(start.written, WRITTEN_BAR, start.bar)
+        for name, scores in held_out.items():
+            typical = scores[:, _row(fit, name)].mean() if len(scores) else TIGHTEST / 2
+            rises[_row(fit, name)] = TIGHTNESS * min(float(typical), TIGHTEST)
+        real = {name: scores - rises.numpy() for name, scores in held_out.items() if not taught[name].written}
+        bar = fit.bar if self._known else _own_bar(fit, real)
         if self._known is None or self._tokenizer is not None or not self._kinds.any():
-            general = Scorer(fit, torch.device("cpu")).scores(self._general_requests)[:, :-1].max(1, initial=-1)
-            least, most = numpy.quantile(general, CAUGHT)
-            bar = float(numpy.clip(bar, least, most + HEADROOM))
-        bars = torch.where(start.bars == start.bars[-1], bar, start.bars)
-        for name, own in taught.items():
-            bars[_row(fit, name)] = min(bar, WRITTEN_BAR) if own.written else bar
-        return replace(fit, bars=bars)
+            general = Scorer(fit, torch.device("cpu")).scores(self._general_requests) - rises.numpy()
+            general = general[:, :-1][:, (fit.counts[:-1, OPENING] > 0).numpy() & ~fit.written[:-1].numpy()]
+            least, most = numpy.quantile(general.max(1), CAUGHT) if general.size else (0, 0)
+            bar = float(numpy.clip(bar, least, max(most, 0) + HEADROOM))
+        return replace(fit, bars=rises + torch.where(fit.written, WRITTEN_BAR, bar), bar=bar)
 
     def _read(self, messages: Sequence[Message]) -> Tensor:
         return torch.stack([parts[0] for parts in read(self._trunk, self.finder, messages)]).cpu()
@@ -119,7 +125,8 @@ class Teacher:
         rest = torch.cat([(x - x.mean(0))[::2] for kinds in self._background.values() for x in kinds])
         zeros, model = rest.new_zeros(1, 3, rest.shape[1]), self._trunk.model
         facts = (), True, model.name_or_path or None, sample(self._trunk), self.finder.marks, self._kinds
-        return TurnFit(*facts, zeros, zeros[..., 0], zeros[:, 0, 0], **means, scatter=_scatter(rest), texts=len(rest))
+        rows = zeros, zeros[..., 0], zeros[:, 0, 0], zeros[:, 0, 0].bool()
+        return TurnFit(*facts, *rows, **means, scatter=_scatter(rest), texts=len(rest), bar=0)
 
 
 def _row(fit: TurnFit, name: str | None) -> int:
@@ -133,25 +140,33 @@ def _scatter(rest: Tensor) -> Tensor:
 
 def _taught(fit: TurnFit, taught: Mapping[str | None, Samples]) -> TurnFit:
     means, counts, rest = fit.means.clone(), fit.counts.clone(), [fit.scatter[:0]]
+    written = fit.written.clone()
     for name, own in taught.items():
+        written[_row(fit, name)] = own.written
         for kind in MOST_MESSAGES:
             x, row = own.features[own.kinds == kind], _row(fit, name)
             means[row, kind], counts[row, kind] = x.sum(0) / max(len(x), 1), len(x)
             rest.append(x - means[row, kind])
     scatter = fit.scatter + _scatter(joined := torch.cat(rest))
-    return replace(fit, means=means, counts=counts, scatter=scatter, texts=fit.texts + len(joined))
+    return replace(fit, means=means, counts=counts, written=written, scatter=scatter, texts=fit.texts + len(joined))
 
 
-def _own_bar(start: TurnFit, taught: Mapping[str | None, Samples]) -> float:
-    """From the scores of real examples, each under a fit that lacks it. It is 0 if there are too few for that."""
-    own_scores, wrong = [], []
+def _held_out(start: TurnFit, taught: Mapping[str | None, Samples]) -> dict[str | None, numpy.ndarray]:
+    """`[examples, experts + 1]` for each: the scores of its chats' starts, each under a fit that lacks it."""
+    found = {name: [numpy.zeros((0, len(start.bars)))] for name in taught}
     for fold in range(FOLDS):
-        kept = {name: own.where(lambda numbers, fold=fold: numbers % FOLDS != fold) for name, own in taught.items()}  # type: ignore[misc]
+        kept = {name: own.where(own.numbers % FOLDS != fold) for name, own in taught.items()}
         scorer = Scorer(_taught(start, kept), torch.device("cpu"))
         for name, own in taught.items():
-            held = (own.kinds == OPENING) & (own.numbers % FOLDS == fold)
-            if name is not None and not own.written and kept[name] is not own and held.any():
-                scores = scorer.scores(own.features[held])
-                own_scores += scores[:, _row(start, name)].tolist()
-                wrong += (scores.argmax(1) != _row(start, name)).tolist()
-    return float(numpy.quantile(own_scores, numpy.clip(numpy.mean(wrong) * 2 / 3, *REFUSED))) if wrong else 0.0
+            if (held := (own.kinds == OPENING) & (own.numbers % FOLDS == fold)).any() and kept[name] is not own:
+                found[name].append(scorer.scores(own.features[held]))
+    return {name: numpy.concatenate(scores) for name, scores in found.items()}
+
+
+def _own_bar(fit: TurnFit, held_out: Mapping[str | None, numpy.ndarray]) -> float:
+    """The bar that the experts' own requests ask for. Without any, it is as low as can be."""
+    rows = [(row, _row(fit, name)) for name, scores in held_out.items() if name is not None for row in scores]
+    if not rows:
+        return -1.0
+    wrong = numpy.mean([row.argmax() != own for row, own in rows])
+    return float(numpy.quantile([row[own] for row, own in rows], numpy.clip(wrong * 2 / 3, *REFUSED)))

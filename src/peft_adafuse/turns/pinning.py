@@ -8,7 +8,7 @@ from torch import Tensor
 from ..engine.inspection import inspect_model
 from ..routing.choice import Choice
 from ..tuner.state import State
-from .router import Question, TurnRouter
+from .router import Mix, Question, TurnRouter
 from .trunk import Trunk
 
 
@@ -28,11 +28,11 @@ class _Objection:
 
 def turn_router(state: State) -> TurnRouter | None:
     """A pool's or the active adapter's, whether or not it is the one that serves requests."""
-    if state.residency is not None:
-        fit = state.residency.turn_fit
-    else:
-        fit = None if (adapter := state.active_adapter()) is None else state.turn_fit(adapter)
-    return None if fit is None else TurnRouter(state.trunk, fit)
+    if state.residency is not None:  # its LoRAs are unread, and may have whole modules or chat templates
+        return None if (fit := state.residency.turn_fit) is None else TurnRouter(state.trunk, fit)
+    if (adapter := state.active_adapter()) is None or (fit := state.turn_fit(adapter)) is None:
+        return None
+    return TurnRouter(state.trunk, fit, mixes=not state.config(adapter).expert_edits)
 
 
 def routes_by_turn(state: State) -> bool:
@@ -43,7 +43,7 @@ def routes_by_turn(state: State) -> bool:
     return not state.in_training_run and state.require_turn_fit(adapter) is not None
 
 
-def choose(state: State, router: TurnRouter, questions: Sequence[Question]) -> list[str | None]:
+def choose(state: State, router: TurnRouter, questions: Sequence[Question]) -> list[Mix]:
     """A pool's router may know LoRAs that the pool doesn't have now."""
     if state.residency is not None:
         present: Collection[str] = state.residency.catalogue
@@ -55,12 +55,11 @@ def choose(state: State, router: TurnRouter, questions: Sequence[Question]) -> l
         return router.choose(questions)
 
 
-def choose_for_prompts(state: State, prompts: Sequence[Sequence[int]]) -> list[dict[str, float]]:
+def choose_for_prompts(state: State, prompts: Sequence[Sequence[int]]) -> list[Mix]:
     """A value of `experts=` for each."""
     router = turn_router(state)
     assert router is not None
-    chosen = choose(state, router, [Question(router.finder.in_ids(prompt)) for prompt in prompts])
-    return [{} if name is None else {name: 1.0} for name in chosen]
+    return choose(state, router, [Question(router.finder.in_ids(prompt)) for prompt in prompts])
 
 
 def leaves_to_turns(state: State, experts: Any) -> bool:

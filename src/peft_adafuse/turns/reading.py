@@ -29,8 +29,9 @@ def read(trunk: Trunk, finder: Finder, messages: Sequence[Message], replays: boo
         states = dict(_states(trunk, finder.marks.head, windows, replays))
         for index, ids in some.items():
             tokens = torch.cat([states[index, at] for at in range(0, len(ids), size)])
+            parts = torch.from_numpy(_parts(finder.kinds[ids])).float().to(tokens.device, non_blocking=tokens.is_cuda)
             with torch.autocast(tokens.device.type, enabled=False):
-                sums = torch.from_numpy(_parts(finder.kinds[ids])).to(tokens) @ tokens.flatten(1)
+                sums = parts @ tokens.flatten(1)
             found[index] = functional.normalize(sums.unflatten(1, tokens.shape[1:]), dim=-1).flatten(1)
     return [found[index] for index in range(len(messages))]
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from ..routing.turn_fit import OPENING, TurnFit
-from .deciding import decide
+from .deciding import follow
 from .finding import WINDOW, Chat, Finder, Message
 from .reading import read, sample
 from .scoring import Evidence, Scorer
@@ -20,8 +20,13 @@ from .trunk import Trunk
 
 REMEMBERED_MESSAGES, REMEMBERED_SCORES = 1 << 15, 1 << 21
 """Limits on the messages whose evidence is kept: in all, and times the number of experts."""
+CLOSE = 0.1
+"""An expert that wrote its own examples is often mistaken. A rival that is less than this behind shares the request."""
 SAME_BASE = 0.8
 """The least cosine between two copies' states. Quantizing a base leaves far more, and another model has about 0."""
+
+Mix = dict[str, float]
+"""A value of `experts=`, heaviest expert first. It is empty for the bare base."""
 
 
 class Question(NamedTuple):
@@ -53,10 +58,11 @@ class TurnRouter:
 
     Args:
         replays: Whether it serves requests, which are worth CUDA graphs.
+        mixes: Whether two experts may share a close case.
     """
 
-    def __init__(self, trunk: Trunk, fit: TurnFit, replays: bool = True) -> None:
-        self.trunk, self.fit, self._replays = trunk, fit, replays
+    def __init__(self, trunk: Trunk, fit: TurnFit, replays: bool = True, mixes: bool = False) -> None:
+        self.trunk, self.fit, self._replays, self._mixes = trunk, fit, replays, mixes
         self.finder = Finder(fit.marks, fit.token_kinds.numpy())
 
     def check_base(self) -> None:
@@ -69,8 +75,8 @@ class TurnRouter:
         self.trunk.warm_up(len(self.fit.marks.head) + WINDOW)
         self._prepare()
 
-    def choose(self, questions: Sequence[Question]) -> list[str | None]:
-        """`None` is the base. The answer to a chat's last question, which is still being written, isn't read."""
+    def choose(self, questions: Sequence[Question]) -> list[Mix]:
+        """The answer to a chat's last question, which is still being written, isn't read."""
         keys = [
             ([_key(turn.question, salt) for turn in chat], [_key(turn.answer, salt) for turn in chat[:-1]])
             for chat, _, salt in questions
@@ -79,15 +85,28 @@ class TurnRouter:
         for (chat, _, _), (asked, answered) in zip(questions, keys, strict=True):
             messages |= {key: turn.question for key, turn in zip(asked, chat, strict=True)}
             messages |= {key: turn.answer for key, turn in zip(answered, chat, strict=False) if len(turn.answer)}
-        evidence, names = self._evidence(messages), [*self.fit.names, None]
-        chosen = []
+        evidence, chosen = self._evidence(messages), []
         for question, (asked, answered) in zip(questions, keys, strict=True):
             allowed = self._allowed(question.among)
+            rows = numpy.flatnonzero(allowed)
             if asked:
-                chosen.append(names[decide([evidence[key] for key in asked], [*map(evidence.get, answered)], allowed)])
+                fits = follow([evidence[key] for key in asked], [*map(evidence.get, answered)], allowed)
+                chosen.append(self._best(rows, fits))
             else:
-                chosen.append(None if allowed[-1] else names[allowed.argmax()])
+                chosen.append(self._best(rows[-1:], numpy.zeros(1)))
         return chosen
+
+    def _best(self, rows: numpy.ndarray, fits: numpy.ndarray) -> Mix:
+        """Weights are whole eighths, so that a chat's next turn is likely to find its prefix kept."""
+        order, names = numpy.argsort(-fits, kind="stable")[:2], self.fit.names
+        best = rows[order].tolist()
+        if best[0] == len(names):
+            return {}
+        if self._mixes and len(best) == 2 and best[1] < len(names) and self.fit.written[best].any():
+            rival = max(0.0, 1 - float(fits[order[0]] - fits[order[1]]) / CLOSE)
+            if share := round(8 * rival / (1 + rival)) / 8:
+                return {names[best[0]]: 1 - share, names[best[1]]: share}
+        return {names[best[0]]: 1.0}
 
     def _allowed(self, among: Collection[str] | None) -> numpy.ndarray:
         allowed = self.fit.counts[:, OPENING].numpy() > 0

@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from ..routing.turn_fit import Ids, Marks
@@ -50,7 +52,13 @@ def find_marks(tokenizer: Any, kinds: Tensor) -> Marks:
         solid = [place for place, token in enumerate(ids) if not blank[token]]
         return tuple(ids[solid[0] : solid[-1] + 1]) if solid else ()
 
-    first, to_answer, to_question, prompt = template.gaps("user", "assistant", "user", asks=True)
+    try:
+        first, to_answer, to_question, prompt = template.gaps("user", "assistant", "user", asks=True)
+    except (TemplateError, ValueError) as error:
+        warnings.warn(
+            f"The turn router reads each prompt as one message, as the chat template fails: {error}", stacklevel=1
+        )
+        return Marks(start)
     user_end = _shared(template.gaps("user")[-1], to_answer, prompt)
     assistant_end = _shared(template.gaps("user", "assistant")[-1], to_question)
     opening = _shared(first[::-1], to_question[len(assistant_end) :][::-1])[::-1]
@@ -87,7 +95,7 @@ class _Template:
         ids, bounds = self._render(roles, None, asks, tools), [0]
         for index in (index for index, role in enumerate(roles) if role != "call"):
             if (other := self._render(roles, index, asks, tools)) == ids:
-                raise ValueError(f"The chat template drops the {roles[index]}'s messages, so it has no turns.")
+                raise ValueError(f"It drops the {roles[index]}'s messages.")
             bounds += len(_shared(ids, other)), len(ids) - len(_shared(ids[::-1], other[::-1]))
         return [ids[start:end] for start, end in zip(bounds[::2], [*bounds[1::2], len(ids)], strict=True)]
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,14 +46,26 @@ class _Stop:
 
 
 class _Captured:
-    """The graphs for one state of the model, with each shape's input and output. A failure ends `graphs`."""
+    """The graphs for one state of the model, with each shape's input, and their output. A failure ends `graphs`.
 
-    def __init__(self, memory: Hashable, found: graphs.Graphs) -> None:
-        self.memory = memory
-        self.graphs: graphs.Graphs | None = found
+    Attributes:
+        done: Follows the last use of the inputs and the output, which may have been on another stream.
+    """
+
+    def __init__(self, parts: list[nn.Module], device: torch.device) -> None:
+        self._holders = [module for part in parts for module in all_modules(part) if own_tensors(module)]
+        self._places = self._locate()
+        self.graphs: graphs.Graphs | None = graphs.Graphs(device, None)
+        self.done = torch.cuda.Event() if device.type == "cuda" else None
         self.constants = graphs.DeviceConstants()
         self.ids: dict[tuple[int, int], Tensor] = {}
         self.states: Tensor | None = None
+
+    def is_in_place(self) -> bool:
+        return self._locate() == self._places
+
+    def _locate(self) -> list[int]:
+        return [tensor.data_ptr() for module in self._holders for tensor in own_tensors(module)]
 
 
 class Trunk:
@@ -117,19 +129,19 @@ class Trunk:
         return torch.stack([_folded(state.to(ids.device), width) for state in (embedded, deep)], 2)
 
     def _replay(self, ids: Tensor, device: torch.device) -> Tensor | None:
-        parts = self.model.get_input_embeddings(), *self._blocks[:DEPTH]
-        memory = [tensor.data_ptr() for part in parts for own in all_modules(part) for tensor in own_tensors(own)]
-        if not isinstance(kept := self._kept.trunk, _Captured) or kept.memory != tuple(memory):
+        if not isinstance(kept := self._kept.trunk, _Captured) or not kept.is_in_place():
             if self._objection():
                 return None
-            kept = self._kept.trunk = _Captured(tuple(memory), graphs.Graphs(device, None))
+            kept = self._kept.trunk = _Captured([self.model.get_input_embeddings(), *self._blocks[:DEPTH]], device)
         rows, tokens = ids.shape
         shape = 1 << (rows - 1).bit_length(), padded_width(tokens)
         if kept.graphs is None or shape[1] > context_of(self.model):
             return None
         if shape not in kept.ids:
             kept.ids[shape] = torch.zeros(shape, dtype=torch.long, device=device)
-        kept.ids[shape][:rows, :tokens].copy_(ids)
+        if kept.done is not None:
+            torch.cuda.current_stream(device).wait_event(kept.done)
+        kept.ids[shape].copy_(functional.pad(ids, (0, shape[1] - tokens, 0, shape[0] - rows)), non_blocking=True)
         try:
             kept.graphs.run(shape, functools.partial(self._run_in_place, kept, kept.ids[shape]))
         except graphs.CaptureError as error:
@@ -137,8 +149,8 @@ class Trunk:
             warnings.warn(f"The turn router reads without CUDA graphs, and so slower: {error.__cause__}", stacklevel=1)
         assert kept.states is not None
         states = kept.states[: shape[0] * shape[1]].unflatten(0, shape)[:rows, :tokens].clone()
-        if states.is_cuda:  # the next caller may be on another stream
-            torch.cuda.current_stream(device).synchronize()
+        if kept.done is not None:
+            kept.done.record(torch.cuda.current_stream(device))
         return states
 
     def _run_in_place(self, kept: _Captured, ids: Tensor) -> None:

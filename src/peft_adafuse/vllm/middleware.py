@@ -96,7 +96,8 @@ class RouteByTurn:
     def _choose(self, body: dict[str, Any], among: set[str]) -> str | None:
         assert self._router is not None
         salt = body.get("cache_salt")
-        chosen = set(self._router.choose([Question(chat, among, salt and str(salt)) for chat in self._chats(body)]))
+        mixes = self._router.choose([Question(chat, among, salt and str(salt)) for chat in self._chats(body)])
+        chosen = {next(iter(mix), None) for mix in mixes}
         if len(chosen) > 1:
             raise ValueError("These prompts need different LoRAs, and a request to vLLM has one. Send each on its own.")
         return chosen.pop() if chosen else None

@@ -9,6 +9,7 @@ from torch import nn
 
 from ...config import ROUTERS
 from ...routing.turn_fit import TurnFit
+from ...tuner.checks import some
 from ...tuner.state import State, find_state
 from ...turns.learning import Teacher
 from ...turns.router import TurnRouter
@@ -21,6 +22,10 @@ from .tokens import TokenFit, router_and_names
 from .trials import report_on
 
 NO_IDS = "The turn router reads `input_ids`, and some examples have none."
+EARLY = (
+    "run before the token router, or read cached tokens again, so their experts act only on pinned routes. Routing by "
+    'turn applies them, and so does `router_input="token"` in the first block, which sees no context.'
+)
 NO_TOKENIZER = (
     "Without `tokenizer=`, the turn router can't find the turns of a chat, and knows no general text to abstain on. It "
     "will read each prompt as one message."
@@ -113,6 +118,8 @@ def fit_adapter(
             config._record(_turn_fit=None, route_by="token")
         if route_by == "turn" and (not course.has_chats or tokenizer is None):
             warnings.warn(NO_TOKENIZER if course.has_chats else f"{NO_IDS} The adapter routes by token.", stacklevel=3)
+        if config.route_by == "token" and config.early_modules:
+            warnings.warn(f"{some(config.early_modules)} {EARLY}", stacklevel=3)
         report = course.report(tokens if config.route_by == "token" else None)
         if tokens is not None:
             tokens.apply()
@@ -179,7 +186,7 @@ class _Course:
         with self._state.guard.hold(exclusive=False), torch.inference_mode(False):
             lessons = self._taught(only, by_token=False)
             taught = {name: self._teacher.samples(name, own.chats, own.written) for name, own in lessons.items()}
-            kept = {name: own.where(lambda numbers: ~is_held_out(numbers)) for name, own in taught.items()}
+            kept = {name: own.where(~is_held_out(own.numbers)) for name, own in taught.items()}
             self._trial = self._teacher.fit(names, kept, abstains)
             return self._teacher.fit(names, taught, abstains)
 

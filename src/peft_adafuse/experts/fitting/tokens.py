@@ -34,9 +34,9 @@ class TokenFit:
         self._state, (self._router, self._names) = state, router_and_names(state)
         router, most = self._router, most_tokens(self._router.num_experts)
         known = {name: own for name, own in zip(self._names, router.summaries, strict=True) if name not in lessons}
+        drawn = {name: _drawn(router, own, seed) for seed, (name, own) in enumerate(known.items()) if own}
         self._features = [
-            _drawn(router, own, seed) if (own := known.get(name)) else read_features(state, name, lessons[name], most)
-            for seed, name in enumerate(self._names)
+            drawn[name] if name in drawn else read_features(state, name, lessons[name], most) for name in self._names
         ]
         shared = None
         if preamble:

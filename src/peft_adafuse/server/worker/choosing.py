@@ -7,7 +7,7 @@ from typing import Any
 
 from ...tuner.state import State
 from ...turns.pinning import choose, turn_router
-from ...turns.router import Question
+from ...turns.router import Mix, Question
 from ..link import Routing
 
 
@@ -15,7 +15,7 @@ class Chooser:
     """Has a thread of its own. The requests that have gathered during one reading share the next.
 
     Args:
-        answer: Gets each call's number, with a name or `None` for each of its prompts, or with an error.
+        answer: Gets each call's number, with a mix for each of its prompts, or with an error.
     """
 
     def __init__(self, state: State, tokenizer: Any, answer: Callable[[int, Any], None]) -> None:
@@ -42,7 +42,7 @@ class Chooser:
             for (number, _), result in zip(calls, results, strict=True):
                 self._answer(number, result)
 
-    def _choose(self, requests: list[Routing]) -> list[str | None]:
+    def _choose(self, requests: list[Routing]) -> list[Mix]:
         router = turn_router(self._state)
         assert router is not None
         questions = [
