@@ -60,11 +60,14 @@ nav:
       - routing.md
       - combining.md
       - library.md
+      - examples.md
+      - exporting.md
       - generation.md
       - speculation.md
       - batching.md
       - pools.md
       - server.md
+      - fleet.md
       - vllm.md
       - quantized.md
       - shrinking.md
@@ -73,6 +76,7 @@ nav:
       - api.md
       - compatibility.md
       - errors.md
+      - saving.md
       - format.md
       - kernels.md
       - performance.md

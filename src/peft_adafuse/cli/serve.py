@@ -22,7 +22,7 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
     try:
         from ..server.app import serve
     except ImportError as error:
-        sys.exit(f'peft-adafuse serve needs its extra: pip install "peft-adafuse[serve]" ({error})')
+        sys.exit(f'peft-adafuse serve needs its extra. In the clone, run: pip install ".[serve]" ({error})')
     serve(settings)
 
 

@@ -48,7 +48,7 @@ class RoutingRecord:
         display.show(*self._joined(), self._expert_names, tokenizer)
 
     def plot(self, labels: Sequence[str] | None = None) -> "Figure":
-        """A heat map of each expert's share of the weight, by row. It needs `peft-adafuse[plot]`.
+        """A heat map of each expert's share of the weight, by row. It needs the `plot` extra.
 
         Args:
             labels: A name for each row, such as its task. Rows with the same name are added up.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ..chats import named_templates
@@ -63,8 +63,10 @@ def _download(path: HubPath, commit: str) -> None:
     for name in (_TEMPLATE, f"{_MORE_TEMPLATES}/tool_use.jinja", _TOKENIZER, _SPECIAL, _GENERATION):
         try:
             hf_hub_download(path.repo, name, subfolder=path.subfolder, revision=commit)
-        except LocalEntryNotFoundError:
-            logger.warning("The Hub can't be asked whether %s has a %s, so the base's applies.", path.repo, name)
+        except LocalEntryNotFoundError as error:
+            if not constants.HF_HUB_OFFLINE:
+                raise LoraError(f"The Hub can't be asked whether it has a {name}. Try again.") from error
+            logger.warning("The Hub is turned off, and no %s of %s is cached, so the base's applies.", name, path.repo)
         except EntryNotFoundError:
             pass
 
