@@ -17,7 +17,7 @@ from peft_adafuse.server.protocol.answer import Answer
 from peft_adafuse.server.protocol.bodies import TextBody
 from peft_adafuse.server.protocol.chat import ChatTemplate
 from peft_adafuse.server.protocol.chat_body import ChatBody
-from peft_adafuse.server.protocol.planning import Planner
+from peft_adafuse.server.protocol.planning import Planner, Speaker
 from peft_adafuse.server.vocabulary import Vocabulary
 
 END = "<|im_end|>"
@@ -60,11 +60,11 @@ def chat_tokenizer(kind="byte level"):
 def plan(body, kind="byte level", model_type="qwen3", own=None, **served):
     vocabulary = Vocabulary(tokenizer := chat_tokenizer(kind))
     defaults = Served(
-        model_type, [], False, 4096, len(tokenizer), {tokenizer.eos_token_id}, Sampling(), False, None, []
+        model_type, [], None, None, 4096, len(tokenizer), {tokenizer.eos_token_id}, Sampling(), False, None, []
     )
     served = defaults._replace(**served)
     read = (TextBody if "prompt" in body else ChatBody).read(json.dumps(body).encode())
-    return Planner(read, {}, ChatTemplate(vocabulary, served, own or Conventions()), served, vocabulary).plan()
+    return Planner(read, served, vocabulary).plan([Speaker({}, ChatTemplate(vocabulary, served, own or Conventions()))])
 
 
 class Playback:
@@ -95,7 +95,7 @@ def respond(body, tokens, **options):
         sent.append(message.get("body", b""))
 
     async def run():
-        answer = Answer(plan(body, **options), Playback(tokens), Metrics(), [])
+        answer = Answer(plan(body, **options), Playback(tokens), Metrics(), None)
         await answer({"type": "http", "state": {"arrived": 0}}, None, send)
 
     asyncio.run(run())

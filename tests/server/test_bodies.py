@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 from loras import edit_config, save_lora
 
 pytest.importorskip("openai")
@@ -12,7 +13,7 @@ from openai.types.chat import completion_create_params as chat_params
 from scripted import END, HI, TEMPLATE, TOOLS, chat_tokenizer, plan
 
 from peft_adafuse.batching.request import Sampling
-from peft_adafuse.experts.sources import LoraError
+from peft_adafuse.experts.sources import LoraError, LoraFiles
 from peft_adafuse.server.errors import Refusal
 from peft_adafuse.server.loras import Conventions, inspect_lora
 from peft_adafuse.server.protocol.bodies import TextBody
@@ -187,3 +188,15 @@ def test_a_lora_that_cant_be_served_is_named_with_the_cause(tmp_path, spoil, cau
     spoil(tmp_path)
     with pytest.raises(LoraError, match=f"'invoices'.*{cause}"):
         inspect_lora("invoices", folder, Vocabulary(chat_tokenizer()), 4)
+
+
+def test_a_lora_whose_chat_template_cant_be_fetched_is_refused(tmp_path, monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise LocalEntryNotFoundError("no connection")
+
+    files = LoraFiles.find(save_lora(tmp_path))._replace(commit="0" * 40)
+    monkeypatch.setattr(LoraFiles, "find", lambda source: files)
+    monkeypatch.setattr("peft_adafuse.server.loras.hf_hub_download", unreachable)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with pytest.raises(LoraError, match=r"can't be asked .* chat_template.jinja"):
+        inspect_lora("a", "org/repo", Vocabulary(chat_tokenizer()), 4)
