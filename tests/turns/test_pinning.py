@@ -104,14 +104,15 @@ def test_embeddings_alone_are_routed_by_token_and_not_in_silence(model):
     assert record.ids.shape[2] == 2
 
 
-def test_only_experts_that_wrote_their_own_examples_share_a_close_case(task_loras, model):
-    fit_router(writers := from_loras(base_model(), task_loras).eval(), tokenizer=TOKENIZER, abstain=False)
-    halves = [task(name, 16, 6)["input_ids"] for name in "ab"]
-    inputs = {"input_ids": torch.stack(halves, 2).flatten(1)}
-    assert {len(mix) for mix in choose_experts(model, **inputs)} <= {0, 1}
-    mixes = choose_experts(writers, **inputs)
+def test_two_experts_share_a_close_case_unless_one_has_whole_modules(model, sources, tmp_path):
+    inputs = {"input_ids": torch.stack([task(name, 40, 6)["input_ids"] for name in "ab"], 2).flatten(1)}
+    mixes = choose_experts(model, **inputs)
     assert {len(mix) for mix in mixes} == {1, 2} and all(sum(mix.values()) == 1 for mix in mixes)
-    assert torch.equal(*(writers.generate(**inputs, max_new_tokens=3, experts=own) for own in (None, mixes)))
+    assert torch.equal(*(model.generate(**inputs, max_new_tokens=3, experts=own) for own in (None, mixes)))
+    whole = fitted(
+        from_loras(base_model(), {n: sources[n] for n in "ab"} | {"c": save_trained(tmp_path, base_model(), **WHOLE)})
+    )
+    assert choose_experts(whole, **inputs) == [{next(iter(mix)): 1} for mix in mixes]
 
 
 def test_earlier_turns_are_read_once(model, monkeypatch):

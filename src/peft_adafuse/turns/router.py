@@ -1,4 +1,4 @@
-"""Picks one expert, or none, for each of some chats."""
+"""Picks an expert, or none, for each of some chats."""
 
 import hashlib
 import threading
@@ -20,8 +20,9 @@ from .trunk import Trunk
 
 REMEMBERED_MESSAGES, REMEMBERED_SCORES = 1 << 15, 1 << 21
 """Limits on the messages whose evidence is kept: in all, and times the number of experts."""
-CLOSE = 0.1
-"""An expert that wrote its own examples is often mistaken. A rival that is less than this behind shares the request."""
+CLOSE, CLOSE_IF_WRITTEN = 0.05, 0.1
+"""A second expert that covers the question too, and is less than this behind, shares the request. A wrong expert alone
+costs far more than half of the right one does."""
 SAME_BASE = 0.8
 """The least cosine between two copies' states. Quantizing a base leaves far more, and another model has about 0."""
 
@@ -88,25 +89,25 @@ class TurnRouter:
         evidence, chosen = self._evidence(messages), []
         for question, (asked, answered) in zip(questions, keys, strict=True):
             allowed = self._allowed(question.among)
-            rows = numpy.flatnonzero(allowed)
             if asked:
                 fits = follow([evidence[key] for key in asked], [*map(evidence.get, answered)], allowed)
-                chosen.append(self._best(rows, fits))
+                chosen.append(self._best(numpy.flatnonzero(allowed), fits, evidence[asked[-1]]))
             else:
-                chosen.append(self._best(rows[-1:], numpy.zeros(1)))
+                chosen.append({} if allowed[-1] else {self.fit.names[allowed.argmax()]: 1.0})
         return chosen
 
-    def _best(self, rows: numpy.ndarray, fits: numpy.ndarray) -> Mix:
+    def _best(self, rows: numpy.ndarray, fits: numpy.ndarray, last: Evidence) -> Mix:
         """Weights are whole eighths, so that a chat's next turn is likely to find its prefix kept."""
         order, names = numpy.argsort(-fits, kind="stable")[:2], self.fit.names
-        best = rows[order].tolist()
-        if best[0] == len(names):
+        first, second = rows[order[[0, -1]]].tolist()
+        if first == len(names):
             return {}
-        if self._mixes and len(best) == 2 and best[1] < len(names) and self.fit.written[best].any():
-            rival = max(0.0, 1 - float(fits[order[0]] - fits[order[1]]) / CLOSE)
+        if self._mixes and second not in (first, len(names)) and last.opens[second] > 0:
+            close = CLOSE_IF_WRITTEN if self.fit.written[[first, second]].any() else CLOSE
+            rival = max(0.0, 1 - float(fits[order[0]] - fits[order[1]]) / close)
             if share := round(8 * rival / (1 + rival)) / 8:
-                return {names[best[0]]: 1 - share, names[best[1]]: share}
-        return {names[best[0]]: 1.0}
+                return {names[first]: 1 - share, names[second]: share}
+        return {names[first]: 1.0}
 
     def _allowed(self, among: Collection[str] | None) -> numpy.ndarray:
         allowed = self.fit.counts[:, OPENING].numpy() > 0
