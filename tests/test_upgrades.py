@@ -80,14 +80,6 @@ def run_each(folder):
     forward_each(adapted(layers_to_transform=[1]).eval(), {"input_ids": IDS}, ["0", "1"])
 
 
-def batch_unpaged(folder):
-    """Our own engine can't serve a rotary embedding that changes with the length."""
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    settings = transformers.AutoConfig.from_pretrained(SAVED / "base", rope_parameters=rope)
-    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(settings), config())
-    model.generate_batch([[3, 4]], transformers.GenerationConfig(max_new_tokens=2), experts="0")
-
-
 USES = {
     "LOADING": lambda folder: peft.PeftModel.from_pretrained(base(), SAVED / "plain"),
     "TRANSFORMERS_LOADING": lambda folder: base().load_adapter(str(SAVED / "plain")),
@@ -98,7 +90,6 @@ USES = {
     "UPLOADING": lambda folder: adapted().push_to_hub("org/name"),
     "FAST_DECODING": lambda folder: adapted().generate(IDS, max_new_tokens=2, adafuse_strategy="gather"),
     "GENERATE_BATCH": lambda folder: adapted().generate_batch([[3, 4]], experts="0"),
-    "STOCK_BATCHING": batch_unpaged,
     "WEIGHT_TYING": tie,
     "PATTERNS": lambda folder: adapted(rank_pattern={"up_proj": 4}),
     "CHECKPOINTING": checkpoint,

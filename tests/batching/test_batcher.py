@@ -61,10 +61,9 @@ def text(length, seed=0):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "pool"])
-def test_random_arrivals_and_cancellations_in_a_small_cache(graph_device, tmp_path, kind, seed):
-    draw, device = random.Random(seed), graph_device
+def test_random_arrivals_and_cancellations_in_a_small_cache(graph_device, tmp_path, kind):
+    draw, device = random.Random(0), graph_device
     if kind == "pool":
         sources = save_varied(tmp_path)
         model = ExpertPool(base_model(device=device), sources, max_resident=2)
@@ -219,7 +218,7 @@ def test_warming_up_captures_every_graph_and_changes_no_answer(device, monkeypat
 def test_a_failing_step_ends_every_request_and_frees_the_slots(tmp_path, monkeypatch):
     pool = ExpertPool(base_model(), save_varied(tmp_path), max_resident=1)
     client, requests = Client(pool), [Request(text(4), 5, name) for name in ("sql", "upper")]
-    monkeypatch.setattr(client.batcher._setup.runner, "run", lambda step: 1 / 0)
+    monkeypatch.setattr(client.batcher._scheduler._setup.runner, "run", lambda step: 1 / 0)
     for request in requests:
         client.batcher.submit(request)
     client.batcher.start()

@@ -7,10 +7,8 @@ from loras import save_varied, stock, stock_mix
 from paths import ran
 from tiny import VOCAB, adapt, base_model, distance
 from transformers import ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from peft_adafuse import ExpertPool, Stack, from_loras, last_decode
-from peft_adafuse.batching import entry
 
 PAGE = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
 PROMPTS = [torch.randint(3, VOCAB, (n,), generator=torch.Generator().manual_seed(n)).tolist() for n in (3, 21, 9, 40)]
@@ -44,35 +42,10 @@ def assert_equals_alone(result, model, tolerance=1e-4, greedy=True, **options):
     assert distance(torch.tensor(result.logprobs), scores[range(len(scores)), result.generated_tokens]) < tolerance
 
 
-@pytest.fixture
-def stock_engine(monkeypatch):
-    """Have Transformers' engine run, as for a model that ours can't. On a CPU it pads its steps as for graphs."""
-    init = ModelRunner.__init__
-
-    @functools.wraps(init)
-    def padding(self, *args, **kwargs):
-        init(self, *args, **kwargs)
-        self.pad_inputs = self.pad_inputs or self.cb_config.q_padding_interval_size == 8
-
-    monkeypatch.setattr(ModelRunner, "__init__", padding)
-    monkeypatch.setattr(entry, "find_path", lambda state, inspection: "the test says so")
-
-
-@pytest.fixture(params=["ours", "stock"])
-def either_engine(request):
-    if request.param == "stock":
-        request.getfixturevalue("stock_engine")
-    return request.param
-
-
 def count_tokens_read(monkeypatch):
     read, embed = [], torch.nn.Embedding.forward
     monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: read.append(ids.numel()) or embed(self, ids))
     return read
-
-
-def stock_graphs(device):
-    return {"use_cuda_graph": device.type == "cuda", "q_padding_interval_size": 8, "kv_padding_interval_size": 64}
 
 
 EXPERTS = pytest.mark.parametrize(
@@ -91,25 +64,15 @@ def assert_each_equals_alone(results, model, experts, **options):
 def test_each_request_gets_its_own_route(graph_device, experts, graphs):
     model = adapt(base_model(device=graph_device))
     results = model.generate_batch(PROMPTS, experts=experts, **settings(use_cuda_graph=graphs))
-    assert last_decode(model).graph == graphs and "Transformers" not in str(last_decode(model).reason)
+    assert last_decode(model).graph == graphs
     assert_each_equals_alone(results, model, experts)
 
 
-@EXPERTS
-@pytest.mark.parametrize("graphs", [False, True])
-def test_transformers_engine_routes_each_request_too(stock_engine, graph_device, experts, graphs):
-    model = adapt(base_model(device=graph_device))
-    results = model.generate_batch(PROMPTS, experts=experts, **settings(**stock_graphs(graph_device) if graphs else {}))
-    assert last_decode(model).graph == graphs and "the test says so" in last_decode(model).reason
-    assert_each_equals_alone(results, model, experts)
-
-
-def test_transformers_engine_serves_what_ours_cannot():
+def test_what_cannot_be_paged_runs_one_by_one():
     model = adapt(base_model(rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}))
-    assert_each_equals_alone(model.generate_batch(PROMPTS, experts="1", **settings()), model, "1")
-    assert "Transformers' batching engine ran, because its rotary" in last_decode(model).reason
-    (model := adapt(base_model())).generate_batch(PROMPTS, **settings(generation={"do_sample": True, "typical_p": 0.5}))
-    assert "`typical_p`" in last_decode(model).reason
+    experts = [None, "2", {}, {"0": 0.5, "3": -1}]
+    assert_each_equals_alone(model.generate_batch(PROMPTS, experts=experts, **settings()), model, experts)
+    assert "its rotary" in last_decode(model).reason and "one by one" in last_decode(model).reason
 
 
 @pytest.mark.slow
@@ -123,34 +86,22 @@ def test_steps_run_on_the_kernels(device, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("asynchronous", [None, False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_a_pools_captured_steps_run_the_kernels(device, sources, request, asynchronous):
-    """`asynchronous` is a setting of Transformers' engine, and `None` stands for ours."""
-    pool, options = (
-        ExpertPool(base_model(dtype=torch.bfloat16, device=device), sources, max_resident=2, max_rank=16),
-        {},
-    )
-    if asynchronous is not None:
-        request.getfixturevalue("stock_engine")
-        options = {"use_async_batching": asynchronous and device.type == "cuda", **stock_graphs(device)}
-    options = settings(3, max_batch_tokens=4, **options)
-    results = pool.generate_batch([PROMPTS[0]] * 4, experts=list(sources), warmup=device.type == "cuda", **options)
-    assert ran(pool) == ("gather", True, True, asynchronous is None), last_decode(pool)
+def test_a_pools_captured_steps_run_the_kernels(device, sources):
+    pool = ExpertPool(base_model(dtype=torch.bfloat16, device=device), sources, max_resident=2, max_rank=16)
+    results = pool.generate_batch([PROMPTS[0]] * 4, experts=list(sources), **settings(3, max_batch_tokens=4))
+    assert ran(pool) == ("gather", True, True, True), last_decode(pool)
     for name, result in zip(sources, results.values(), strict=True):
         assert_equals_alone(result, stock(sources[name]), 0.02, greedy=False)
 
 
-def test_wide_mixes_and_stacks(either_engine, graph_device):
+def test_wide_mixes_and_stacks(graph_device):
     model = adapt(base_model(device=graph_device), expert_type="pfeiffer")
     experts = [Stack("2", "1"), None, dict.fromkeys("012", 0.4), "3"]
-    options = settings(**stock_graphs(graph_device) if either_engine == "stock" else {})
-    assert_each_equals_alone(model.generate_batch(PROMPTS, experts=experts, **options), model, experts)
-    reason = str(last_decode(model).reason)
-    assert ("without a graph" in reason) == ("Transformers" in reason)
+    assert_each_equals_alone(model.generate_batch(PROMPTS, experts=experts, **settings()), model, experts)
 
 
 @pytest.mark.slow
-def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(either_engine, sources, tmp_path):
+def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(sources, tmp_path):
     pool = ExpertPool(base_model(), {**sources, "broken": tmp_path}, max_resident=2)
     mixes = [{name: 1} for name in ["broken", *sources] * 3] + [{}, {"sql": 0.5, "upper": 2}]
     results = pool.generate_batch([PROMPTS[index % 4] for index in range(len(mixes))], experts=mixes, **settings())
@@ -163,7 +114,7 @@ def test_requests_queue_for_slots_and_a_broken_lora_fails_alone(either_engine, s
 
 
 @pytest.mark.parametrize("alike", [True, False])
-def test_a_prefix_is_shared_only_between_equal_experts(either_engine, monkeypatch, alike):
+def test_a_prefix_is_shared_only_between_equal_experts(monkeypatch, alike):
     model, experts = adapt(base_model()), "0" if alike else ["0", "1", None, {}]
     model.generate_batch([PROMPTS[0]], **settings())
     read = count_tokens_read(monkeypatch)
@@ -173,7 +124,7 @@ def test_a_prefix_is_shared_only_between_equal_experts(either_engine, monkeypatc
         assert_equals_alone(result, model, experts=choice)
 
 
-def test_a_kept_manager_serves_a_new_version_without_the_old_prefix(either_engine, sources):
+def test_a_kept_manager_serves_a_new_version_without_the_old_prefix(sources):
     pool = ExpertPool(base_model(), {}, max_resident=2)
     for name in ("sql", "数学"):
         pool.register("mine", sources[name])
@@ -228,14 +179,14 @@ def test_torchs_seed_and_the_configurations_repeat_a_sampled_call():
     assert sample(0, seed=3) == sample(1, seed=3) != sample(0, seed=4)
 
 
-def test_a_kept_manager_is_dropped_when_the_adapter_changes(either_engine):
+def test_a_kept_manager_is_dropped_when_the_adapter_changes():
     (base := base_model()).generate_batch([PROMPTS[3]], persistent_manager=True, **settings())
     results = (model := adapt(base)).generate_batch([PROMPTS[3]], persistent_manager=True, **settings())
     assert_equals_alone(*results.values(), model)
     assert_equals_alone(*model.unload().generate_batch([PROMPTS[3]], **settings()).values(), base_model())
 
 
-def test_sampled_children_keep_their_parents_lora(either_engine, sources):
+def test_sampled_children_keep_their_parents_lora(sources):
     pool = ExpertPool(base_model(), sources, max_resident=1)
     sampling = {"do_sample": True, "top_k": 0, "num_return_sequences": 3}
     options = functools.partial(settings, generation=sampling, max_batch_tokens=32)
@@ -247,7 +198,7 @@ def test_sampled_children_keep_their_parents_lora(either_engine, sources):
         assert_equals_alone(result, stock(sources[name]), greedy=False)
 
 
-def test_a_manager_takes_experts_and_a_cancelled_request_frees_its_slot(either_engine, sources):
+def test_a_manager_takes_experts_and_a_cancelled_request_frees_its_slot(sources):
     ExpertPool(base := base_model(), sources, max_resident=1)
     with base.continuous_batching_context_manager(**settings(num_blocks=2048)) as manager:
         endless = manager.add_request(PROMPTS[0], max_new_tokens=2000, experts="sql", streaming=True)
@@ -260,7 +211,7 @@ def test_a_manager_takes_experts_and_a_cancelled_request_frees_its_slot(either_e
     assert_equals_alone(result, stock(sources["数学"]))
 
 
-def test_generate_and_generate_batch_from_several_threads(either_engine, sources):
+def test_generate_and_generate_batch_from_several_threads(sources):
     pool, names = ExpertPool(base_model(), sources, max_resident=1), list(sources)
     with concurrent.futures.ThreadPoolExecutor() as threads:
         batches = [threads.submit(pool.generate_batch, PROMPTS, experts=names, **settings()) for _ in range(2)]
@@ -274,7 +225,7 @@ def test_generate_and_generate_batch_from_several_threads(either_engine, sources
             assert_equals_alone(future.result()[f"req_{index}"], reference)
 
 
-def test_generate_with_a_paged_cache_passes_experts_on(either_engine):
+def test_generate_with_a_paged_cache_passes_experts_on():
     model, prompts = adapt(base_model()), torch.tensor([PROMPTS[2]] * 2)
     options = {"experts": ["1", {}], "max_new_tokens": 5, "eos_token_id": -1}
     config = settings()["continuous_batching_config"]

@@ -1,184 +1,231 @@
-"""The scheduler and the pages, without a model: a toy cache remembers which prefix wrote each of its cells."""
+"""`Scheduler.step` on a real model, with no thread."""
 
 import collections
+import functools
+import random
+import sys
+import threading
 
+import numpy
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import torch
+from loras import save_lora, save_trained, save_varied, stock, stock_mix
+from test_batcher import alone, text
+from tiny import VOCAB, adapt, base_model
 
-from peft_adafuse.batching.pages import Pages, extend_keys
-from peft_adafuse.batching.request import Request
-from peft_adafuse.batching.scheduler import Scheduler, Sequence
-from peft_adafuse.batching.sliding import SlidingPages
-from peft_adafuse.routing.choice import BASE
-
-
-def next_token(origin, tokens):
-    return hash((origin, tuple(tokens))) % 3
-
-
-class Toy:
-    """Runs steps as the batcher does, with one in flight while the next is scheduled."""
-
-    def __init__(self, pages, size, step_tokens, running, window=None, sliding_pages=0, rotary_limit=None):
-        sliding = window and SlidingPages(Pages(sliding_pages, size), window)
-        self.scheduler = Scheduler(Pages(pages, size), step_tokens, running, sliding, rotary_limit)
-        self.window, self.rotary_limit = window, rotary_limit
-        self.size, self.step_tokens, self.running = size, step_tokens, running
-        self.cells, self.flight, self.open, self.done = {}, [], {}, []
-        self.released, self.computed = collections.Counter(), 0
-
-    def add(self, prompt, new, origin=0):
-        sequence = Sequence(Request(prompt, new), BASE, origin, lambda: self.released.update([sequence]))
-        self.open[sequence] = None
-        self.scheduler.add(sequence)
-        return sequence
-
-    def close(self, sequence):
-        del self.open[sequence]
-        self.scheduler.remove(sequence)
-
-    def turn(self):
-        parts, picked = self.scheduler.schedule(), {part.sequence: token for part, token in self.flight}
-        assert sum(len(part.run.tokens) for part in parts) <= self.step_tokens and len(parts) <= self.running
-        unknown = [part.sequence.pending > part.picks for part in parts]
-        assert unknown == sorted(unknown, reverse=True)
-        results = []
-        for part, leads in zip(parts, unknown, strict=True):
-            token = self.compute(part, [picked[part.sequence]] if leads else part.run.tokens)
-            results += [(part, token)] * part.picks
-        for part, token in self.flight:
-            if (sequence := part.sequence) in self.open:
-                self.scheduler.complete(part, token)
-                if len(sequence.tokens) == len(sequence.request.prompt) + sequence.request.max_new_tokens:
-                    self.done.append(sequence)
-                    self.close(sequence)
-        self.flight = results
-
-    def compute(self, part, tokens):
-        run, origin = part.run, (part.sequence.origin, part.run.long)
-        cells = [(run.pages[index // self.size], index % self.size) for index in range(run.start + len(tokens))]
-        text = [self.cells[cell][1][-1] for cell in cells[: run.start]] + list(tokens)
-        for index, cell in enumerate(cells):
-            if index >= run.start:
-                self.cells[cell] = (origin, text[: index + 1])
-            assert self.cells[cell] == (origin, text[: index + 1]), "the cell is another prefix's"
-        for index in range(max(0, run.start + 1 - self.window), len(text)) if self.window else ():
-            cell = ("sliding", run.sliding_pages[index // self.size], index % self.size)
-            if index >= run.start:
-                self.cells[cell] = (origin, text[: index + 1])
-            assert cell[1] != 0 and self.cells[cell] == (origin, text[: index + 1])
-        assert not part.picks or run.long == (len(text) > (self.rotary_limit or len(text)))
-        assert len({one.state for one in self.scheduler.running} - {0}) == len(self.scheduler.running)
-        self.computed += len(tokens)
-        return next_token(origin[0], text)
-
-    def finish(self, most=5000):
-        for _ in range(most):
-            if self.open:
-                self.turn()
-        assert not self.open, "a request starved"
-        for sequence in self.done:
-            expected = list(sequence.request.prompt)
-            for _ in range(sequence.request.max_new_tokens):
-                expected.append(next_token(sequence.origin, expected))
-            assert sequence.tokens == expected
-        assert not self.window or self.scheduler.sliding.pages.used == 0
-        assert self.scheduler.pages.used == 0 and set(self.released.values()) <= {1}
+from peft_adafuse import ExpertPool
+from peft_adafuse.batching import scheduler as scheduling
+from peft_adafuse.batching.bias import Bias
+from peft_adafuse.batching.request import Limits, Request, Sampling
+from peft_adafuse.batching.weights import checksum
+from peft_adafuse.engine.inspection import inspect_model
+from peft_adafuse.tuner.state import find_state
 
 
-ARRIVAL = st.tuples(
-    st.just("add"), st.lists(st.integers(0, 1), min_size=1, max_size=10), st.integers(1, 10), st.booleans()
-)
-EVENTS = st.lists(st.one_of(ARRIVAL, st.tuples(st.just("cancel"), st.integers(0, 9)), st.just(("turn",))), max_size=60)
+class Driver:
+    def __init__(self, model, wake=None, **limits):
+        self.scheduler = scheduling.Scheduler(find_state(model), Limits(**{"pages": 64} | limits), wake=wake)
+        self.tokens, self.open = collections.defaultdict(list), []
+
+    def add(self, *args, **options):
+        self.open.append(request := Request(*args, **options))
+        self.scheduler.add(request, self.scheduler.check(request))
+        return request
+
+    def cancel(self, request):
+        self.open.remove(request)
+        self.scheduler.cancel(request)
+
+    @torch.no_grad()
+    def step(self, count=1):
+        for _ in range(count):
+            for output in self.scheduler.step():
+                assert output.error is None and output.request in self.open
+                self.tokens[output.request].append(output.token)
+                if output.finish:
+                    self.open.remove(output.request)
+            self.scheduler.check_integrity()
+
+    def finish(self):
+        while self.scheduler.has_work:
+            self.step()
+            assert not self.scheduler.stalled or not self.open, "a request starved"
+        assert not self.open and self.scheduler.stats()[:2] == (0, 0) and not self.scheduler.stats().pages_used
 
 
-@settings(max_examples=400, deadline=None, derandomize=True, database=None)
-@given(
-    EVENTS,
-    st.integers(1, 4),
-    st.integers(0, 8),
-    st.integers(1, 12),
-    st.integers(1, 6),
-    st.sampled_from([None, 1, 2, 5]),
-    st.sampled_from([None, None, 7]),
-)
-def test_any_arrivals_and_cancellations_give_each_its_own_answer(
-    events, size, spare, step_tokens, running, window, limit
-):
-    sliding_pages = -(-(window or 0) // size) + 2 + spare // 2
-    toy, added = Toy(-(-20 // size) + spare, size, step_tokens, running, window, sliding_pages, limit), 0
-    for kind, *details in events:
-        if kind == "add":
-            toy.add(*details)
-            added += 1
-        elif kind == "cancel" and toy.open:
-            toy.close(list(toy.open)[details[0] % len(toy.open)])
+class Odd:
+    """Allows the odd tokens, and notes what it hears, and on which threads."""
+
+    def __init__(self):
+        self.heard, self.threads = [], set()
+
+    def allowed(self):
+        return numpy.full(VOCAB // 32, 0xAAAAAAAA, numpy.uint32).view(numpy.int32)
+
+    def accept(self, token):
+        self.heard.append(token)
+        self.threads.add(threading.get_ident())
+
+
+@pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
+def overlaps(request, monkeypatch):
+    """As on a GPU, a step may still be in flight while the next is made."""
+    monkeypatch.setattr(scheduling, "available", lambda device: request.param)
+    return request.param
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "pool"])
+def test_arrivals_cancellations_full_caches_and_swaps(tmp_path, kind, overlaps):
+    draw, threads = random.Random(f"{kind}{overlaps}"), set(threading.enumerate())
+    if kind == "pool":
+        sources = save_varied(tmp_path)
+        model = ExpertPool(base_model(), sources, max_resident=2)
+        choices = [{}, *({name: 1} for name in sources), {"sql": 0.5, "upper": -1}]
+        reference = functools.cache(lambda index: stock_mix(sources, choices[index]))
+    else:
+        model, choices = adapt(base_model(kind)), [None, None, "1", {}, {"0": 0.5, "2": 1, "3": -1}]
+    driver = Driver(model, pages=7, step_tokens=draw.randint(8, 30), running=5, speculates=kind == "llama")
+    prefixes, requests, cancelled = [text(draw.randint(17, 30), number) for number in range(2)], [], set()
+    while len(requests) < 18:
+        if draw.random() < 0.3:
+            prompt = draw.choice(prefixes) + text(draw.randint(0, 9), draw.randint(0, 2))
+            options = {"end_tokens": frozenset(text(1, draw.random())), "mask": Odd() if draw.random() < 0.3 else None}
+            new, group = draw.choice([1, 4, 20, 40]), draw.choice([None, "a", "b"])
+            requests.append(driver.add(prompt, new, draw.choice(choices), group=group, **options))
+        if driver.open and draw.random() < 0.06:
+            cancelled.add(request := draw.choice(driver.open))
+            driver.cancel(request)
+        driver.step()
+    driver.finish()
+    assert set(threading.enumerate()) <= threads
+
+    for request in requests:
+        options = {"suppress_tokens": list(range(0, VOCAB, 2))} if request.mask else {}
+        if kind == "pool":
+            expected = alone(reference(choices.index(request.experts)), request, **options)
         else:
-            toy.turn()
-    toy.finish()
-    assert len(toy.released) == added
-    pages = toy.scheduler.pages
-    assert sorted(pages.take() for _ in range(pages.count)) == list(range(1, pages.count + 1))
+            expected = alone(model, request, experts=request.experts, adafuse_strategy="off", **options)
+        tokens = driver.tokens[request]
+        assert tokens == (expected[: len(tokens)] if request in cancelled else expected)
+        assert request.mask is None or request in cancelled or request.mask.heard == tokens[:-1]
+    stats = driver.scheduler.stats()
+    assert cancelled and stats.cached_tokens and stats.set_aside
+    assert kind != "pool" or (not find_state(model).residency._users and model.stats["evictions"])
 
 
-def test_the_newest_request_is_set_aside_and_all_finish_in_order():
-    toy = Toy(pages=12, size=2, step_tokens=16, running=8)
-    sequences = [toy.add([index], 20, origin=index) for index in range(4)]
-    toy.finish()
-    assert toy.done == sequences and toy.scheduler.counts["set_aside"] >= 3
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda builder, sequence: builder.pages.take(),
+        lambda builder, sequence: builder.pages.release(sequence.pages[-1:]),
+        lambda builder, sequence: builder.pages.publish(sequence.pages[-1], (0, b"")),
+        lambda builder, sequence: builder._free_states.append(sequence.state),
+        lambda builder, sequence: setattr(builder.pages, "count", 999),
+    ],
+    ids=["a lost page", "a freed page in use", "a shared page being written", "a state twice", "too small a cache"],
+)
+def test_the_integrity_check_notices(damage):
+    driver = Driver(adapt(base_model()))
+    driver.add(text(20), 9)
+    driver.step(2)
+    damage(builder := driver.scheduler._builder, next(iter(builder.running)))
+    with pytest.raises(AssertionError):
+        driver.scheduler.check_integrity()
 
 
-def test_a_long_prompt_does_not_hold_up_running_answers():
-    toy = Toy(pages=99, size=4, step_tokens=8, running=4)
-    answer = toy.add([1], 30)
-    toy.turn()
-    toy.add([2] * 70, 1)
-    for written in range(1, 11):
-        toy.turn()
-        assert len(answer.tokens) == 1 + written
-    toy.finish()
+def test_a_step_and_a_cancellation_run_the_same_lines_however_many_wait():
+    def lines(waiting):
+        driver, count = Driver(model, running=2), collections.Counter()
+        requests = [driver.add([5, 6], 9, group=number % 3 or None) for number in range(waiting)]
+        driver.step(3)
+
+        def trace(frame, event, argument):
+            count[event] += 1
+            return trace if "batching" in frame.f_code.co_filename else None
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            driver.scheduler.cancel(requests[waiting // 2])
+            driver.scheduler.step()
+        finally:
+            sys.settrace(before)
+        return count["line"]
+
+    model = adapt(base_model())
+    assert lines(24) == lines(1200) > 100
 
 
-def test_requests_that_arrive_together_compute_their_common_prefix_once():
-    toy = Toy(pages=99, size=4, step_tokens=999, running=8)
-    sequences = [toy.add([7] * 40 + [index], 1) for index in range(5)] + [toy.add([7] * 41, 1, origin="other")]
-    toy.finish()
-    assert [sequence.reused for sequence in sequences] == [0, 40, 40, 40, 40, 0] and toy.computed == 41 + 4 + 41
+@pytest.mark.parametrize("limits", [{"running": 4}, {"pages": 9}], ids=["places", "pages"])
+def test_a_group_that_fills_the_batch_makes_way(limits, overlaps):
+    driver = Driver(model := adapt(base_model()), **limits)
+    crowd = [driver.add(text(17, seed), 25, group="crowd") for seed in range(6)]
+    driver.step(3)
+    late = driver.add(text(18), 2)
+    driver.step(6)
+    assert driver.open == crowd
+    driver.finish()
+    assert all(driver.tokens[request] == alone(model, request) for request in (late, crowd[3]))
 
 
-def test_sliding_layers_give_pages_back_and_still_share_a_prefix():
-    toy = Toy(pages=99, size=4, step_tokens=64, running=4, window=8, sliding_pages=30)
-    toy.add([7] * 41, 100)
-    for _ in range(90):
-        toy.turn()
-    assert toy.scheduler.sliding.pages.used <= 4 and toy.scheduler.pages.used >= 32
-    toy.finish()
-    first, second = toy.add([5] * 41, 2), toy.add([5] * 40 + [1], 2)
-    toy.finish()
-    assert (first.reused, second.reused) == (0, 40)
+def test_steps_go_on_while_a_groups_mask_is_computed():
+    class Slow(Odd):
+        def accept(self, token):
+            assert go.wait(60)
+            super().accept(token)
+
+    go, woken = threading.Event(), threading.Event()
+    driver = Driver(adapt(base_model()), woken.set)
+    slow, other = driver.add(text(4), 2, mask=Slow(), group="some"), driver.add(text(5), 4)
+    driver.step(5)
+    assert driver.open == [slow] and len(driver.tokens[other]) == 4 and driver.scheduler.stalled
+    go.set()
+    assert woken.wait(60)
+    driver.finish()
+    assert [token % 2 for token in driver.tokens[slow]] == [1, 1] and threading.get_ident() not in slow.mask.threads
 
 
-def test_a_cancelled_request_frees_its_pages_and_slots_at_once():
-    toy = Toy(pages=9, size=4, step_tokens=8, running=4)
-    sequence = toy.add([1] * 30, 2)
-    toy.turn()
-    assert toy.scheduler.pages.used == 8
-    toy.close(sequence)
-    assert toy.scheduler.pages.used == 0 and toy.released[sequence] == 1
+def test_a_large_bias_goes_to_the_device_once_for_all_its_requests(monkeypatch):
+    bias, spread, sent = Bias({token: (token % 7) / 5 for token in range(VOCAB)}), Bias.spread_over, []
+    monkeypatch.setattr(Bias, "spread_over", lambda *args: sent.append(1) or spread(*args))
+    driver = Driver(model := adapt(base_model()))
+    requests = [driver.add(text(4, n), 6, sampling=Sampling(logit_bias=bias if n else {})) for n in range(3)]
+    driver.finish()
+    biased = {"sequence_bias": {(token,): added for token, added in bias.items() if token}}
+    assert len(sent) == 1 and driver.tokens[requests[0]] == alone(model, requests[0])
+    assert all(driver.tokens[one] == alone(model, one, **biased) != alone(model, one) for one in requests[1:])
 
 
-@pytest.mark.parametrize("forgets", [False, True])
-def test_a_prefix_is_evicted_from_its_end_and_only_when_room_is_needed(forgets):
-    pages, keys = Pages(4, 2), []
-    extend_keys(keys, "origin", [5, 6, 7, 8, 9, 9, 1], 2)
-    held = [pages.take() for _ in keys]
-    for page, key in zip(held, keys, strict=True):
-        pages.publish(page, key)
-    pages.release(held)
-    if forgets:
-        pages.forget_prefixes()
-    for expected in (held, held[:2], held[:1], []):
-        pages.take()
-        assert pages.find(keys) == ([] if forgets else expected)
-    assert pages.available == 0
+@pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"use_dora": True}], ids=["head", "dora"])
+@pytest.mark.parametrize("ran", [False, True])
+def test_a_cancelled_request_that_changed_the_pool_holds_up_no_other(tmp_path, options, ran, overlaps):
+    sources = {"plain": save_lora(tmp_path / "a"), "odd": save_trained(tmp_path / "b", base_model(), **options)}
+    driver = Driver(ExpertPool(base_model(), sources, max_resident=2))
+    odd = driver.add(text(3), 30, "odd") if ran else None
+    long = driver.add(text(4), 20, "plain")
+    driver.step(2)
+    odd = odd or driver.add(text(3), 30, "odd")
+    driver.step()
+    late = driver.add(text(5), 2, "plain") if not ran else None
+    driver.step(2)
+    assert bool(driver.tokens[odd]) == ran and not driver.tokens[late]
+    driver.cancel(odd)
+    late = late or driver.add(text(5), 2, "plain")
+    driver.step(4)
+    assert driver.open == [long] and driver.scheduler.report.strategy != "off"
+    again = driver.add(text(3), 3, "odd")
+    driver.finish()
+    for request in (long, late, again):
+        assert driver.tokens[request] == alone(stock(sources[request.experts]), request)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_checksum_notices_values_that_only_move_or_change_sign(dtype):
+    state = find_state(model := adapt(base_model(dtype=dtype)))
+    layer, seen = model.get_decoder().layers[0].mlp.down_proj, []
+    for weight in (layer.adafuse_A["default"].weight.data, layer.base_layer.weight.data):
+        for change in (lambda w: w.copy_(w.flip(-1)), lambda w: w.copy_(w.roll(1, -2)), lambda w: w[..., 3::4].neg_()):
+            change(weight)
+            seen.append(tuple(checksum(state, inspect_model(state)).tolist()))
+    assert len(set(seen)) == 6 and tuple(checksum(state, inspect_model(state)).tolist()) == seen[-1]

@@ -11,7 +11,6 @@ from tiny import base_model, batch, distance
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from peft_adafuse import ExpertPool, fit_router, from_loras, last_decode
-from peft_adafuse.batching import entry
 from peft_adafuse.engine.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings(
@@ -117,12 +116,9 @@ def test_a_batcher_frees_its_cache_before_it_makes_one_for_a_grown_pool(sources,
 
 
 @pytest.mark.slow(oldest=True)
-@pytest.mark.parametrize("engine", ["ours", "stock"])
 @pytest.mark.parametrize("pooled", [True, False])
 @pytest.mark.parametrize("kinds", [KINDS, KINDS | EDITING], ids=["on steps", "editing"])
-def test_generate_batch(sources, kinds, pooled, engine, graph_device, monkeypatch):
-    if engine == "stock":
-        monkeypatch.setattr(entry, "find_path", lambda state, inspection: "the test says so")
+def test_generate_batch(sources, kinds, pooled, graph_device):
     base, own = build(device=graph_device), {name: sources[name] for name in kinds}
     model = ExpertPool(base, own, max_resident=2) if pooled else from_loras(base, own).eval()
     names = [*kinds, "plain"]

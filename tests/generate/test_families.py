@@ -145,8 +145,6 @@ def test_a_batch_of_a_hybrid_model_without_kernels_runs_request_by_request():
     (result,) = model.generate_batch(prompt["input_ids"].tolist(), GenerationConfig(max_new_tokens=3)).values()
     assert "one by one" in last_decode(model).reason
     assert result.generated_tokens == generate(model, prompt, 3).sequences[0, 5:].tolist()
-    with pytest.raises(ValueError, match="bad_words_ids"):
-        model.generate_batch([[3, 4]], GenerationConfig(max_new_tokens=3, bad_words_ids=[[5]]))
 
 
 @pytest.mark.parametrize("kept", [1, 3])

@@ -75,7 +75,6 @@ MODEL_CARD = Feature("Updating a model card")
 UPLOADING = Feature("`push_to_hub`")
 FAST_DECODING = Feature("AdaFuse's decoding loop", has_fallback=True)
 GENERATE_BATCH = Feature("`generate_batch`")
-STOCK_BATCHING = Feature("Transformers' batching engine with routes")
 WEIGHT_TYING = Feature("`ensure_weight_tying`")
 PATTERNS = Feature("Reading `rank_pattern` and `alpha_pattern`")
 CHECKPOINTING = Feature("Gradient checkpointing")
@@ -215,29 +214,15 @@ PRIVATE_NAMES = [
     Need(f"{_GENERATION}._update_model_kwargs_for_generation", "extends the mask and positions", FAST_DECODING),
     Need("transformers:PreTrainedModel._can_compile_fullgraph", "tells if a static cache will do", FAST_DECODING),
     Need("transformers.generation.utils:GenerateDecoderOnlyOutput", "holds the result", FAST_DECODING),
+    Need(f"{_GENERATION}._prepare_generation_config", "fills in the settings that a call leaves out", GENERATE_BATCH),
+    Need(f"{_GENERATION}._prepare_special_tokens", "gives the processors their end tokens", GENERATE_BATCH),
     Need(
-        _MANAGER,
-        "our manager is a subclass",
-        STOCK_BATCHING,
-        mentions="batch_processor distributed_helper output_router _request_counter _request_lock _use_prefix_sharing",
+        f"{_GENERATION}._get_logits_processor",
+        "applies the settings that our sampler lacks",
+        GENERATE_BATCH,
+        arguments="input_ids_seq_length encoder_input_ids device",
     ),
-    Need(f"{_MANAGER}._run_generation_loop", "we override it to hold the model", STOCK_BATCHING),
-    Need(f"{_MANAGER}._generation_loop_body", "we override it to free slots", STOCK_BATCHING),
-    Need(
-        f"{_BATCHING}.continuous_api:ContinuousBatchProcessor",
-        "must run each step through the method that we replace",
-        STOCK_BATCHING,
-        mentions="model_runner compute_batch scheduler",
-    ),
-    Need(
-        f"{_BATCHING}.model_runner:ModelRunner.compute_batch",
-        "we replace it on our manager's runner, to route the step",
-        STOCK_BATCHING,
-        mentions="_get_forward_fn",
-    ),
-    Need(f"{_BATCHING}.model_runner:ModelRunner._get_forward_fn", "decides on a graph", STOCK_BATCHING),
-    Need(f"{_BATCHING}.model_runner:ModelRunner._forward_process_and_sample", "runs without one", STOCK_BATCHING),
-    Need(f"{_BATCHING}.utils:WorkloadHints", "sizes its cache", STOCK_BATCHING),
+    Need(_MANAGER, "our manager is a subclass", GENERATE_BATCH),
     Need(f"{_BATCHING}.requests:GenerationOutput", "holds a request's result", GENERATE_BATCH),
     Need(f"{_BATCHING}.requests:RequestStatus", "is part of that", GENERATE_BATCH),
     Need(

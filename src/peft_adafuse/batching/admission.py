@@ -1,15 +1,19 @@
-"""Gets a request its experts before the scheduler sees it: at once for an adapter, and in turn for a pool's slots."""
+"""Gets a request its experts before it joins the steps: at once for an adapter, and in turn for a pool's slots."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+import functools
+import queue
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 from ..routing.choice import Choice
 from ..tuner.state import Selection, State
 from ..turns.pinning import pinned
 from .request import Request
-from .scheduler import Sequence
+from .sequence import Sequence
 
 
 def selections_of(state: State, experts: Any, prompts: list[list[int]]) -> list[Choice | Selection]:
@@ -39,36 +43,79 @@ def loading_order(selections: list[Choice | Selection]) -> list[int]:
     return sorted(range(len(selections)), key=groups.__getitem__)
 
 
+@dataclass(eq=False)
+class _Ticket:
+    request: Request
+    selection: Choice | Selection
+
+
 class Admission:
-    """Has a thread of its own, so that steps go on while a LoRA is fetched or a slot awaited.
+    """Requests whose LoRAs aren't at hand wait here, in order.
 
     Args:
-        arrive: Hears of each request once, on any thread: with its sequence, or with the reason why it has none.
+        wake: With it, a thread fetches LoRAs and awaits slots, so that steps go on meanwhile. It calls `wake` after
+            each request. Without it, `arrivals` does that work, as far as there are free slots.
+
+    Attributes:
+        requests: Those that wait.
     """
 
-    def __init__(self, state: State, shares: bool, arrive: Callable[[Request, Sequence | Exception], None]) -> None:
-        self._state, self._shares, self._arrive = state, shares, arrive
+    def __init__(self, state: State, shares: bool, wake: Callable[[], None] | None) -> None:
+        self._state, self._shares, self._wake = state, shares, wake
+        self.requests: OrderedDict[Request, _Ticket] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, "adafuse-slots")
+        self._loaded: queue.SimpleQueue[tuple[_Ticket, Sequence | Exception | None]] = queue.SimpleQueue()
+        self._loading = 0  # withdrawn ones too, which may yet get slots
 
-    def enter(self, request: Request, selection: Choice | Selection, abandoned: Callable[[], bool]) -> None:
-        if not self._lease(request, selection, None):
-            self._thread.submit(self._lease, request, selection, abandoned)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.requests or self._loading)
+
+    def enter(self, request: Request, selection: Choice | Selection) -> Sequence | Exception | None:
+        """Its sequence, or the reason why it has none. `None` if that will come from `arrivals`."""
+        if (outcome := self._lease(ticket := _Ticket(request, selection), None)) is None:
+            self.requests[request] = ticket
+            if self._wake is not None:
+                self._loading += 1
+                self._thread.submit(self._load, ticket, self._wake)
+        return outcome
+
+    def withdraw(self, request: Request) -> None:
+        self.requests.pop(request, None)
+
+    def arrivals(self) -> Iterator[tuple[Request, Sequence | Exception]]:
+        while self._wake is None and self.requests:
+            ticket, one_try = next(iter(self.requests.values())), functools.partial(next, iter([False]), True)
+            if (outcome := self._lease(ticket, one_try)) is None:
+                return
+            yield self.requests.pop(ticket.request).request, outcome
+        while not self._loaded.empty():
+            ticket, outcome = self._loaded.get()
+            self._loading -= 1
+            if outcome is not None and self.requests.get(ticket.request) is ticket:
+                yield self.requests.pop(ticket.request).request, outcome
+            elif isinstance(outcome, Sequence):
+                outcome.release()
 
     def flush(self) -> None:
-        """Wait until every request so far has arrived."""
-        self._thread.submit(lambda: None).result()
+        """Once all requests are withdrawn, wait until none of them holds a slot."""
+        while self._loading:
+            self._loading -= 1
+            if isinstance(outcome := self._loaded.get()[1], Sequence):
+                outcome.release()
 
-    def _lease(self, request: Request, selection: Choice | Selection, abandoned: Callable[[], bool] | None) -> bool:
-        """Without `abandoned` it doesn't wait, and says whether that was enough."""
-        exits = contextlib.ExitStack()
+    def _load(self, ticket: _Ticket, wake: Callable[[], None]) -> None:
+        self._loaded.put((ticket, self._lease(ticket, lambda: self.requests.get(ticket.request) is not ticket)))
+        wake()
+
+    def _lease(self, ticket: _Ticket, abandoned: Callable[[], bool] | None) -> Sequence | Exception | None:
+        """`None` if it gave up waiting. Without `abandoned` it neither waits nor fetches."""
+        request, selection, exits = ticket.request, ticket.selection, contextlib.ExitStack()
         try:
             choice = exits.enter_context(self._state.lease(selection, abandoned, synchronize=False))
+        except CancelledError:
+            return None
         except Exception as error:
-            if abandoned is None and isinstance(error, CancelledError):
-                return False
-            self._arrive(request, error)
-            return True
+            return error
         identity = selection if isinstance(selection, Choice) else selection.identity
-        origin = (identity, request.cache_salt) if self._shares else None
-        self._arrive(request, Sequence(request, choice, origin, exits.close))
-        return True
+        return Sequence(request, choice, (identity, request.cache_salt) if self._shares else None, exits.close)

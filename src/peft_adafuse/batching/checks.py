@@ -1,18 +1,17 @@
 """Refuses a request that could not be served, or that would fail the others in its step."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+from .bias import HUGE, Bias
 from .request import Limits, Request, Sampling
 
-_HUGE = 1e30
 _RANGES = {
-    "repetition_penalty": (1 / _HUGE, _HUGE),
-    "frequency_penalty": (-_HUGE, _HUGE),
-    "presence_penalty": (-_HUGE, _HUGE),
-    "temperature": (0, _HUGE),
+    "repetition_penalty": (1 / HUGE, HUGE),
+    "frequency_penalty": (-HUGE, HUGE),
+    "presence_penalty": (-HUGE, HUGE),
+    "temperature": (0, HUGE),
     "top_p": (0, 1),
     "min_p": (0, 1),
 }
@@ -28,7 +27,9 @@ def check_request(request: Request, vocabulary: int, capacity: int) -> None:
             f"{capacity} that the model's context and the cache allow."
         )
     _check_tokens("The prompt", request.prompt, vocabulary)
-    _check_tokens("`logit_bias`", request.sampling.logit_bias, vocabulary)
+    _check_tokens("`logit_bias`", Bias.of(request.sampling.logit_bias).extremes, vocabulary)
+    _check_count("min_new_tokens", request.min_new_tokens, 0)
+    _check_tokens("`end_tokens`", request.end_tokens if request.min_new_tokens else (), vocabulary)
     if request.logprobs is not None:
         _check_count("logprobs", request.logprobs, 0)
     check_sampling(request.sampling)
@@ -39,8 +40,6 @@ def check_sampling(sampling: Sampling) -> None:
         if not isinstance(value := getattr(sampling, name), Real) or not least <= float(value) <= most:
             raise ValueError(f"`{name}` must be a number from {least:g} to {most:g}; got {value!r}.")
     _check_count("top_k", sampling.top_k, 0)
-    if not all(isinstance(bias, Real) and -math.inf <= float(bias) <= _HUGE for bias in sampling.logit_bias.values()):
-        raise ValueError("Each value of `logit_bias` must be a finite number, or minus infinity.")
 
 
 def check_limits(limits: Limits) -> None:
@@ -56,7 +55,9 @@ def _check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"`{name}` must be a whole number, {least} or more; got {value!r}.")
 
 
-def _check_tokens(holder: str, tokens: Iterable[Any], vocabulary: int) -> None:
+def _check_tokens(holder: str, tokens: Collection[Any], vocabulary: int) -> None:
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocabulary:
+        return
     for token in tokens:
-        if not (type(token) is int or isinstance(token, Integral)) or not 0 <= int(token) < vocabulary:
+        if not isinstance(token, Integral) or not 0 <= int(token) < vocabulary:
             raise ValueError(f"{holder} holds {token!r}, and the model's tokens are 0 to {vocabulary - 1}.")

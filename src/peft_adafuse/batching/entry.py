@@ -1,27 +1,23 @@
 """`generate_batch` and `init_continuous_batching` on a model with an AdaFuse adapter. Other models pass through."""
 
+import copy
 import logging
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import transformers
 from tqdm.auto import tqdm
 
 from .._compat import batching
-from .._compat.patches import STOCK_BATCHING, patch
+from .._compat.patches import patch
 from .._compat.wrapping import PendingCall
-from ..engine.inspection import inspect_model
-from ..engine.layout import empty_cache, rotary_limit, why_not_plain
 from ..tuner.state import State, optional_state
 from ..turns.pinning import leaves_to_turns
 from .admission import selections_of
 from .manager import Manager, Workload
-from .runner import find_path
-from .settings import why_not_our_sampler
-from .stock_manager import RoutedManager
 
 logger = logging.getLogger(__name__)
+
+_ONLY_IN_GENERATE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
 
 
 def patch_batching() -> None:
@@ -30,38 +26,30 @@ def patch_batching() -> None:
 
 
 def _init_manager(call: PendingCall) -> Any:
-    model = call["self"]
-    state, cached = optional_state(model), batching.cached_manager(model)
-    if state is None:
-        if isinstance(cached, Manager | RoutedManager):
+    if (state := optional_state(model := call["self"])) is None:
+        if isinstance(batching.cached_manager(model), Manager):
             model.destroy_cached_continuous_batching_manager()
         return call()
-    return _manager(state, call["generation_config"], call["continuous_batching_config"], call)
+    if any(hasattr(weight, "device_mesh") for weight in model.parameters()):
+        raise ValueError(
+            "A manager can't serve sharded weights, because its ranks would take different steps. Call "
+            "`generate_batch` with the same prompts on every rank."
+        )
+    return _manager(state, call["generation_config"] or model.generation_config, call["continuous_batching_config"])
 
 
-def _manager(
-    state: State, config: Any, batching_config: Any, stock: Callable[[], Any], workload: Workload | None = None
-) -> Manager | RoutedManager:
-    """The model's kept manager, or a new one: ours where the engine can run, and else Transformers' with routes."""
+def _manager(state: State, config: Any, batching_config: Any, workload: Workload | None = None) -> Manager:
+    """The model's kept manager with these settings, or a new one. One that somebody has started again is theirs."""
     model = state.model.eval()
-    if (cached := batching.cached_manager(model)) is not None:
-        if isinstance(cached, Manager | RoutedManager) and cached.fits_model():
-            return cached if isinstance(cached, Manager) else stock()
-        model.destroy_cached_continuous_batching_manager()
-    config = model.generation_config if config is None else config
     batching_config = batching_config or getattr(config, "continuous_batching_config", None)
     batching_config = batching_config or transformers.ContinuousBatchingConfig()
-    with state.guard.hold(exclusive=False):
-        found = (unserved := why_not_our_sampler(config)) or find_path(state, inspect_model(state))
-    # Transformers' engine packs no states, and doesn't read a text again where LongRoPE needs that.
-    if not isinstance(found, str) or why_not_plain(empty_cache(model)) or rotary_limit(model):
-        if unserved:
-            raise ValueError(f"Continuous batching can't serve {type(model).__name__} here: {unserved}.")
-        if config.min_new_tokens or config.min_length:
-            warnings.warn("Continuous batching ignores `min_new_tokens` and `min_length`.", stacklevel=2)
-        return Manager(state, config, batching_config, workload)
-    STOCK_BATCHING.require()
-    return RoutedManager.take_over(stock(), state, found)
+    if (cached := batching.cached_manager(model)) is not None and not cached.is_running():
+        if isinstance(cached, Manager) and cached.fits(batching_config):
+            cached.configure(config, batching_config)
+            cached.batcher.reopen()
+            return cached
+        model.destroy_cached_continuous_batching_manager()
+    return Manager(state, config, batching_config, workload)
 
 
 def _generate_batch(call: PendingCall) -> Any:
@@ -73,26 +61,19 @@ def _generate_batch(call: PendingCall) -> Any:
     selections = selections_of(state, experts, prompts)
     if not prompts:
         return {}
-    config, batching_config = call["generation_config"] or model.generation_config, call["continuous_batching_config"]
-    new = config.max_new_tokens if call["max_new_tokens"] is None else call["max_new_tokens"]
-    copies = config.num_return_sequences or 1
+    if state.residency is not None:
+        state.guard.refuse_in_pause()
+    config = _config_of(call)
+    new = model.generation_config.max_new_tokens if config.max_new_tokens is None else config.max_new_tokens
+    copies = config.num_return_sequences or model.generation_config.num_return_sequences or 1
     tokens = None if new is None else copies * sum(len(prompt) + new for prompt in prompts)
     known = None if keeps else Workload(copies * len(prompts), tokens)
 
-    def stock() -> Any:
-        workload = (max(map(len, prompts)), new or 0, copies * len(prompts))
-        return batching.stock_manager(model, config, batching_config, *workload)
-
     with state.guard.hold(exclusive=True):  # a kept manager serves one call at a time
-        manager = _manager(state, config, batching_config, stock, known)
-        if isinstance(manager, Manager):
-            manager.generation_config, manager.num_return_sequences = config, copies
-        else:
-            manager.prepare(shares=not keeps and selections.count(selections[0]) == len(prompts), warm=call["warmup"])
-        manager.start()
+        manager = _manager(state, config, call["continuous_batching_config"], known)
         try:
-            options = {"max_new_tokens": new, "record_timestamps": call["record_timestamps"]}
-            names = manager.add_selected(prompts, selections, **options)
+            names = manager.add_selected(prompts, selections, record_timestamps=call["record_timestamps"])
+            manager.start()  # only now, so that the steps don't depend on timing, and all ranks take the same
             results = _collect(manager, [one for name in names for one in batching.result_names(name, copies)], call)
             if leaves_to_turns(state, experts):
                 done = results.values()
@@ -102,16 +83,27 @@ def _generate_batch(call: PendingCall) -> Any:
             manager.stop(keep_for_next_session=keeps, hard_stop=True)
             state.last.report = manager.report
             if not keeps:
-                manager.destroy()
                 batching.cache_manager(model, None)
 
 
-def _collect(manager: Manager | RoutedManager, names: list[str], call: PendingCall) -> dict[str, Any]:
+def _config_of(call: PendingCall) -> Any:
+    """As in `generate`, a keyword may stand for any setting."""
+    if refused := [name for name in _ONLY_IN_GENERATE if call.kwargs.get(name)]:
+        raise ValueError(f"`generate_batch` takes no `{refused[0]}`. Use `generate`.")
+    config = copy.copy(call["generation_config"] or call["self"].generation_config)
+    given = call.kwargs | {"max_new_tokens": call["max_new_tokens"]}
+    vars(config).update({name: value for name, value in given.items() if name in vars(config) and value is not None})
+    return config
+
+
+def _collect(manager: Manager, names: list[str], call: PendingCall) -> dict[str, Any]:
+    """A kept manager may still hold results of a call that was interrupted."""
     results: dict[str, Any] = {}
+    wanted = set(names)
     with tqdm(total=len(names), unit="request", disable=not call["progress_bar"]) as bar:
         while len(results) < len(names):
             running, result = manager.is_running(), manager.get_result(timeout=1)
-            if result is not None and result.is_finished():
+            if result is not None and result.request_id in wanted and result.is_finished():
                 results[result.request_id] = result
                 bar.update()
             elif result is None and not running:

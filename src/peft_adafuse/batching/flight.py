@@ -11,7 +11,7 @@ from torch import Tensor
 from ..engine.engine import Result
 from .request import Logprobs, Output
 from .sampler import Draws, Picks, Row, send
-from .scheduler import Part, Sequence
+from .sequence import Part, Sequence
 
 NO_FINITE_LOGIT = (
     "The model gave no finite logit for a token that the request allows. Its activations may have overflowed, which is "
@@ -85,7 +85,8 @@ class Flight:
                 if first and not index and request.prompt_logprobs:
                     output.prompt_logprobs = answer.prompt_logprobs
                 if token is None:
-                    output = Output(request, finish="error", error=FloatingPointError(NO_FINITE_LOGIT))
+                    error = self._picks and self._picks.errors.get(end - 1 + index)
+                    output = Output(request, finish="error", error=error or FloatingPointError(NO_FINITE_LOGIT))
                 elif request.counts_experts and ids is not None and weights is not None:
                     at = tokens - 1 - len(part.guesses) + index
                     places = zip(ids[at].tolist(), weights[at].tolist(), strict=True)

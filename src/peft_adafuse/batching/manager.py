@@ -18,7 +18,7 @@ from ..tuner.state import Selection, State
 from .admission import loading_order, selections_of
 from .batcher import Batcher
 from .request import Output, Request
-from .settings import limits_of, sampling_of
+from .settings import RequestMaker, limits_of
 
 
 class Workload(NamedTuple):
@@ -30,9 +30,8 @@ class Workload(NamedTuple):
 
 @dataclasses.dataclass
 class _Result:
-    """A request's result so far, with the id of the request that it is a child of, or else its own."""
+    """A request's result so far."""
 
-    parent: str
     output: Any
     streaming: bool
 
@@ -44,34 +43,49 @@ class Manager(ContinuousBatchingManager):
     """
 
     def __init__(self, state: State, generation_config: Any, batching_config: Any, workload: Workload | None) -> None:
-        self.model, self.generation_config, self.continuous_batching_config = (
-            state.model,
-            generation_config,
-            batching_config,
-        )
-        self.num_return_sequences = generation_config.num_return_sequences or 1
+        self.model = state.model
+        self.configure(generation_config, batching_config)
         self.warmed_up = workload is not None  # one known workload needs only some of the graphs
         self._state, self._numbers = state, itertools.count()
         self._results: dict[Request, _Result] = {}
+        self._requests: dict[str, Request] = {}
         self._queue: queue.Queue[Any] = queue.Queue()
         self._handlers: dict[str, tuple[Callable[[Any], None], asyncio.AbstractEventLoop]] = {}
-        limits, most_tokens = limits_of(batching_config), workload and workload.tokens
-        limits = dataclasses.replace(limits, running=min(limits.running, workload.requests)) if workload else limits
-        self._batcher: Batcher | None = Batcher(state.model, limits, self._deliver, most_tokens=most_tokens)
+        self._limits = limits = limits_of(batching_config)
+        options: dict[str, Any] = {}
+        if workload is not None:  # its caller has the model to itself
+            limits = dataclasses.replace(limits, running=min(limits.running, workload.requests))
+            options = {"most_tokens": workload.tokens, "weights_change": False}
+        self._batcher: Batcher | None = Batcher(state.model, limits, self._deliver, **options)
         self._last_report = self._batcher.report
+
+    def configure(self, generation_config: Any, batching_config: Any) -> None:
+        """For the requests to come. The cache keeps its sizes."""
+        self._maker = RequestMaker(self.model, generation_config, batching_config)
+        self.continuous_batching_config = batching_config
+        self.num_return_sequences = self._maker.config.num_return_sequences
+
+    @property
+    def generation_config(self) -> Any:
+        return self._maker.config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self.configure(config, self.continuous_batching_config)
 
     @property
     def batcher(self) -> Batcher:
         """One that was freed by `stop` is made anew."""
-        self._batcher = self._batcher or Batcher(self.model, limits_of(self.continuous_batching_config), self._deliver)
+        self._batcher = self._batcher or Batcher(self.model, self._limits, self._deliver)
         return self._batcher
 
     @property
     def report(self) -> DecodeReport:
         return self._last_report if self._batcher is None else self._batcher.report
 
-    def fits_model(self) -> bool:
-        return self._batcher is not None and self._batcher.fits_model()
+    def fits(self, batching_config: Any) -> bool:
+        """Whether its cache and graphs can serve the model as it is now, with the sizes in `batching_config`."""
+        return self._batcher is not None and self._limits == limits_of(batching_config) and self._batcher.fits_model()
 
     def warmup(self) -> None:
         self.batcher.warm_up()
@@ -117,8 +131,8 @@ class Manager(ContinuousBatchingManager):
     def add_request(
         self, input_ids: list[int], request_id: str | None = None, *args: Any, experts: Any = None, **kwargs: Any
     ) -> str | None:
-        (selection,) = selections_of(self._state, experts, [input_ids])
-        return self._add(selection, input_ids, request_id or f"req_{next(self._numbers)}", *args, **kwargs)
+        selections, name = selections_of(self._state, experts, [input_ids]), request_id or f"req_{next(self._numbers)}"
+        return name if self._add([input_ids], selections, [name], *args, **kwargs) else None
 
     def add_requests(self, inputs: list[list[int]], *args: Any, experts: Any = None, **kwargs: Any) -> list[str]:
         return self.add_selected(inputs, selections_of(self._state, experts, inputs), *args, **kwargs)
@@ -127,24 +141,24 @@ class Manager(ContinuousBatchingManager):
         self, inputs: list[list[int]], selections: list[Choice | Selection], *args: Any, **kwargs: Any
     ) -> list[str]:
         names = [f"req_{next(self._numbers)}" for _ in inputs]
-        if self.generation_config.eos_token_id is None:
-            kwargs.setdefault("eos_token_id", getattr(self.model.config, "eos_token_id", None))
-        for index in loading_order(selections):
-            self._add(selections[index], inputs[index], names[index], *args, **kwargs)
+        self._add(inputs, selections, names, *args, **kwargs)
         return names
 
     def cancel_request(self, request_id: str) -> None:
-        for request, result in list(self._results.items()):
-            if request_id in (result.parent, result.output.request_id) and self._results.pop(request, None) is not None:
+        for name in batching.result_names(request_id, self.num_return_sequences):
+            if (request := self._requests.pop(name, None)) is not None and self._results.pop(request, None):
                 self.batcher.cancel(request)
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:
-        if self._queue.empty() and not self.is_running():
-            return None
-        with contextlib.suppress(queue.Empty):
-            if request_id in (None, (result := self._queue.get(timeout=timeout)).request_id):
-                return result
-            self._queue.put(result)
+        """Without a `timeout` it waits for as long as the manager runs."""
+        while self.is_running() or not self._queue.empty():
+            with contextlib.suppress(queue.Empty):
+                result = self._queue.get(timeout=0.1 if timeout is None else timeout)
+                if request_id in (None, result.request_id):
+                    return result
+                return self._queue.put(result)
+            if timeout is not None:
+                break
         return None
 
     def __iter__(self) -> Iterator[Any]:
@@ -164,36 +178,36 @@ class Manager(ContinuousBatchingManager):
 
     def _add(
         self,
-        selection: Choice | Selection,
-        prompt: list[int],
-        name: str,
+        prompts: list[list[int]],
+        selections: list[Choice | Selection],
+        names: list[str],
         max_new_tokens: int | None = None,
         streaming: bool = False,
         record_timestamps: bool = False,
         eos_token_id: int | list[int] | None = None,
         **settings: Any,
-    ) -> str | None:
+    ) -> bool:
         """As in Transformers, a request that can't be served gets a failed result, and a stopped manager takes none."""
-        config, prompt = self.generation_config, [*map(int, prompt)]
-        most = config.max_new_tokens if max_new_tokens is None else max_new_tokens
-        most = max(1, self.batcher.capacity - len(prompt)) if most is None else most
-        ends = config.eos_token_id if eos_token_id is None else eos_token_id
-        end_tokens = frozenset([ends] if isinstance(ends, int) else ends or ())
-        logprobs = 0 if self.continuous_batching_config.return_logprobs else None
-        for own_name in batching.result_names(name, self.num_return_sequences):
-            sampling = sampling_of(config, self.continuous_batching_config, settings, own_name.removeprefix(name), name)
-            request = Request(prompt, most, None, sampling, end_tokens, logprobs=logprobs)
-            output = GenerationOutput(own_name, prompt, timestamps=[] if record_timestamps else None)
-            self._results[request] = _Result(name, output, streaming)
-            try:
-                self.batcher.submit(request, selection)
-            except ValueError as error:
-                self._deliver([Output(request, finish="error", error=error)])
-            except RuntimeError as error:
-                del self._results[request]
-                warnings.warn(f"The request {name!r} was dropped. {error}", stacklevel=3)
-                return None
-        return name
+        maker, batcher, sampling = self._maker, self.batcher, self._maker.sampling(settings)
+        for index in loading_order(selections):
+            prompt, parent = [*map(int, prompts[index])], names[index]
+            for name in batching.result_names(parent, self.num_return_sequences):
+                output = GenerationOutput(name, prompt, timestamps=[] if record_timestamps else None)
+                own, request = maker.seeded(sampling, parent, name.removeprefix(parent)), Request(prompt, 0)
+                try:
+                    request = maker.request(prompt, own, max_new_tokens, eos_token_id, batcher.capacity)
+                    self._results[request], self._requests[name] = _Result(output, streaming), request
+                    batcher.submit(request, selections[index])
+                except ValueError as error:
+                    self._results[request] = _Result(output, streaming)
+                    self._deliver([Output(request, finish="error", error=error)])
+                except RuntimeError as error:
+                    if self._results.pop(request, None) is None:  # it isn't the batcher's refusal
+                        raise
+                    del self._requests[name]
+                    warnings.warn(f"The request {parent!r} was dropped, with any after it. {error}", stacklevel=3)
+                    return False
+        return True
 
     def _deliver(self, outputs: list[Output]) -> None:
         now = time.perf_counter()
@@ -210,6 +224,7 @@ class Manager(ContinuousBatchingManager):
             output.lifespan, output.status = (began, -1), RequestStatus.DECODING
             if step.finish is not None:
                 self._results.pop(step.request, None)
+                self._requests.pop(output.request_id, None)
                 output.lifespan, output.error = (began, now), None if step.error is None else str(step.error)
                 output.status = RequestStatus.FINISHED if step.error is None else RequestStatus.FAILED
                 self._publish(output)

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 
 PrefixKey = tuple[Hashable, bytes]
@@ -82,6 +82,17 @@ class Pages:
         self._free += self._idle
         for table in (self._idle, self._by_prefix, self._prefix_of):
             table.clear()
+
+    def is_private(self, page: int) -> bool:
+        return self._users[page] == 1 and page not in self._prefix_of
+
+    def check_integrity(self, held: Iterable[int]) -> None:
+        """Raises `AssertionError` if the books are wrong. `held` has each page once for each of its users."""
+        assert Counter(held) == Counter(self._users), "a page's users are miscounted"
+        known = sorted([*self._users, *self._idle, *self._free])
+        assert known == list(range(1, self._unused)) and len(known) <= self.count, "a page is lost or doubled"
+        assert self._by_prefix == {key: page for page, key in self._prefix_of.items()}, "a prefix has another's page"
+        assert self._prefix_of.keys() - self._users.keys() == self._idle.keys(), "a free page has a prefix"
 
 
 def extend_keys(keys: list[PrefixKey], origin: Hashable, tokens: Sequence[int], size: int) -> None:

@@ -1,10 +1,11 @@
-"""What callers hand to a `Batcher`, and what it hands back. All of it is plain data."""
+"""What callers hand to a `Scheduler`, and what it hands back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy
+from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Request:
         prompt_logprobs: Give those for the prompt's tokens too. Such a request reuses no prefix.
         counts_experts: Report each expert's share of the answer.
         cache_salt: Prefixes and guesses are shared only between requests with the same salt.
+        min_new_tokens: End tokens are forbidden until the answer has so many tokens.
+        processors: Transformers' logits processors, for this request alone. They are called once for each token, after
+            the penalties and the bias of `sampling`. An exception fails this request alone.
+        group: Requests with the same one, such as the choices of one answer, together get one request's share.
     """
 
     prompt: list[int]
@@ -66,6 +71,9 @@ class Request:
     prompt_logprobs: bool = False
     counts_experts: bool = False
     cache_salt: str | None = None
+    min_new_tokens: int = 0
+    processors: Callable[[Tensor, Tensor], Tensor] | None = None
+    group: Hashable = None
 
 
 class Logprobs(NamedTuple):
@@ -104,7 +112,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Limits:
-    """The sizes of a `Batcher`.
+    """The sizes of a `Scheduler`.
 
     Attributes:
         page_size: Tokens in a page of the cache. It is rounded up to a multiple of 16, for the kernels.
@@ -130,7 +138,7 @@ class Limits:
 
 
 class Stats(NamedTuple):
-    """A `Batcher`'s state. The last six count from its start.
+    """A `Scheduler`'s state. The last six count from its start.
 
     Attributes:
         pages_used: By running requests. Pages that only keep a prefix for later don't count.

@@ -1,4 +1,4 @@
-"""Sets up what runs a `Batcher`'s steps: the engine with a cache of the right size, or a stand-in for it."""
+"""Sets up what runs a `Scheduler`'s steps: the engine with a cache of the right size, or a stand-in for it."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -16,9 +16,9 @@ from ..engine.step import SPARE_PAGE, Run, Step
 from ..routing.choice import BASE
 from ..tuner.report import DecodeReport
 from ..tuner.state import State
+from .builder import GUESSING_TOKENS, StepBuilder
 from .pages import Pages
 from .request import Limits
-from .scheduler import GUESSING_TOKENS, Scheduler
 from .sliding import SlidingPages
 from .unpaged import UnpagedRunner
 
@@ -38,7 +38,7 @@ class Runner(Protocol):
 
 
 class Setup(NamedTuple):
-    """A runner, and a scheduler that fits its cache.
+    """A runner, and a builder of steps that fits its cache.
 
     Attributes:
         capacity: The most tokens of one request.
@@ -47,14 +47,14 @@ class Setup(NamedTuple):
     """
 
     runner: Runner
-    scheduler: Scheduler
+    builder: StepBuilder
     capacity: int
     shares: bool
     reasons: list[str]
     speculates: bool = False
 
 
-def find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
+def _find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
     """How the engine can serve the model in a batch, or why it can't."""
     if objection := inspection.objection or FAST_DECODING.problem:
         return objection
@@ -67,11 +67,11 @@ def find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
 def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: int | None) -> Setup:
     """`most_tokens` is what all requests together will need, if that is known."""
     context = limits.context or model_context(state.model)
-    if isinstance(found := find_path(state, inspection), str):
+    if isinstance(found := _find_path(state, inspection), str):
         running = min(limits.running, MOST_UNPAGED)
         reasons = [f"{found}, so the requests of a step run one by one{', and nothing is guessed' * limits.speculates}"]
-        scheduler = Scheduler(Pages(2 * running, context), running * context, running)
-        return Setup(UnpagedRunner(state), scheduler, context, False, reasons)
+        builder = StepBuilder(Pages(2 * running, context), running * context, running)
+        return Setup(UnpagedRunner(state), builder, context, False, reasons)
     plan, path = found
     layout = plan.layout
     assert layout is not None
@@ -87,11 +87,11 @@ def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: in
     engine.reserve(Sizes(*(1 + count for count in sizes)))
     engine.least_outputs = sizes.states
     sliding = None if layout.window is None else SlidingPages(Pages(sizes.sliding_pages, size), layout.window)
-    scheduler = Scheduler(Pages(sizes.pages, size), limits.step_tokens, sizes.states, sliding, layout.rotary_limit)
+    builder = StepBuilder(Pages(sizes.pages, size), limits.step_tokens, sizes.states, sliding, layout.rotary_limit)
     slides_for_ever = sliding is None or sizes.sliding_pages >= sliding.least(context) + 1
     capacity = min(context, size * (sizes.pages if slides_for_ever else min(sizes[:2])))
     shares = limits.reuses_prefixes and not layout.is_recurrent
-    return Setup(engine, scheduler, capacity, shares, plan.reasons, limits.speculates)
+    return Setup(engine, builder, capacity, shares, plan.reasons, limits.speculates)
 
 
 def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_tokens: int) -> Sizes:
@@ -118,12 +118,12 @@ def warm_up(setup: Setup) -> None:
         return
     if engine.executor.attends_on_kernels:
         for tokens in sorted(
-            {bucket(max(n, LEAST_CHUNKED)) for n in range(1, setup.scheduler.step_tokens + 1)}, reverse=True
+            {bucket(max(n, LEAST_CHUNKED)) for n in range(1, setup.builder.step_tokens + 1)}, reverse=True
         ):
             engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE, outputs=0)]), least_tokens=tokens)
         for tokens in (GUESSING_TOKENS, LEAST_GUESSING) if setup.speculates else ():
             engine.run(Step([Run((0, 0), 0, (SPARE_PAGE,), BASE, outputs=2)], guesses=True), least_tokens=tokens)
-    for tokens in sorted({bucket(n) for n in range(1, setup.scheduler.most_running + 1)}, reverse=True):
+    for tokens in sorted({bucket(n) for n in range(1, setup.builder.most_running + 1)}, reverse=True):
         engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE)]), least_tokens=tokens)
 
 

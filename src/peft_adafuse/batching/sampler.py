@@ -2,6 +2,7 @@
 
 import copy
 import random
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,11 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .bias import Bias
 from .request import Logprobs, Request
 
 SMALL_TOP_K = 256
 """Up to here a row's cut-off comes from `topk`. A nucleus over more tokens needs the whole row sorted."""
 _BLOCK = 128
+SMALL_BIAS = 64
+"""A bias on more tokens stays on the device as a whole row. A smaller one is sent with each step's penalties."""
 
 
 class Draws:
@@ -26,17 +30,28 @@ class Draws:
         self._random = random.Random(None if seed is None else str(seed))  # as a number, a seed would lose its sign
         self._uniforms: list[tuple[float, float]] = []  # by the place in the answer, so that guesses don't shift them
         self._place = 0
-        self._entries: dict[int, int] = {}
-        self._table = numpy.empty((3, 16))  # for each entry: the token, its repetition penalty, and what is added
+        seen = list(set(request.prompt)) if self.settings.repetition_penalty != 1 else []
+        self._entries = dict(zip(seen, range(len(seen)), strict=True))
+        self._table = numpy.zeros(
+            (3, len(seen) + 16)
+        )  # for each entry: the token, its repetition penalty, what is added
+        self._table[0, : len(seen)], self._table[1] = seen, self.settings.repetition_penalty
         self._written: set[int] = set()
-        for token, bias in self.settings.logit_bias.items():
-            self._change(token, added=bias)
-        for token in request.prompt if self.settings.repetition_penalty != 1 else ():
-            self._change(token, penalised=True)
+        bias = self.settings.logit_bias
+        self.bias = Bias.of(bias) if len(bias) > SMALL_BIAS else None
+        for token, added in bias.items() if self.bias is None else ():
+            self._change(token, added=added)
+        for token in request.end_tokens if request.min_new_tokens else ():
+            self._change(token)
+        self.text = None if request.processors is None else array("q", request.prompt)
 
     @property
     def changes(self) -> numpy.ndarray:
-        return self._table[:, : len(self._entries)]
+        table = self._table[:, : len(self._entries)]
+        if self._place < self.request.min_new_tokens:
+            table = table.copy()
+            table[2, [self._entries[token] for token in self.request.end_tokens]] = -numpy.inf
+        return table
 
     @property
     def uniforms(self) -> tuple[float, float]:
@@ -54,6 +69,8 @@ class Draws:
 
     def accept(self, token: int) -> None:
         settings, self._place = self.settings, self._place + 1
+        if self.text is not None:
+            self.text.append(token)
         if settings.repetition_penalty != 1 or settings.frequency_penalty or settings.presence_penalty:
             penalty = settings.frequency_penalty + (0 if token in self._written else settings.presence_penalty)
             self._change(token, penalised=True, added=-penalty)
@@ -87,17 +104,24 @@ class Row(NamedTuple):
 
 
 class Picks:
-    """The outcome for every row. `tokens` is on the device at once, and `read` waits for the rest."""
+    """The outcome for every row. `tokens` is on the device at once, and `read` waits for the rest.
+
+    Attributes:
+        errors: By row, what its processors raised. Such a row picks no token.
+    """
 
     def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:
         """`logits` is fp32 `[rows, vocabulary]`, and is overwritten."""
         self._rows, self._scored = rows, [index for index, row in enumerate(rows) if row.logprobs is not None]
         scored = send(self._scored, logits, torch.long) if self._scored else None
         own = None if scored is None else logits[scored].log_softmax(-1)
-        _apply_changes(logits, rows)
+        wanted = [(index, row.draws) for index, row in enumerate(rows) if row.draws is not None]
+        _apply_changes(logits, wanted)
+        _add_biases(logits, wanted)
+        self.errors = _apply_processors(logits, wanted)
         _apply_masks(logits, rows)
         best, self.tokens = logits.max(-1)
-        drawing = [index for index, row in enumerate(rows) if row.draws is not None and row.draws.settings.temperature]
+        drawing = [index for index, draws in wanted if draws.settings.temperature]
         if drawing:
             self._draw(logits, best, drawing)
         results = [self.tokens, best, *(() if own is None or scored is None else self._score(own, logits, scored))]
@@ -154,9 +178,9 @@ class Picks:
         return [own.gather(1, tokens)[:, 0], final.gather(1, tokens)[:, 0], top.values, top.indices]
 
 
-def _apply_changes(logits: Tensor, rows: Sequence[Row]) -> None:
-    """The penalties and the bias, on just the tokens that they concern."""
-    tables = [(index, row.draws.changes) for index, row in enumerate(rows) if row.draws is not None]
+def _apply_changes(logits: Tensor, wanted: list[tuple[int, Draws]]) -> None:
+    """The penalties and the small biases, on just the tokens that they concern."""
+    tables = [(index, draws.changes) for index, draws in wanted]
     if not (tables := [(index, table) for index, table in tables if table.size]):
         return
     tokens, penalties, added = numpy.concatenate([table for _, table in tables], 1)
@@ -167,6 +191,29 @@ def _apply_changes(logits: Tensor, rows: Sequence[Row]) -> None:
     values = logits.take(where)
     changed = bias.addcmul(values, torch.where(values < 0, penalty, inverse))
     logits.view(-1).index_copy_(0, where[:, 0], changed[:, 0])
+
+
+def _add_biases(logits: Tensor, wanted: list[tuple[int, Draws]]) -> None:
+    """The large ones, each to all of its rows at once."""
+    found: dict[int, tuple[Bias, list[int]]] = {}
+    for index, draws in wanted:
+        if draws.bias is not None:
+            found.setdefault(id(draws.bias), (draws.bias, []))[1].append(index)
+    for bias, rows in found.values():
+        if bias.on_device is None:
+            bias.on_device = send(bias.spread_over(logits.shape[1]), logits, logits.dtype)
+        logits.index_add_(0, send(rows, logits, torch.long), bias.on_device.expand(len(rows), -1))
+
+
+def _apply_processors(logits: Tensor, wanted: list[tuple[int, Draws]]) -> dict[int, Exception]:
+    errors = {}
+    for index, draws in wanted:
+        if (processors := draws.request.processors) is not None:
+            try:
+                logits[index] = processors(send(draws.text, logits, torch.long)[None], logits[index : index + 1])[0]
+            except Exception as error:
+                logits[index], errors[index] = torch.nan, error
+    return errors
 
 
 def _apply_masks(logits: Tensor, rows: Sequence[Row]) -> None:
@@ -227,7 +274,7 @@ def _send_columns(records: numpy.ndarray, like: Tensor) -> list[Tensor]:
 
 def send(values: object, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Copy to the device without waiting for the work that is queued there, or for PyTorch's threads on the host."""
-    array = numpy.asarray(values)
-    host = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
-    host.numpy()[...] = array
+    data = numpy.asarray(values)
+    host = torch.empty(data.shape, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
+    host.numpy()[...] = data
     return host.to(like.device, non_blocking=like.is_cuda)

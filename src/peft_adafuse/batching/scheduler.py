@@ -1,274 +1,343 @@
-"""Decides which tokens go into each step, and who holds pages meanwhile. It touches no tensor."""
+"""Serves many requests at once on one model, a step at a time."""
 
-from array import array
-from collections import Counter, deque
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import queue
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
-from ..engine.guesser import Guesser
-from ..engine.step import Run
+import numpy
+import torch
+
+from ..engine.cache import Sizes
+from ..engine.engine import Engine, Result
+from ..engine.graphs import available
+from ..engine.guesser import Guesser, Memory
+from ..engine.inspection import inspect_model
+from ..engine.step import Step
 from ..routing.choice import Choice
-from .pages import Pages, PrefixKey, extend_keys
-from .request import Request
-from .sliding import SlidingPages, Window
+from ..tuner.report import DecodeReport
+from ..tuner.state import Selection, State
+from . import runner
+from .admission import Admission, selections_of
+from .checks import check_limits, check_request
+from .flight import Answer, Flight
+from .request import Limits, Output, Request, Stats, TokenMask
+from .sampler import Draws
+from .sequence import Part, Sequence
+from .unpaged import UnpagedRunner
+from .weights import checksum
 
-MOST_SCORED = 256
-"""The most tokens of prompts that a step gives logits for, unless more requests than that may run."""
-GUESSING_TOKENS = 16
-"""The most tokens of a step with guesses. Past that, each token costs about what a guess is likely to save."""
-UNKNOWN = 0
-"""Stands in a run for a token that only the device knows yet."""
-
-
-@dataclass(eq=False)
-class Sequence:
-    """A request inside the scheduler.
-
-    Attributes:
-        origin: What besides its tokens decides its keys and values; `None` if it shares no prefix.
-        release: Gives back its slots in a pool.
-        tokens: The prompt, and the answer as far as the host knows it.
-        pending: How many of its tokens the steps in flight are picking.
-        cached: The tokens whose keys and values are in `pages`, once the steps in flight have run.
-        window: Its pages in the layers with a sliding window.
-        state: Its recurrent state, while it runs.
-        long: Whether it is past the length at which the rotary frequencies change.
-        published: Its first pages that others may share.
-        reused: The tokens of its prompt that it found in shared pages.
-        guesser: If its steps may check guesses.
-    """
-
-    request: Request
-    choice: Choice
-    origin: Hashable
-    release: Callable[[], None]
-    tokens: list[int] = field(init=False)
-    pages: array = field(default_factory=lambda: array("i"))
-    window: Window = field(default_factory=Window)
-    state: int = 0
-    long: bool = False
-    keys: list[PrefixKey] = field(default_factory=list)
-    pending: int = 0
-    cached: int = 0
-    published: int = 0
-    reused: int | None = None
-    guesser: Guesser | None = None
-
-    def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt)
-
-    @property
-    def written(self) -> int:
-        """The tokens of its answer, pending ones included."""
-        return len(self.tokens) + self.pending - len(self.request.prompt)
-
-    @property
-    def scores_prompt(self) -> bool:
-        return self.request.prompt_logprobs and not self.written
-
-
-class Part(NamedTuple):
-    """A sequence's share of a step.
-
-    Attributes:
-        picks: Whether the run's last output gives the sequence's next token.
-        guesses: Tokens to check after the run. They count as cached only once they have proved right.
-        guessed: Whether the run is such a token.
-    """
-
-    sequence: Sequence
-    run: Run
-    picks: bool
-    guesses: tuple[int, ...] = ()
-    guessed: bool = False
-
-    @property
-    def whole_run(self) -> Run:
-        if not self.guesses:
-            return self.run
-        return self.run._replace(tokens=[*self.run.tokens, *self.guesses], outputs=1 + len(self.guesses))
-
-    def for_guess(self, index: int) -> "Part":
-        run = self.run._replace(tokens=self.guesses[index : index + 1], start=self.run.start + 1 + index)
-        return Part(self.sequence, run, picks=True, guessed=True)
+MODEL_CHANGED = "The model or its active adapter has changed since this manager was made. Make a new manager."
 
 
 class Scheduler:
-    """First come, first served. `running` is in order of arrival, so the oldest request always gets its pages."""
+    """Requests join and leave at every `step`. It owns their pages, prefixes and slots. One thread at a time uses it.
+
+    Args:
+        weights_change: Whether to look for changes to the model whenever work arrives at an idle scheduler.
+        most_tokens: What all requests together will need, if that is known. The cache is then no larger.
+        wake: With it, other threads load LoRAs and compute the masks of groups, and call it each time they finish.
+            Without it, `step` does that work too.
+
+    Attributes:
+        capacity: The most tokens of one request, prompt and answer.
+        stalled: Whether the last step found nothing to do. So will the next, until a request or a `wake` comes.
+    """
 
     def __init__(
         self,
-        pages: Pages,
-        step_tokens: int,
-        most_running: int,
-        sliding: SlidingPages | None = None,
-        rotary_limit: int | None = None,
+        state: State,
+        limits: Limits,
+        *,
+        weights_change: bool = True,
+        most_tokens: int | None = None,
+        wake: Callable[[], None] | None = None,
     ) -> None:
-        self.sliding, self._rotary_limit, self._free_states = sliding, rotary_limit, list(range(most_running, 0, -1))
-        self.pages, self.step_tokens, self.most_running = pages, step_tokens, min(most_running, step_tokens)
-        self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, None] = {}
-        self.counts: Counter[str] = Counter()
+        check_limits(limits)
+        self._state, self._limits, self._most_tokens, self._wake = state, limits, most_tokens, wake
+        self._weights_change, self._adapter = weights_change, state.active_adapter()
+        self._vocabulary, self._overlaps = (
+            state.model.config.get_text_config().vocab_size,
+            available(state.model.device),
+        )
+        self._set_up()
+        self.capacity, self.stalled = self._setup.capacity, False
+        self._admission = Admission(state, limits.reuses_prefixes, wake)
+        self._new: dict[Request, Choice | Selection] = {}  # they hold nothing yet
+        self._held: dict[Request, Sequence] = {}  # until there is a runner that can serve their LoRAs
+        self._held_left = False
+        self._seated: dict[Request, Sequence] = {}  # the builder's, waiting or running
+        self._answers: dict[Sequence, Answer] = {}
+        self._masking = ThreadPoolExecutor(1, "adafuse-masks")
+        self._masks: queue.SimpleQueue[tuple[Sequence, numpy.ndarray | Exception]] = queue.SimpleQueue()
+        self._outputs: list[Output] = []
+        self._successors: Memory = {}
+        self._flight: Flight | None = None
+        self._checksum: torch.Tensor | None = None
+
+    def check(self, request: Request, selection: Choice | Selection | None = None) -> Choice | Selection:
+        """From any thread. A bad request raises. Gives its `experts` as `add` takes them, unless they are passed."""
+        if self._state.active_adapter() != self._adapter:
+            raise ValueError(MODEL_CHANGED)
+        check_request(request, self._vocabulary, self.capacity)
+        return selection or selections_of(self._state, request.experts, [request.prompt])[0]
+
+    def add(self, request: Request, selection: Choice | Selection) -> None:
+        self._new[request] = selection
+
+    def cancel(self, request: Request) -> None:
+        """Its pages and slots are free at once, and it gets no more outputs."""
+        self._new.pop(request, None)
+        self._admission.withdraw(request)
+        if (sequence := self._held.pop(request, None)) is not None:
+            sequence.release()
+            self._held_left = True
+        if (sequence := self._seated.pop(request, None)) is not None:
+            self._builder.remove(sequence)
+            del self._answers[sequence]
+
+    def step(self, admits: bool = True) -> list[Output]:
+        """Launch a step, retire the one before it, and then launch the sampling, which needs what that one picked.
+
+        So on a GPU the host works while the device does, and the outputs are those of the step before. Without
+        `admits`, requests that hold nothing yet are left for later.
+        """
+        self._admit(admits)
+        flew = self._flight is not None
+        if self._flight is not None and (self._flight.guesses or self._builder.wants_guesses):
+            self._retire()
+        parts = self._builder.build()
+        result = self._run(parts) if parts else None
+        self._retire()
+        if result is not None:
+            self._sample(parts, result)
+        if not self._overlaps:
+            self._retire()
+        self.stalled = not (flew or parts or self._outputs)
+        return self._hand_over()
+
+    def land(self) -> list[Output]:
+        """Wait for the step in flight, and launch no other."""
+        self._retire()
+        return self._hand_over()
+
+    def fail_all(self, error: Exception) -> list[Output]:
+        """Leave no request open, and no slot held."""
+        self._flight = None
+        for request in [*self._seated, *self._held, *self._admission.requests, *self._new]:
+            self._fail(request, error)
+        self._admission.flush()
+        return self._hand_over()
 
     @property
-    def wants_guesses(self) -> bool:
-        """Guesses follow a sequence's last token, so the step in flight should then land before the next is made."""
-        return 2 * len(self.running) <= GUESSING_TOKENS and any(
-            one.guesser and one.guesser.pays for one in self.running
+    def is_busy(self) -> bool:
+        """Whether any request is under way. If none is, the scheduler holds nothing of the model's."""
+        return bool(self._seated or self._held or self._outputs or self._flight or self._admission.is_busy)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._new) or self.is_busy
+
+    @property
+    def report(self) -> DecodeReport:
+        return self._setup.runner.report(self._setup.reasons)
+
+    def stats(self) -> Stats:
+        """From any thread."""
+        builder, running = self._builder, len(self._builder.running)
+        requests = sum(map(len, (self._new, self._admission.requests, self._held, self._seated)))
+        counts = [builder.counts[name] for name in Stats._fields[4:]]
+        return Stats(running, max(0, requests - running), builder.pages.count, builder.pages.used, *counts)
+
+    def warm_up(self) -> None:
+        """Compile and capture now what steps would otherwise wait for."""
+        runner.warm_up(self._setup)
+
+    def fits_model(self) -> bool:
+        """Whether the model is still the one that the scheduler was made for, but for the values of its weights."""
+        same = self.report.strategy == "off" or inspect_model(self._state)[1:] == self._inspection[1:]
+        return same and self._state.active_adapter() == self._adapter
+
+    def follow_model(self) -> bool:
+        """End the reuse of prefixes if the weights have changed. Returns whether the model can still be served."""
+        if not self._weights_change:
+            return True
+        if not self._pool_has_changed and not self.fits_model():
+            for request in list(self._seated):
+                self._fail(request, ValueError(MODEL_CHANGED))
+            return False
+        if self._setup.shares:
+            before, self._checksum = self._checksum, checksum(self._state, self._inspection)
+            if before is None or not torch.equal(before, self._checksum):
+                self._builder.forget_prefixes()
+        return True
+
+    def check_integrity(self) -> None:
+        """For tests, between two steps. Raises `AssertionError` if a request, a page or a state is lost or doubled."""
+        builder, stages = self._builder, [*self._new, *self._admission.requests, *self._held, *self._seated]
+        assert len(stages) == len(set(stages)), "a request is in two stages"
+        assert {*builder.running, *builder.waiting} == {*self._seated.values()} == {*self._answers}, "one is lost"
+        builder.check_integrity()
+        if isinstance(engine := self._setup.runner, Engine):
+            sliding = 0 if builder.sliding is None else builder.sliding.pages.count
+            engine.cache.check_integrity(Sizes(builder.pages.count, sliding, builder.most_running))
+
+    def _set_up(self) -> None:
+        state, self._revision = self._state, self._state.revision
+        self._setup = runner.set_up(state, inspect_model(state), self._limits, self._most_tokens)
+        self._builder = self._setup.builder
+        self._inspection = inspect_model(state)  # a first pass may leave new buffers in a rotary embedding
+
+    def _admit(self, admits: bool) -> None:
+        if self._held_left:
+            self._seat_held()
+        for arrival in self._admission.arrivals():
+            self._arrive(*arrival)
+        if admits and self._new:
+            for request, selection in list(self._new.items()):
+                outcome = self._admission.enter(request, selection)
+                del self._new[request]
+                if outcome is not None:
+                    self._arrive(request, outcome)
+        if self._held and (not self._seated or isinstance(self._setup.runner, UnpagedRunner)):
+            self._replace_runner()
+        while not self._masks.empty():
+            self._take_mask(*self._masks.get())
+
+    def _arrive(self, request: Request, outcome: Sequence | Exception) -> None:
+        if isinstance(outcome, Exception):
+            return self._fail(request, outcome)
+        self._held[request] = outcome  # so that a failure below gives its slots back
+        if self._pool_has_changed and (len(self._held) > 1 or not self._can_join(outcome)):
+            return None
+        if not (self._seated or self.follow_model()) or self._has_other_experts(outcome.choice):
+            return self._fail(request, ValueError(MODEL_CHANGED))
+        self._answers[outcome] = Answer(Draws(request))
+        del self._held[request]
+        self._seat(outcome)
+        if self._setup.speculates and request.mask is None and request.processors is None:  # neither can go back
+            memory = None if outcome.origin is None else self._successors
+            outcome.guesser = Guesser(request.prompt, memory=memory, origin=outcome.origin)
+        return None
+
+    def _seat(self, sequence: Sequence) -> None:
+        request, sequence.origin = sequence.request, sequence.origin if self._setup.shares else None
+        self._seated[request] = sequence
+        self._builder.add(sequence)
+        if len(request.prompt) + request.max_new_tokens > self._setup.capacity:
+            self._fail(request, ValueError(f"The cache has shrunk to {self._setup.capacity} tokens, which is too few."))
+
+    def _seat_held(self) -> None:
+        held, self._held, self._held_left = self._held, {}, False
+        for arrival in held.items():
+            self._arrive(*arrival)
+
+    def _has_other_experts(self, choice: Choice) -> bool:
+        """Whether experts were added or removed after `check` had turned their names into places."""
+        return self._adapter is not None and choice.num_experts not in (
+            0,
+            self._state.config(self._adapter).num_experts,
         )
 
-    def add(self, sequence: Sequence) -> None:
-        """Its prompt and answer must fit the pages when it has them all."""
-        self.waiting.append(sequence)
+    @property
+    def _pool_has_changed(self) -> bool:
+        return self._state.residency is not None and self._revision != self._state.revision
 
-    def remove(self, sequence: Sequence) -> None:
-        """It has ended in any way. A step in flight may still write to its pages, but before their next user."""
-        if sequence in self.running:
-            self._stop(sequence)
-        else:
-            self.waiting.remove(sequence)
-        sequence.release()
+    def _can_join(self, sequence: Sequence) -> bool:
+        """Whether the engine is in use, and was set up with all that the sequence's LoRAs need."""
+        assert self._state.residency is not None
+        in_use = bool(self._seated) and isinstance(self._setup.runner, Engine)
+        return in_use and self._state.residency.revision_for(sequence.choice) <= self._revision
 
-    def schedule(self) -> list[Part]:
-        """The next step, with at most one other in flight. Pending tokens come first, and prompts last."""
-        self._make_room()
-        active = [one for one in self.running if one.written < max(1, one.request.max_new_tokens)]
-        active.sort(key=lambda one: (not one.pending, len(one.tokens) - one.cached > 1))
-        parts: list[Part] = []
-        tokens, outputs, queue = self.step_tokens, max(self.most_running, MOST_SCORED), iter(active)
-        while tokens and outputs and (sequence := next(queue, None) or self._admit()):
-            parts.append(part := self._advance(sequence, tokens, outputs))
-            tokens, outputs = tokens - len(part.run.tokens), outputs - part.run.outputs
-        if self.wants_guesses and all(len(part.run.tokens) == part.sequence.pending == 1 for part in parts):
-            parts = [
-                self._with_guesses(part, min(GUESSING_TOKENS, self.step_tokens) // len(parts) - 1) for part in parts
-            ]
-        return parts
+    def _replace_runner(self) -> None:
+        """For a pool that has changed. An engine's requests have ended first. Unpaged ones are computed again."""
+        self._retire()
+        old = self._builder
+        self._setup = self._setup._replace(runner=UnpagedRunner(self._state))  # frees the cache for the next one
+        self._set_up()
+        self.capacity = min(self.capacity, self._setup.capacity)
+        self._builder.counts.update(old.counts)
+        for sequence in old.vacate():
+            self._seat(sequence)
+        self._seat_held()
 
-    def complete(self, part: Part, token: int) -> None:
-        """Hear the token that `part` picked. Its logits were finite, so the pages that led to it are fit to share."""
-        sequence, size = part.sequence, self.pages.size
-        sequence.tokens.append(token)
-        sequence.pending -= not part.guessed
-        sequence.cached += part.guessed
-        self.counts["guessed_tokens"] += part.guessed
-        if sequence.guesser is not None:
-            sequence.guesser.hear(token)
-        if part.run.pages is not sequence.pages:  # it was set aside meanwhile
-            return
-        cached = part.run.start + len(part.run.tokens)
-        if sequence.origin is not None and cached // size > sequence.published:
-            extend_keys(sequence.keys, (sequence.origin, sequence.long), sequence.tokens, size)
-            for index in range(sequence.published, cached // size):
-                self.pages.publish(sequence.pages[index], sequence.keys[index])
-                if self.sliding is not None and index >= sequence.window.dropped:
-                    self.sliding.pages.publish(sequence.window.pages[index], sequence.keys[index])
-            sequence.published = cached // size
-        if self.sliding is not None:
-            self.sliding.trim(sequence.window, cached)
-
-    def forget_prefixes(self) -> None:
-        """For when the weights have changed. What running sequences hold is never shared from then on."""
-        self.pages.forget_prefixes()
-        if self.sliding is not None:
-            self.sliding.pages.forget_prefixes()
-        for sequence in self.running:
-            sequence.origin, sequence.keys = None, []
-
-    def _make_room(self) -> None:
-        """For each running sequence's next token. When pages run out, the newest requests are set aside."""
-        size, sliding = self.pages.size, self.sliding
-        for sequence in list(self.running):
-            if sequence not in self.running or sequence.written >= max(1, sequence.request.max_new_tokens):
-                continue
-            if sequence.long != self._is_long(sequence):  # its keys were rotated by other frequencies
-                self._set_aside(sequence)
-                continue
-            if sliding is not None and not sequence.pending:
-                sliding.trim(sequence.window, sequence.cached)
-            lists = [(self.pages, sequence.pages), *([(sliding.pages, sequence.window.pages)] if sliding else ())]
-            for source, own in lists:
-                while sequence.cached == len(own) * size and sequence in self.running:
-                    own.append(source.take()) if source.available else self._set_aside(next(reversed(self.running)))
-
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.most_running or (sequence := self.waiting[0]).pending:
+    def _run(self, parts: list[Part]) -> Result | None:
+        pending = [part.sequence for part in parts if part.sequence.pending > part.picks]
+        leading = self._flight.tokens_of(pending) if self._flight is not None and pending else None
+        try:
+            step = Step([part.whole_run for part in parts], leading, any(part.guesses for part in parts))
+            return self._setup.runner.run(step)
+        except torch.OutOfMemoryError as error:
+            for part in parts:
+                self._fail(part.sequence.request, error.with_traceback(None))
             return None
-        if sequence.long != self._is_long(sequence):
-            sequence.long, sequence.keys = True, []
-        pages, sliding, length, shared, window = self.pages, self.sliding, len(sequence.tokens), [], Window()
-        if sequence.origin is not None and not sequence.scores_prompt:
-            extend_keys(sequence.keys, (sequence.origin, sequence.long), sequence.tokens, pages.size)
-            keys = sequence.keys[: (length - 1) // pages.size]  # the last token must give logits
-            shared = pages.find(keys)
-            if len(shared) < len(keys) and self._is_being_read(len(shared), keys[len(shared)]):
-                return None
-            if sliding is not None:
-                window = sliding.find(keys[: len(shared)])
-                shared = shared[: len(window.pages)]
-        needs = [(pages, shared, pages.needed_for(length) - len(shared))]
-        if sliding is not None:
-            held = window.pages[window.dropped :].tolist()
-            needs.append((sliding.pages, held, max(1, sliding.least(length) - len(held))))
-        if any(source.available - source.count_idle(held) < more + len(self.running) for source, held, more in needs):
-            return None  # each running sequence may soon need one more page
-        self.running[self.waiting.popleft()] = None
-        for source, held, _ in needs:
-            source.share(held)
-        sequence.pages.extend([*shared, *(pages.take() for _ in range(needs[0][2]))])
-        sequence.window, sequence.state = window, self._free_states.pop()
-        sequence.published, sequence.cached = len(shared), len(shared) * pages.size
-        if sequence.reused is None:
-            sequence.reused = sequence.cached
-            self.counts.update(prompt_tokens=length, cached_tokens=sequence.cached)
-        return sequence
 
-    def _advance(self, sequence: Sequence, most_tokens: int, most_outputs: int) -> Part:
-        start, known, scores, sliding = sequence.cached, len(sequence.tokens), sequence.scores_prompt, self.sliding
-        end = start + (min(most_tokens, most_outputs) if scores else most_tokens)
-        end = end if sliding is None else min(end, sliding.room(sequence.window, spared=len(self.running) - 1))
-        tokens = [UNKNOWN] if sequence.pending else sequence.tokens[start:end]
-        sequence.cached += len(tokens)
-        sequence.pending += (picks := sequence.cached >= known)
-        if sliding is not None:
-            sliding.grow(sequence.window, sequence.cached)
-        outputs, sliding_pages = len(tokens) if scores else int(picks), sliding and sequence.window.pages
-        own = {"sliding_pages": sliding_pages, "state": sequence.state, "long": sequence.long, "owner": sequence}
-        return Part(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, **own), picks)  # type: ignore
+    def _sample(self, parts: list[Part], result: Result) -> None:
+        for sequence in [part.sequence for part in parts if part.sequence.request.mask is not None and part.picks]:
+            if (answer := self._answers.get(sequence)) is not None:
+                if answer.allowed is None:
+                    self._take_mask(sequence, _next_mask(sequence))
+                sequence.ready = sequence.request.group is None
+        self._flight = Flight(parts, result, self._answers)
+        self._builder.counts["steps"] += 1
 
-    def _with_guesses(self, part: Part, most: int) -> Part:
-        """Guesses take only pages that no running sequence needs for its next token."""
-        sequence, pages, sliding, spared = part.sequence, self.pages, self.sliding, len(self.running)
-        if sequence.guesser is None:
-            return part
-        ends = [(len(sequence.pages) + max(0, pages.available - spared)) * pages.size]
-        ends.append(len(sequence.request.prompt) + sequence.request.max_new_tokens - 1)
-        ends += [] if sliding is None else [sliding.room(sequence.window, spared)]
-        ends += [] if self._rotary_limit is None or sequence.long else [self._rotary_limit]
-        guesses = tuple(sequence.guesser.guess(min(most, min(ends) - sequence.cached)))
-        end = sequence.cached + len(guesses)
-        sequence.pages.extend(pages.take() for _ in range(pages.needed_for(end) - len(sequence.pages)))
-        if sliding is not None:
-            sliding.grow(sequence.window, end)
-        return part._replace(guesses=guesses)
+    def _retire(self) -> None:
+        flight, self._flight = self._flight, None
+        for part, output in () if flight is None else flight.land():
+            self._take(part, output)
+            self._outputs.append(output)
+            if output.finish is not None:
+                self.cancel(output.request)
 
-    def _is_long(self, sequence: Sequence) -> bool:
-        return self._rotary_limit is not None and len(sequence.tokens) + sequence.pending > self._rotary_limit
+    def _take(self, part: Part, output: Output) -> None:
+        sequence, request, answer = part.sequence, output.request, self._answers[part.sequence]
+        if output.token is None:
+            return
+        self._builder.complete(part, output.token)
+        if not request.max_new_tokens:
+            output.token, output.logprobs, output.experts, output.finish = None, None, None, "length"
+            return
+        self._builder.counts["new_tokens"] += 1
+        if output.token in request.end_tokens:
+            output.finish = "stop"
+        elif len(sequence.tokens) - len(request.prompt) == request.max_new_tokens:
+            output.finish = "length"
+        else:
+            answer.draws.accept(output.token)
+            answer.allowed = None
+            if not sequence.ready:
+                self._mask_aside(sequence) if self._wake is None else self._masking.submit(self._mask_aside, sequence)
 
-    def _set_aside(self, sequence: Sequence) -> None:
-        self._stop(sequence)
-        self.waiting.appendleft(sequence)
-        self.counts["set_aside"] += 1
+    def _mask_aside(self, sequence: Sequence) -> None:
+        """A group's many masks would hold up every step. So each of its sequences sits out until it has its own."""
+        if sequence in self._answers:
+            self._masks.put((sequence, _next_mask(sequence)))
+            if self._wake is not None:
+                self._wake()
 
-    def _is_being_read(self, index: int, key: PrefixKey) -> bool:
-        """Whether a running request is about to publish this page, which is then worth the wait of a step or two."""
-        return any(one.published <= index < len(one.keys) and one.keys[index] == key for one in self.running)
+    def _take_mask(self, sequence: Sequence, outcome: numpy.ndarray | Exception) -> None:
+        if (answer := self._answers.get(sequence)) is None:
+            return
+        if isinstance(outcome, Exception):
+            self._fail(sequence.request, outcome)
+        else:
+            answer.allowed, sequence.ready = outcome, True
 
-    def _stop(self, sequence: Sequence) -> None:
-        del self.running[sequence]
-        self.pages.release(sequence.pages)
-        if self.sliding is not None:
-            self.sliding.pages.release(sequence.window.pages[sequence.window.dropped :])
-        self._free_states.append(sequence.state)
-        sequence.pages, sequence.window = array("i"), Window()
+    def _fail(self, request: Request, error: Exception) -> None:
+        self.cancel(request)
+        self._outputs.append(Output(request, finish="error", error=error))
+
+    def _hand_over(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+
+def _next_mask(sequence: Sequence) -> numpy.ndarray | Exception:
+    """Tell its mask the last token of the answer, and ask what may follow."""
+    mask: TokenMask | None = sequence.request.mask
+    assert mask is not None
+    try:
+        if len(sequence.tokens) > len(sequence.request.prompt):
+            mask.accept(sequence.tokens[-1])
+        return mask.allowed()
+    except Exception as error:
+        return error

@@ -1,5 +1,8 @@
 """Tells whether a model's weights have changed, which ends the reuse of its prefixes."""
 
+import functools
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -8,23 +11,42 @@ from ..engine.inspection import Inspection
 from ..tuner.bank import Bank
 from ..tuner.state import State
 
+_WIDTH = 4096
+_ROWS = 4096
+"""Rows at a time, whose products take 128 MiB."""
 
-def checksum(state: State, inspection: Inspection) -> list[int]:
-    """A sum over each tensor's bits, because PyTorch's version counters miss a write through `.data`.
+
+def checksum(state: State, inspection: Inspection) -> Tensor:
+    """Sums over each tensor's bits, because PyTorch's version counters miss a write through `.data`.
 
     A pool's slots are left out: a prefix's key names the LoRAs that made it.
     """
-    pooled = state.residency is not None
+    pooled, device = state.residency is not None, state.model.device
     modules = [module for module in inspection.modules if not (pooled and isinstance(module, Bank))]
-    sums = [_sum_of_bits(tensor.data) for module in modules for tensor in own_tensors(module) if tensor.numel()]
-    return torch.stack([one.to(state.model.device) for one in sums]).tolist()
+    tensors = [tensor.data for module in modules for tensor in own_tensors(module) if tensor.numel()]
+    return torch.cat([sums.to(device) for tensor in tensors for sums in _sums(tensor)])
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    """Sums that differ by position, so that moving values about, as swapping two experts does, changes the result."""
+def _sums(tensor: Tensor) -> Iterator[Tensor]:
+    """One for each row of words. Each place in a row has a factor of its own, so values that only move count too.
+
+    Words have 32 bits and sums 64. With equal sizes, two flips of a word's top bit would cancel.
+    """
     if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight
-        return sum(_sum_of_bits(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])  # type: ignore
-    rows = tensor.reshape(len(tensor) if tensor.ndim > 1 else 1, -1).contiguous().view(torch.uint8)
-    whole_words = rows.shape[1] % 8 == 0 and rows.data_ptr() % 8 == 0
-    sums = (rows.view(torch.long) if whole_words else rows).sum(1)
-    return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _sums(getattr(tensor, name))
+        return
+    data = tensor.contiguous().view(-1).view(torch.uint8)
+    words = data.view(torch.int32) if len(data) % 4 == data.storage_offset() % 4 == 0 else data
+    factors, rest = _factors(words.device), len(words) % _WIDTH
+    if rest:
+        yield (words[-rest:] * factors[:rest]).sum(0, keepdim=True)
+    if rest < len(words):
+        for rows in words[: len(words) - rest].view(-1, _WIDTH).split(_ROWS):
+            yield (rows * factors).sum(1)
+
+
+@functools.cache
+def _factors(device: torch.device) -> Tensor:
+    generator = torch.Generator("cpu").manual_seed(0)
+    return (torch.randint(1 << 62, (_WIDTH,), generator=generator, device="cpu") | 1).to(device)

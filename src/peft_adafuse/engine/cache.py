@@ -106,6 +106,13 @@ class PagedCache:
                 self.layers[index] = new
         self.sizes = sizes
 
+    def check_integrity(self, highest: Sizes) -> None:
+        """Raises `AssertionError` unless every layer has memory for the pages and states up to `highest`."""
+        for layer, held in zip(self.layout, self.layers, strict=True):
+            counts = {held.shape[2] // self.page_size} if isinstance(layer, PagedLayer) else {*map(len, held)}
+            assert counts == {self.sizes[kind_of(layer)]}, "a layer has another size than the cache"
+            assert highest[kind_of(layer)] < self.sizes[kind_of(layer)], "a page or a state lies outside the cache"
+
     def read(self, layer: int, locations: Tensor) -> Tensor:
         """Keys and values `[2, rows, key_heads, tokens, dim]` at `locations`, `[rows, tokens]`."""
         return self.layers[layer][:, :, locations].transpose(1, 2)

@@ -60,6 +60,10 @@ class Residency:
             )
         return Selection(choice, entries)
 
+    def revision_for(self, choice: Choice) -> int:
+        """The first `State.revision` whose steps can serve the slots of a lease."""
+        return max(map(self._slots.revision_for, choice.used), default=0)
+
     @contextmanager
     def lease(self, selection: Selection, abandoned: Callable[[], bool] | None, synchronize: bool) -> Iterator[Choice]:
         """Keep the selection's LoRAs in their slots, waiting for room if need be. Yields the choice of slots.
@@ -89,9 +93,9 @@ class Residency:
                 self._changed.notify_all()
 
     def _claim_at_once(self, entries: list[Entry]) -> None:
-        with self._changed:
-            if entries and (self._line or not self._claim(entries, {}, lambda: True)):
-                raise CancelledError
+        """It looks at the line without the lock, which a caller in the line holds while it writes to a slot."""
+        if entries and (self._line or not self._claim(entries, {}, lambda: True)):
+            raise CancelledError
 
     def _wait_and_claim(self, entries: list[Entry], abandoned: Callable[[], bool]) -> None:
         copies: dict[Entry, Packed] = {}
@@ -109,6 +113,7 @@ class Residency:
                 while self._line[0] is not turn or len({*self._users, *entries}) > self._count:
                     if abandoned():
                         return False
+                    self._slots.state.guard.refuse_in_pause()
                     self._changed.wait(POLL_SECONDS)
                 missing = [entry for entry in entries if entry not in self._resident]
                 if not all(entry in copies for entry in missing):  # evicted during the wait

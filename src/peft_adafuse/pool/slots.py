@@ -91,13 +91,15 @@ class Slots:
     ) -> None:
         self._head, self._count, self._max_rank, self._dtype = head, count, max_rank, dtype
         inject_adapter_in_model(self._stub_config(modules), base, ADAPTER)
-        self._state = find_state(base)
+        self.state = find_state(base)
         self._lock = threading.Lock()
         self._ranks: dict[str, list[int]] = {}
         self._widest = [0] * count
         self._arenas: list[_Arena] = []
         self._places: dict[tuple[str, int], tuple[int, int]] = {}
         self._edits: dict[int, list[Edit]] = {}
+        self._added: dict[tuple[int, str | None], int] = {}  # the revision that brought an arena, or its vectors
+        self._revisions, self._edits_revision = [0] * count, 0
         self._add_arenas({name: base.get_submodule(name) for name in modules})
 
     def _stub_config(self, modules: list[str], **fields: Any) -> AdaFuseConfig:
@@ -148,20 +150,22 @@ class Slots:
     def _make_room(self, lora: Lora) -> None:
         """What is added is zero in every slot, so calls that are under way go on as before."""
         if self._head is not None and self._head in lora.factors and self._head not in self._ranks:
-            head = AdaFuseLinear(self._state.model.get_submodule(self._head), self._state.channel)
+            head = AdaFuseLinear(self.state.model.get_submodule(self._head), self.state.channel)
             head.update_layer(ADAPTER, self._stub_config([self._head], head_module=self._head), self._head)
             head.set_adapter(ADAPTER, inference_mode=True)
             self._add_arenas({self._head: head.eval()})
-            self._state.layers.append(head)
-            self._state.model.set_submodule(self._head, head)
-            self._state.revise()
+            self.state.layers.append(head)
+            self.state.model.set_submodule(self._head, head)
+            self.state.revise()
+            self._added |= {(self._places[self._head, side][0], None): self.state.revision for side in range(2)}
         for index, kind in {(self._places[name, 1][0], kind) for name, kind in lora.vectors}:
             if kind not in (arena := self._arenas[index]).vectors:
                 vectors = arena.vectors[kind] = torch.zeros_like(arena.values[:, :, 0], dtype=torch.float32)
                 for (_, side), (home, row) in self._places.items():
                     if side == 1 and home == index:
                         arena.banks[row].register_buffer(kind, vectors[row])
-                self._state.revise()
+                self.state.revise()
+                self._added[index, kind] = self.state.revision
 
     def write(self, slot: int, lora: Packed) -> None:
         """On return, every stream sees the LoRA."""
@@ -184,6 +188,7 @@ class Slots:
                 arena.ranks[:, slot].index_fill_(0, part.rows, rank)
             for name, ranks in self._ranks.items():
                 ranks[slot] = lora.ranks.get(name, 0)
+            self._revisions[slot] = max((self._added.get((p.arena, p.kind), 0) for p in lora.parts), default=0)
             self._edits.pop(slot, None)
             if lora.edits:
                 self._edits[slot] = [self._on_device(edit) for edit in lora.edits]
@@ -191,12 +196,18 @@ class Slots:
 
     def apply_edits_of(self, slots: Iterable[int]) -> None:
         """Edits keep the whole pool off the engine, so only those of the slots in use are on the model."""
-        if self._edits or ADAPTER in self._state.edits:
+        if self._edits or ADAPTER in self.state.edits:
             used = {slot: self._edits[slot] for slot in slots if slot in self._edits}
-            set_edits(self._state, ADAPTER, _SlotEdits(used) if used else None)
+            first = ADAPTER not in self.state.edits
+            set_edits(self.state, ADAPTER, _SlotEdits(used) if used else None)
+            self._edits_revision = self.state.revision if first else self._edits_revision
+
+    def revision_for(self, slot: int) -> int:
+        """The first `State.revision` that had all that the LoRA in `slot` needs. It must be in use."""
+        return max(self._revisions[slot], self._edits_revision if slot in self._edits else 0)
 
     def _on_device(self, edit: Edit) -> Edit:
-        device = next(self._state.model.get_submodule(edit.module).parameters(), self._arenas[0].values).device
+        device = next(self.state.model.get_submodule(edit.module).parameters(), self._arenas[0].values).device
         return edit if device.type == "meta" else edit._replace(tensors=send_to_device(edit.tensors, device))
 
     def synchronize(self) -> None:

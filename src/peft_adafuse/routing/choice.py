@@ -54,14 +54,12 @@ class Choice:
         mixes: One for each row, or a single one for all. `None` leaves a row to the router.
         per_row: Whether the caller gave a list.
         stacked: For each place in a `Stack` after its first, that expert of each row, or none.
-        lengths: If the rows are packed into one, as continuous batching has them: the tokens of each.
     """
 
     mixes: tuple[Mix | None, ...]
     per_row: bool
     num_experts: int
     stacked: tuple["Choice", ...] = ()
-    lengths: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, experts: Any, config: AdaFuseConfig, stacks: bool = True) -> "Choice":
@@ -95,22 +93,6 @@ class Choice:
             for place in itertools.zip_longest(*rows, fillvalue={})
         )
         return replace(first, stacked=tuple(stacked))
-
-    @classmethod
-    def pack(cls, rows: Sequence["Choice"], lengths: Sequence[int]) -> "Choice":
-        """One choice from those of single rows."""
-        kept = [(row, length) for row, length in zip(rows, lengths, strict=True) if length]
-        experts, counts = max(row.num_experts for row in rows), tuple(length for _, length in kept)
-        first, *stacked = (
-            cls(tuple(row.mixes[0] for row in place), True, experts, lengths=counts)
-            for place in itertools.zip_longest(*((row, *row.stacked) for row, _ in kept), fillvalue=BASE)
-        )
-        return replace(first, stacked=tuple(stacked))
-
-    def unpacked(self) -> "Choice":
-        """A packed choice without a `Stack`, with a row for each token."""
-        mixes = tuple(mix for mix, length in zip(self.mixes, self.lengths, strict=True) for _ in range(length))
-        return Choice(mixes, True, self.num_experts)
 
     def row(self, index: int) -> "Choice":
         stacked = tuple(place.row(index) for place in self.stacked)
@@ -171,12 +153,8 @@ class Choice:
         return Route(ids, weights, self._by_row(gates, dtype, device), _index(used, device), tuple(used), unweighted)
 
     def _by_row(self, values: list[list], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """`[rows, 1, ...]`, or if they are packed `[1, tokens, ...]`."""
-        rows = _send(values, dtype, device)
-        if not self.lengths:
-            return rows[:, None]
-        lengths = _send(list(self.lengths), torch.long, device)
-        return rows.repeat_interleave(lengths, 0, output_size=sum(self.lengths))[None]
+        """`[rows, 1, ...]`."""
+        return _send(values, dtype, device)[:, None]
 
 
 BASE = Choice(((),), False, 0)

@@ -233,7 +233,7 @@ class EditedForward:
             if loras := [(expert, edit) for expert, edit in owned if edit.kind == "lora"]:
                 own = self._add_loras(own, (*args, *kwargs.values())[0], loras, mix, current)
             rows = replace(choice, mixes=tuple(None if other == key else () for other in keys))
-            output = own if output is None else self._choose(rows, own, output, current, copies)
+            output = own if output is None else self._choose(rows, own, output, copies)
         return output
 
     def _copies_of_tokens(self, inputs: tuple, current: ForwardPass | None) -> int:
@@ -286,19 +286,13 @@ class EditedForward:
             total = total + weights[expert] * (change + parts.get("biases", 0))
         return total.to(y.dtype)
 
-    def _choose(self, rows: Choice, theirs: Any, others: Any, current: ForwardPass | None, copies: int) -> Any:
+    def _choose(self, rows: Choice, theirs: Any, others: Any, copies: int) -> Any:
         """`theirs` in the rows that `rows` leaves to the router, and `others` elsewhere."""
         if isinstance(theirs, tuple):
-            return tuple(self._choose(rows, *pair, current, copies) for pair in zip(theirs, others, strict=True))
+            return tuple(self._choose(rows, *pair, copies) for pair in zip(theirs, others, strict=True))
         if theirs is None:
             return None
-        mask = rows.routed_rows(theirs.device)
-        mask = (current.at_logits(mask, theirs) if self._is_head and current is not None else mask).flatten()
-        mask = mask.repeat(copies)
-        shape, dim = [1] * theirs.ndim, 0
-        if rows.lengths:  # one packed row. Where heads are as many as tokens, they lie closer together
-            dim = max((dim for dim in range(theirs.ndim) if theirs.shape[dim] == len(mask)), key=theirs.stride)
-        elif len(theirs) > len(mask):  # rows and tokens in one dimension
+        mask = rows.routed_rows(theirs.device).flatten().repeat(copies)
+        if len(theirs) > len(mask):  # rows and tokens in one dimension
             mask = mask.repeat_interleave(len(theirs) // len(mask))
-        shape[dim] = -1
-        return torch.where(mask.view(shape), theirs, others)
+        return torch.where(mask.view(-1, *[1] * (theirs.ndim - 1)), theirs, others)

@@ -9,11 +9,13 @@ import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ...batching.batcher import Batcher
+from ...batching.bias import Bias
 from ...batching.request import Output
 from ...experts.library import add_expert
 from ...experts.sources import LoraError
@@ -153,9 +155,14 @@ class Worker:
             self._compiling.submit(self._start, jobs)
 
     def _start(self, jobs: list[Job]) -> None:
-        """The jobs are one request's, which ends with the first of them that fails."""
+        """The jobs are one request's, which ends with the first of them that fails. They share their bias."""
+        biases: dict[int, tuple[Any, Bias]] = {}  # by the id of the dict, which is kept so that its id stays its own
         for job in jobs:
             try:
+                if id(given := job.sampling.logit_bias) not in biases:
+                    biases[id(given)] = given, Bias(given)
+                job.sampling = replace(job.sampling, logit_bias=biases[id(given)][1])
+                job.group = jobs[0].number if len(jobs) > 1 else None
                 if job.constraint is not None and job.number in self._jobs:
                     job.mask = self._grammars.mask(job.constraint, job.end_tokens)
                 with self._submitting:

@@ -39,27 +39,31 @@ class Grammars:
         self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
 
     def mask(self, constraint: Constraint, end_tokens: frozenset[int]) -> "GrammarMask":
-        return GrammarMask(self._compiled(constraint.grammar).deep_copy(), self._size, end_tokens, constraint.thinking)
+        matcher, first = self._compiled(constraint.grammar)
+        return GrammarMask(matcher.deep_copy(), first, self._size, end_tokens, constraint.thinking)
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str) -> tuple[LLMatcher, bytes]:
+        """With the tokens that may come first, which are the same for every answer."""
         lark = f'%llguidance {{"no_forcing": true}}\n{grammar}'
         matcher = LLMatcher(self._tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
         _check(matcher, "The schema can't be used")
-        return matcher
+        return matcher, _next_tokens(matcher)
 
 
 class GrammarMask:
     """The `TokenMask` of one answer. The model may reason freely first."""
 
-    def __init__(self, matcher: LLMatcher, size: int, end_tokens: frozenset[int], thinking: Thinking | None) -> None:
+    def __init__(
+        self, matcher: LLMatcher, first: bytes, size: int, end_tokens: frozenset[int], thinking: Thinking | None
+    ) -> None:
         self._matcher, self._size, self._ends, self._thinking = matcher, size, end_tokens, thinking
+        self._first: bytes | None = first
 
     def allowed(self) -> numpy.ndarray:
         if self._thinking is not None and self._thinking.begun:
             words, may_end = numpy.full(self._size // 32 + 1, 0xFFFFFFFF, numpy.uint32), False
         else:
-            words = numpy.frombuffer(self._matcher.compute_bitmask(), numpy.uint32).copy()
-            _check(self._matcher, "The answer can't follow the schema")
+            words = numpy.frombuffer(self._first or _next_tokens(self._matcher), numpy.uint32).copy()
             may_end = bool(words[self._size // 32] >> self._size % 32 & 1)
             if self._thinking is not None:
                 _set(words, self._thinking.opening, True)
@@ -75,8 +79,14 @@ class GrammarMask:
         elif thinking is not None and token == thinking.opening:
             self._thinking = thinking._replace(begun=True)
         elif token not in self._ends:
-            self._thinking = None
+            self._thinking = self._first = None
             self._matcher.consume_token(token)
+
+
+def _next_tokens(matcher: LLMatcher) -> bytes:
+    bits = matcher.compute_bitmask()
+    _check(matcher, "The answer can't follow the schema")
+    return bits
 
 
 def _set(words: numpy.ndarray, token: int, allowed: bool) -> None:
