@@ -231,6 +231,8 @@ def test_generate_with_a_paged_cache_passes_experts_on():
     config = settings()["continuous_batching_config"]
     paged = model.generate(prompts, cache_implementation="paged", continuous_batching_config=config, **options)
     assert torch.equal(paged[0], model.generate(prompts, **options))
+    long = torch.tensor(PROMPTS[3:])
+    assert torch.equal(model.generate(long, cache_implementation="paged")[0], model.generate(long))
 
 
 @pytest.mark.filterwarnings("ignore:.*run before the router")

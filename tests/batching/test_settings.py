@@ -19,7 +19,8 @@ def model(request):
 
 def generated(model, config, **options):
     options |= {"generation_config": config, "adafuse_strategy": "off"}
-    inputs = [{"input_ids": (ids := torch.tensor([one])), "attention_mask": torch.ones_like(ids)} for one in PROMPTS]
+    rows = [torch.tensor([prompt], device=model.device) for prompt in PROMPTS]
+    inputs = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in rows]
     return [model.generate(**one, **options)[0, one["input_ids"].shape[1] :].tolist() for one in inputs]
 
 
@@ -51,6 +52,14 @@ def test_a_setting_gives_generates_tokens(model, name):
     usual = batched(model, GenerationConfig(max_new_tokens=6))
     config = GenerationConfig(**{"max_new_tokens": 6} | SETTINGS[name](usual))
     assert batched(model, config) == generated(model, config) != usual
+
+
+@pytest.mark.parametrize("name", ["min_new_tokens", "bad_words_ids"])
+def test_settings_on_captured_steps(graph_device, name):
+    model = adapt(base_model(device=graph_device))
+    usual = batched(model, GenerationConfig(max_new_tokens=6))
+    config = GenerationConfig(max_new_tokens=6, **SETTINGS[name](usual))
+    assert batched(model, config) == generated(model, config) != usual and last_decode(model).graph
 
 
 def test_unset_settings_come_from_the_model_and_keywords_come_first():

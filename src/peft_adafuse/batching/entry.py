@@ -18,6 +18,8 @@ from .manager import Manager, Workload
 logger = logging.getLogger(__name__)
 
 _ONLY_IN_GENERATE = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer")
+_DEFAULT_LENGTH = 20
+"""`generate` passes its default as `max_length`, and means that many new tokens."""
 
 
 def patch_batching() -> None:
@@ -93,6 +95,9 @@ def _config_of(call: PendingCall) -> Any:
     config = copy.copy(call["generation_config"] or call["self"].generation_config)
     given = call.kwargs | {"max_new_tokens": call["max_new_tokens"]}
     vars(config).update({name: value for name, value in given.items() if name in vars(config) and value is not None})
+    limited = config.max_new_tokens is not None or "max_length" in given or call["self"].generation_config.max_length
+    if given.get("cache_implementation") == "paged" and config.max_length == _DEFAULT_LENGTH and not limited:
+        config.max_new_tokens = _DEFAULT_LENGTH
     return config
 
 

@@ -146,7 +146,8 @@ class Manager(ContinuousBatchingManager):
 
     def cancel_request(self, request_id: str) -> None:
         for name in batching.result_names(request_id, self.num_return_sequences):
-            if (request := self._requests.pop(name, None)) is not None and self._results.pop(request, None):
+            if (request := self._requests.pop(name, None)) is not None:
+                self._results.pop(request, None)
                 self.batcher.cancel(request)
 
     def get_result(self, request_id: str | None = None, timeout: float | None = None) -> Any:

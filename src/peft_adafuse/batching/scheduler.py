@@ -144,7 +144,7 @@ class Scheduler:
     def stats(self) -> Stats:
         """From any thread."""
         builder, running = self._builder, len(self._builder.running)
-        requests = sum(map(len, (self._new, self._admission.requests, self._held, self._seated)))
+        requests = len(self._new) + len(self._admission.requests) + len(self._held) + len(self._seated)
         counts = [builder.counts[name] for name in Stats._fields[4:]]
         return Stats(running, max(0, requests - running), builder.pages.count, builder.pages.used, *counts)
 

@@ -62,9 +62,8 @@ class RequestMaker:
         names = ("repetition_penalty", *(_WARPERS if self.config.do_sample else ()))
         given = {name: getattr(self.config, name) for name in names} | dict(own)
         bias = Bias({**own["logit_bias"], **self._suppressed}) if own.get("logit_bias") else self._suppressed
-        sampling = Sampling(
-            **{name: value for name, value in given.items() if value is not None} | {"logit_bias": bias}
-        )
+        given = {name: value for name, value in given.items() if value is not None}
+        sampling = dataclasses.replace(Sampling(**given), logit_bias=bias)
         check_sampling(sampling)
         return sampling
 
