@@ -220,6 +220,18 @@ def test_a_cancelled_request_that_changed_the_pool_holds_up_no_other(tmp_path, o
         assert driver.tokens[request] == alone(stock(sources[request.experts]), request)
 
 
+def test_a_pool_that_changes_again_while_its_runner_is_replaced(tmp_path, monkeypatch):
+    source = save_trained(tmp_path, base_model(), use_dora=True)
+    driver = Driver(pool := ExpertPool(base_model(), {"dora": source}, max_resident=1))
+    set_up, changes = scheduling.runner.set_up, [lambda: None, find_state(pool).revise]
+    monkeypatch.setattr(scheduling.runner, "set_up", lambda *args: changes.pop()() or set_up(*args))
+    request = driver.add(text(3), 2, "dora")
+    driver.step(2)
+    assert not driver.scheduler.stalled and not changes
+    driver.finish()
+    assert driver.tokens[request] == alone(stock(source), request)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_checksum_notices_values_that_only_move_or_change_sign(dtype):
     state = find_state(model := adapt(base_model(dtype=dtype)))

@@ -59,7 +59,7 @@ def test_settings_on_captured_steps(graph_device, name):
     model = adapt(base_model(device=graph_device))
     usual = batched(model, GenerationConfig(max_new_tokens=6))
     config = GenerationConfig(max_new_tokens=6, **SETTINGS[name](usual))
-    assert batched(model, config) == generated(model, config) != usual and last_decode(model).graph
+    assert generated(model, config) == batched(model, config) != usual and last_decode(model).graph
 
 
 def test_unset_settings_come_from_the_model_and_keywords_come_first():

@@ -190,16 +190,16 @@ class Scheduler:
     def _admit(self, admits: bool) -> None:
         if self._held_left:
             self._seat_held()
-        for arrival in self._admission.arrivals():
-            self._arrive(*arrival)
         if admits and self._new:
             for request, selection in list(self._new.items()):
                 outcome = self._admission.enter(request, selection)
                 del self._new[request]
                 if outcome is not None:
                     self._arrive(request, outcome)
-        if self._held and (not self._seated or isinstance(self._setup.runner, UnpagedRunner)):
-            self._replace_runner()
+        for arrival in self._admission.arrivals():
+            self._arrive(*arrival)
+        while self._held and (not self._seated or isinstance(self._setup.runner, UnpagedRunner)):
+            self._replace_runner()  # meanwhile the next LoRA's loading may change the pool again
         while not self._masks.empty():
             self._take_mask(*self._masks.get())
 
