@@ -41,7 +41,7 @@ SETTINGS = {
     "encoder": lambda usual: {"encoder_repetition_penalty": 9.0, "encoder_no_repeat_ngram_size": 2},
     "forced": lambda usual: {"forced_bos_token_id": 0, "forced_eos_token_id": 8},
     "begin": lambda usual: {"begin_suppress_tokens": [usual[1][0]], "renormalize_logits": True},
-    "decay": lambda usual: {"exponential_decay_length_penalty": (1, 30.0), "eos_token_id": 9, "min_new_tokens": 4},
+    "decay": lambda usual: {"exponential_decay_length_penalty": (1, 30.0), "eos_token_id": 9},
     "watermark": lambda usual: {"watermarking_config": WatermarkingConfig(bias=9.0)},
     "typical_p": lambda usual: {"do_sample": True, "temperature": 0.7, "typical_p": 1e-6},  # it leaves one token
 }

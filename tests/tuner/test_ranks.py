@@ -177,7 +177,9 @@ def life(model, folder):
 def behaviour(model):
     with record_routing(model) as record:
         tokens = model.generate(**batch(padded=True), max_new_tokens=3)
-    return {"tokens": tokens.tolist(), "route": record.ids.tolist(), "logits": model(**batch()).logits.tolist()}
+    batched = model.generate_batch([[3, 4, 5], [6]], max_new_tokens=3, experts=[None, "1"]).values()
+    tokens = tokens.tolist() + [result.generated_tokens for result in batched]
+    return {"tokens": tokens, "route": record.ids.tolist(), "logits": model(**batch()).logits.tolist()}
 
 
 def tensor_parallel(folder):
@@ -186,6 +188,8 @@ def tensor_parallel(folder):
     trained = life(adapt(base, seed=1 + torch.distributed.get_rank()), folder / "two")  # rank 0's start must win
     by_transformers = sharded(folder)
     by_transformers.load_adapter(str(folder / "one"))
+    with pytest.raises(ValueError, match="sharded weights"):
+        by_transformers.init_continuous_batching()
     return trained, behaviour(PeftModel.from_pretrained(sharded(folder), folder / "one")), behaviour(by_transformers)
 
 

@@ -55,10 +55,10 @@ class Kept:
         return Kept, ()
 
     def follow(self, memory: int) -> None:
-        """Drop every engine and finding if the model's tensors have moved."""
+        """Drop every engine, finding and graph of the turn router if the model's tensors have moved."""
         with self._lock:
             if memory != self.memory:
-                self.memory, self._idle, self.findings = memory, [], {}
+                self.memory, self._idle, self.findings, self.trunk = memory, [], {}, None
 
     def take(self, key: Hashable) -> Any:
         """An idle engine, which is the caller's until it is kept again; or `None`."""

@@ -82,9 +82,10 @@ class Worker:
         if model.device.type != "cpu" and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # the host's tensors are tiny, and waking other threads for them costs more
         self._tokenizer = vocabulary.tokenizer
-        self._chooser = Chooser(find_state(model), vocabulary.tokenizer, self._return)
         self._batcher = Batcher(model, settings.limits, self._deliver, weights_change=False)
         self._batcher.warm_up()
+        # Only now, because sizing the cache drops the graphs that the turn router has captured.
+        self._chooser = Chooser(find_state(model), vocabulary.tokenizer, self._return)
         self._served = describe(model, self._batcher, settings, sources.base)
         self._grammars = Grammars(vocabulary, self._served.vocabulary_size)
 
