@@ -3,9 +3,9 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Self
 
 import torch
 from accelerate.utils import send_to_device
@@ -18,12 +18,8 @@ from ..routing.choice import Choice, Mix
 from .bank import keeping_dtype
 from .forward_pass import ForwardPass
 from .layer import AdaFuseLinear, linear_features
+from .state import Edits, Owned, State
 
-if TYPE_CHECKING:
-    from .state import State
-
-Owned = Sequence[tuple[int, Edit]]
-"""Edits, each with the index of its expert."""
 Weighted = list[tuple[Edit, float]]
 
 LEFT_OUT = (
@@ -33,19 +29,10 @@ LEFT_OUT = (
 )
 
 
-class Edits(Protocol):
-    """The edits of all experts of an adapter, or of all slots of a pool."""
-
-    @property
-    def edited_modules(self) -> Collection[str]: ...
-
-    def at(self, module: str) -> Owned: ...
-
-
 class SavedEdits(nn.Module):
     """An adapter's edits. Their tensors are buffers, so they are saved and moved with the model, and never train."""
 
-    def __init__(self, entries: list[dict[str, Any]], state: "State") -> None:
+    def __init__(self, entries: list[dict[str, Any]], state: State) -> None:
         """`entries` is a configuration's `expert_edits`. The tensors start as zeros, to be loaded."""
         super().__init__()
         self.state, self.entries = state, entries
@@ -129,7 +116,7 @@ def _check_fits(model: nn.Module, entry: dict[str, Any]) -> Any:
     return own
 
 
-def hold_edits(state: "State", adapter: str, host: AdaFuseLinear, entries: list[dict[str, Any]]) -> SavedEdits:
+def hold_edits(state: State, adapter: str, host: AdaFuseLinear, entries: list[dict[str, Any]]) -> SavedEdits:
     """Keep new edits in the layer `host`, where PEFT saves and deletes them with the rest of the adapter."""
     edits = SavedEdits(entries, state)
     host.hold("adafuse_edits", adapter, edits)
@@ -138,7 +125,7 @@ def hold_edits(state: "State", adapter: str, host: AdaFuseLinear, entries: list[
     return edits
 
 
-def set_edits(state: "State", adapter: str, edits: Edits | None) -> None:
+def set_edits(state: State, adapter: str, edits: Edits | None) -> None:
     """Give `adapter` these edits, and leave an `EditedForward` on just the modules that some adapter edits."""
     before = set(state.edited)
     state.edits = {name: own for name, own in (state.edits | {adapter: edits}).items() if own is not None}
@@ -151,7 +138,7 @@ def set_edits(state: "State", adapter: str, edits: Edits | None) -> None:
         state.revise()
 
 
-def parameter_edits(state: "State", owned: Owned, mix: Mix | None) -> Weighted:
+def parameter_edits(state: State, owned: Owned, mix: Mix | None) -> Weighted:
     """The edits of parameters that a row with `mix` gets. It warns once if the row can't get one of its experts'."""
     weights, applied = dict(mix or ()), []
     for expert, edit in owned:
@@ -179,7 +166,7 @@ class EditedForward:
         block: The index of the decoder block that the module is in, if any.
     """
 
-    def __init__(self, state: "State", name: str) -> None:
+    def __init__(self, state: State, name: str) -> None:
         self._state, self._name = state, name
         self._module = module = own_module(state.model, name)
         self._replaced = vars(module).get("forward")

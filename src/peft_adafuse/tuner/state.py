@@ -1,5 +1,6 @@
 """What AdaFuse keeps on a base model."""
 
+import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 from .._compat.peft import set_disabled
 from .._compat.torch import all_modules
 from ..config import AdaFuseConfig, ConfigError
+from ..ops.edits import Edit
 from ..routing.channel import Channel
 from ..routing.choice import BASE, FUSION, Choice
 from ..routing.router import Router
 from ..routing.turn_fit import TurnFit
 from .balance import Balance
-from .edits import EditedForward, Edits
 from .exclusive import WeightGuard
 from .frozen import shield_from_optimizers
 from .kept import Kept
@@ -38,6 +39,36 @@ POOLED = (
     "This model belongs to an `ExpertPool`, whose experts come and go. Call the pool, with `experts=`; to train, "
     "change or export experts, use `from_loras` on another copy of the base."
 )
+
+Owned = Sequence[tuple[int, Edit]]
+"""Edits, each with the index of its expert."""
+
+
+class Edits(Protocol):
+    """The edits of all experts of an adapter, or of all slots of a pool."""
+
+    @property
+    def edited_modules(self) -> Collection[str]: ...
+
+    def at(self, module: str) -> Owned: ...
+
+
+class EditedModule(Protocol):
+    """What applies the edits of one module."""
+
+    def owned(self, adapter: str | None) -> Owned: ...
+
+    def refuse_if_head_is_edited(self, choice: Choice) -> None: ...
+
+    def remove(self) -> None: ...
+
+
+class Hooks(Protocol):
+    """What starts and ends the model's passes."""
+
+    def choice_of_call(self) -> Choice: ...
+
+    def remove(self) -> None: ...
 
 
 class Selection(Protocol):
@@ -66,7 +97,7 @@ class Lender(Protocol):
     """
 
     turn_fit: TurnFit | None
-    teaching: Any
+    teaching: threading.Lock
 
     @property
     def catalogue(self) -> Names: ...
@@ -89,7 +120,7 @@ class State:
         kept: Idle engines, which a training pass frees.
         last: What each thread's last `generate` or `generate_batch` used.
         residency: If the model is an `ExpertPool`'s, what puts its LoRAs into slots.
-        hooks: The model's `PassHooks`.
+        hooks: The model's `PassHooks`, which the tuner sets as soon as it has made the state.
         trunk: Runs its first blocks for the turn router.
         edits: Of the adapters that have any.
         edited: The modules that those change, by name.
@@ -105,10 +136,10 @@ class State:
         self.layers: list[AdaFuseLinear] = []
         self.kept, self.last = Kept(), LastCall()
         self.residency: Lender | None = None
-        self.hooks: Any = None
+        self.hooks: Hooks
         self.trunk: Any = None
         self.edits: dict[str, Edits] = {}
-        self.edited: dict[str, EditedForward] = {}
+        self.edited: dict[str, EditedModule] = {}
         self.warned_of_edits = False
         self.revision = 0
         self.in_training_run = False
