@@ -83,7 +83,7 @@ class Scorer:
     def _likeness(self, features: Tensor) -> _Likeness:
         with torch.autocast(self.device.type, enabled=False):
             whitened = (features.to(self.device) - self._centre) @ self._whitening
-            cosines = (functional.normalize(whitened, dim=-1) @ self._directions.T).cpu().numpy()
+            cosines = _on_host(functional.normalize(whitened, dim=-1) @ self._directions.T)
         experts, *others = numpy.split(numpy.nan_to_num(cosines, nan=-1), self._sizes, axis=1)
         return _Likeness(experts.reshape(len(cosines), -1, 3), *(kinds.max(1) for kinds in others))
 
@@ -98,6 +98,15 @@ class Scorer:
         opening, later = margins[:, OPENING], margins[:, LATER]
         answers = numpy.where(numpy.isinf(self._bars), -1, parts.experts[0, :, ANSWER])
         return Evidence(numpy.maximum(opening, later - ASIDE), numpy.maximum(opening, later), answers, follows.max())
+
+
+def _on_host(values: Tensor) -> numpy.ndarray:
+    """Through pinned memory: while a plain copy waits, it can hold up the launches of other threads."""
+    if not values.is_cuda:
+        return values.cpu().numpy()
+    copy = values.to("cpu", non_blocking=True)
+    torch.cuda.current_stream(values.device).record_event().synchronize()
+    return copy.numpy()
 
 
 def _whitening(scatter: Tensor, texts: int) -> Tensor:

@@ -53,7 +53,7 @@ class _Captured:
     """
 
     def __init__(self, parts: list[nn.Module], device: torch.device) -> None:
-        self._holders = [module for part in parts for module in all_modules(part) if own_tensors(module)]
+        self._tensors = [tensor for part in parts for module in all_modules(part) for tensor in own_tensors(module)]
         self._places = self._locate()
         self.graphs: graphs.Graphs | None = graphs.Graphs(device, None)
         self.done = torch.cuda.Event() if device.type == "cuda" else None
@@ -62,10 +62,11 @@ class _Captured:
         self.states: Tensor | None = None
 
     def is_in_place(self) -> bool:
+        """A tensor or module that was replaced is noticed by the engine's inspection, which then drops this."""
         return self._locate() == self._places
 
     def _locate(self) -> list[int]:
-        return [tensor.data_ptr() for module in self._holders for tensor in own_tensors(module)]
+        return [*map(Tensor.data_ptr, self._tensors)]
 
 
 class Trunk:

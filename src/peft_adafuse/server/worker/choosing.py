@@ -3,11 +3,14 @@
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
+
+import torch
 
 from ...tuner.state import State
 from ...turns.pinning import choose, turn_router
-from ...turns.router import Mix, Question
+from ...turns.router import Mix, Question, TurnRouter
 from ..link import Routing
 
 
@@ -23,13 +26,25 @@ class Chooser:
         self._waiting: queue.SimpleQueue[tuple[int, Routing]] = queue.SimpleQueue()
         if (router := turn_router(state)) is not None:
             router.check_base()
-            router.warm_up()
-            threading.Thread(target=self._serve, name="adafuse-chooser", daemon=True).start()
+            ready: Future[None] = Future()
+            threading.Thread(target=self._serve, args=(router, ready), name="adafuse-chooser", daemon=True).start()
+            ready.result()
 
     def submit(self, number: int, routing: Routing) -> None:
         self._waiting.put((number, routing))
 
-    def _serve(self) -> None:
+    def _serve(self, router: TurnRouter, ready: Future[None]) -> None:
+        """On a GPU it has a stream of its own, so that its many small kernels run beside the batcher's steps.
+
+        Its graphs are captured here, because cuBLAS gives each thread a workspace that no other may use meanwhile.
+        """
+        try:
+            if (device := self._state.model.device).type == "cuda":
+                torch.cuda.set_stream(torch.cuda.Stream(device))
+            router.warm_up()
+        except Exception as error:
+            return ready.set_exception(error)
+        ready.set_result(None)
         while True:
             calls = [self._waiting.get()]
             while not self._waiting.empty():
