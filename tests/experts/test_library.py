@@ -207,6 +207,7 @@ def test_decoding_follows_every_change(sources, graph_device, tmp_path):
 def test_a_changed_mixture_decodes_on_the_fused_step(sources, device):
     model = from_loras(base_model(dtype=torch.bfloat16, device=device), {name: sources[name] for name in "ab"}).eval()
     add_expert(model, "c", sources["c"], examples=batches("c"))
+    model.active_peft_config.route_by = "token"
     assert_as_exact_as_stock(model, batch(1, device=device), ("gather", True, True, True), new=3, flips=0.3)
 
 

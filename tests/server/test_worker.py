@@ -4,6 +4,9 @@ import contextlib
 import io
 import types
 
+import pytest
+
+pytest.importorskip("openai")
 from scripted import plan
 
 from peft_adafuse.batching.bias import Bias

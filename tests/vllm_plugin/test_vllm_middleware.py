@@ -2,7 +2,6 @@
 
 import os
 
-import openai
 import pytest
 from loras import save_lora, stock
 from on_vllm import NEW, generated, hooked, save_base, serving
@@ -12,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from peft_adafuse import fit_router, from_loras
 from peft_adafuse.cli.main import main
 
+openai = pytest.importorskip("openai")
 GENERAL = ["w3 w4 w90 w91", "w91 w4 w3 w92", "w92 w90 w3"]
 
 
