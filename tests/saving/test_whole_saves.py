@@ -98,10 +98,10 @@ def after_each_kill(folder, action):
 def fitted(base, seed):
     """All seeds give the same shapes, so a mix of two would load."""
     model = adapt(AutoModelForCausalLM.from_pretrained(base), seed, lora_alpha=seed, expert_names=names(seed))
-    state, rows, means = find_state(model), torch.zeros(1, 2), torch.zeros(4, 3, 2)
+    state, rows, means = find_state(model), torch.zeros(1, 2), torch.zeros(5, 3, 2)
     fit = TurnFit(
-        *(tuple(names(seed)), False, None, rows, Marks(), torch.zeros(9, dtype=torch.uint8), means, torch.ones(4, 3)),
-        *(torch.ones(4), rows, rows, rows, torch.eye(2), seed),
+        *(tuple(names(seed)), False, None, rows, Marks(), torch.zeros(9, dtype=torch.uint8), means, torch.ones(5, 3)),
+        *(torch.ones(5), torch.zeros(5, dtype=torch.bool), rows, rows, rows, torch.eye(2), seed, 1.0),
     )
     state.config("default")._record(_turn_fit=fit)
     mean = torch.full((64,), float(seed))
