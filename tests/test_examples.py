@@ -92,7 +92,8 @@ def test_keep_library(run, datasets):
         "replace withdraw": {"json": "blend", "range": "range"},
     }
     for stage, sources in stages.items():
-        assert "routed by turn" in run("keep_library.py", f"{stage} --model base --loras loras --output out")
+        printed = run("keep_library.py", f"{stage} --model base --loras loras --output out")
+        assert printed.count("Loss per token") == len(stage.split())
         assert (model := trained()).peft_config["default"].expert_names == list(sources)
         for name, source in sources.items():
             assert distance(logits(model, experts=name), logits(stock(f"loras/{source}"))) < 1e-5

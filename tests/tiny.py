@@ -1,5 +1,9 @@
 """Tiny random models, and the measure that tests compare with."""
 
+import io
+import pickle
+
+import pytest
 import torch
 from peft import get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -144,3 +148,13 @@ def one_sgd_step(**overrides):
         "disable_tqdm": True,
         **overrides,
     }
+
+
+def through_pickle(model):
+    try:
+        pickle.dumps(base_model())
+    except AttributeError as error:
+        pytest.skip(f"With these releases of Transformers and kernels, a bare base can't be pickled: {error}")
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)

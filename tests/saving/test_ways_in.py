@@ -1,15 +1,13 @@
 """Every way that PEFT and Transformers offer to get an adapter in, out, or copied."""
 
 import copy
-import io
-import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel, get_peft_model, get_peft_model_state_dict, inject_adapter_in_model
-from tiny import adapt, base_model, batch, distance, fingerprint, labelled, trainable, word_tokenizer
+from tiny import adapt, base_model, batch, distance, fingerprint, labelled, through_pickle, trainable, word_tokenizer
 from transformers import AutoModelForCausalLM, pipeline
 
 from peft_adafuse import AdaFuseConfig
@@ -179,16 +177,6 @@ def test_unload_leaves_no_trace():
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values(), *vars(module).values()]
         assert not [hook for hook in hooks if "peft_adafuse" in str(getattr(hook, "__module__", ""))]
     assert torch.equal(base(**batch()).logits, base_model()(**batch()).logits)
-
-
-def through_pickle(model):
-    try:
-        pickle.dumps(base_model())
-    except AttributeError as error:
-        pytest.skip(f"With these releases of Transformers and kernels, a bare base can't be pickled: {error}")
-    file = io.BytesIO()
-    torch.save(model, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])

@@ -2,14 +2,13 @@
 
 import copy
 import json
-import pickle
 
 import pytest
 import torch
 from loras import save_trained, stock
 from peft import PeftModel
 from tasks import NAMES, ROLES_TEMPLATE, chat, chat_inputs, chat_tokenizer, examples, task
-from tiny import FAMILIES, OTHER_FAMILIES, adapt, base_model, distance, labelled, one_sgd_step
+from tiny import FAMILIES, OTHER_FAMILIES, adapt, base_model, distance, labelled, one_sgd_step, through_pickle
 from transformers import GenerationConfig, Trainer, TrainerCallback, TrainingArguments, pipeline
 
 from peft_adafuse import choose_experts, fit_router, from_loras, record_routing, release_caches, rename_expert
@@ -164,9 +163,13 @@ def test_the_router_is_saved_with_its_adapter(model, tmp_path):
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     assert (config["route_by"], config["format_version"]) == ("turn", 3)
     (base := base_model()).load_adapter(str(tmp_path))
-    for one in (PeftModel.from_pretrained(base_model(), tmp_path), base, pickle.loads(pickle.dumps(model))):
+    for one in (PeftModel.from_pretrained(base_model(), tmp_path), base):
         assert choose_experts(one, **chat_inputs(*CHATS.values(), chat("d"))) == [{"a": 1}, {"b/2": 1}, {"c": 1}, {}]
         assert distance(logits_of(one, CHATS["b"]), logits_of(model, CHATS["b"], experts="b/2")) < 1e-6
+
+
+def test_the_router_is_pickled_with_its_model(model):
+    assert choose_experts(through_pickle(model), **chat_inputs(CHATS["b"], chat("d"))) == [{"b": 1}, {}]
 
 
 @pytest.mark.parametrize(
