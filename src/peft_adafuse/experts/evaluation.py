@@ -59,7 +59,7 @@ def evaluate_experts(model: nn.Module, examples: Mapping[Name, Any], *, tokenize
                 continue
             requests = [*map(_requests, batches)]
             won = Counter(itertools.chain(*map(judge, requests)))
-            prompts = ([ids[: start or None] for ids, start in own] for own in requests)
+            prompts = ([request.prompt for request in own] for own in requests)
             routed = loss(batches, (pinned_by_turn(state, None, own) for own in prompts))
             results[name] = Scores(routed, pinned, base, {one: won[one] / won.total() for one in (*names, None)})
     return results

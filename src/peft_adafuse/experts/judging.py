@@ -20,7 +20,7 @@ Judge = Callable[[Sequence[Tokens]], list[Name]]
 
 def by_turn(router: TurnRouter) -> Judge:
     def judge(requests: Sequence[Tokens]) -> list[Name]:
-        questions = [Question(router.finder.in_ids(ids[: start or None])) for ids, start in requests]
+        questions = [Question(router.finder.in_ids(request.prompt)) for request in requests]
         return [next(iter(mix), None) for mix in router.choose(questions)]
 
     return judge

@@ -27,9 +27,8 @@ def load_over(call: PendingCall, saved: PeftConfig | None) -> Any:
         return _rebuild(call)
     result = call()
     live.router_ready, live.route_by = saved.router_ready, saved.route_by
-    frozen = saved.experts_frozen, saved.frozen_experts or []
-    if call["is_trainable"] and frozen != (live.experts_frozen, live.frozen_experts or []):
-        find_state(call["self"]).freeze(call["adapter_name"], *frozen)  # as a resumed optimizer expects
+    if call["is_trainable"]:
+        find_state(call["self"]).freeze_like(call["adapter_name"], saved)
     return result
 
 

@@ -1,7 +1,6 @@
 """The files that a fit adds to an adapter's folder: the turn router, and the token router's summaries."""
 
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +48,7 @@ def read_routers(model: Any, adapter: str, save: Save) -> None:
             raise
         warnings.warn(f"{error} Only `choose_experts` and `add_expert` would use it.", stacklevel=1)
         fit = None
-    config._record(_turn_fit=fit and replace(fit, names=tuple(config._names)))
+    config._record(_turn_fit=fit)
     _read_summaries(state, adapter, save)
 
 

@@ -23,9 +23,7 @@ def freeze_as_saved(state: State, adapter: str, checkpoint: str | Path) -> None:
         return
     live, saved = state.config(adapter), PeftConfig.from_pretrained(str(folder))
     if isinstance(saved, AdaFuseConfig) and saved._names == live._names and saved.expert_bits == live.expert_bits:
-        frozen = saved.experts_frozen, saved.frozen_experts or []
-        if frozen != (live.experts_frozen, live.frozen_experts or []):
-            state.freeze(adapter, *frozen)
+        state.freeze_like(adapter, saved)
 
 
 def keep_in_optimizer(state: State, adapter: str, optimizer: Any) -> None:

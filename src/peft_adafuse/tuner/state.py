@@ -286,6 +286,12 @@ class State:
             layer.set_requires_grad(adapter, True)
         self.shield_frozen_experts()
 
+    def freeze_like(self, adapter: str, saved: AdaFuseConfig) -> None:
+        """Freeze the experts that `saved` has frozen, as an optimizer that resumes from it expects."""
+        live, frozen = self.config(adapter), (saved.experts_frozen, saved.frozen_experts or [])
+        if frozen != (live.experts_frozen, live.frozen_experts or []):
+            self.freeze(adapter, *frozen)
+
     def shield_frozen_experts(self) -> None:
         """Each pass with gradients calls this too, unless it is compiled, so a copy of the model is covered."""
         if any(config.frozen_experts for config in self.configs().values()):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from ..routing.turn_fit import Marks
+from ..template_probes import shared_length
 from .tokens import BLANK, ENDS_LINE, SPECIAL
 
 WINDOW = 128
@@ -68,8 +69,9 @@ class Finder:
             return NOTHING
         head = self.marks.head if self.marks.user else ()
         ids = tokenizer(tokenizer.decode(head) + text, add_special_tokens=False, verbose=False)["input_ids"]
-        skip = next((n for n, (own, other) in enumerate(zip(head, ids, strict=False)) if own != other), len(head))
-        return self.message(numpy.asarray(ids[skip:], dtype=numpy.int64).clip(0, len(self.kinds) - 1))
+        return self.message(
+            numpy.asarray(ids[shared_length(head, ids) :], dtype=numpy.int64).clip(0, len(self.kinds) - 1)
+        )
 
     def message(self, ids: numpy.ndarray) -> Message:
         """Without special tokens, such as an image's, and without white space at its ends."""

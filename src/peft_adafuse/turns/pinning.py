@@ -1,5 +1,6 @@
 """Puts the turn router's choices in the place of `experts=None`, before a request runs."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,17 +14,12 @@ from .trunk import Trunk
 
 
 def install_trunk(state: State) -> None:
-    state.trunk = Trunk(state.model, state.decoder, state.blocks, state.channel, state.kept, _Objection(state))
+    objection = functools.partial(_objection, state)  # a model can be pickled, and a closure can't
+    state.trunk = Trunk(state.model, state.decoder, state.blocks, state.channel, state.kept, objection)
 
 
-class _Objection:
-    """A model can be pickled, and a closure can't."""
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-
-    def __call__(self) -> str | None:
-        return inspect_model(self._state).objection
+def _objection(state: State) -> str | None:
+    return inspect_model(state).objection
 
 
 def turn_router(state: State) -> TurnRouter | None:

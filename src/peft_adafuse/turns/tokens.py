@@ -11,13 +11,13 @@ from jinja2 import TemplateError
 from torch import Tensor
 
 from ..routing.turn_fit import Ids, Marks
+from ..template_probes import probe_message, shared_length, shared_start
 
 BLANK, SPECIAL, SPACED, ENDS_LINE, ENDS_SENTENCE = (1 << bit for bit in range(5))
 """A token's flags. One that is `SPACED` starts with white space."""
 _MARK_TOKENS = 4
 """So many tokens tell a tool's result or a preamble from what a user writes."""
 _TOOL = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}, "required": []}}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
 def token_kinds(tokenizer: Any, size: int) -> Tensor:
@@ -59,12 +59,12 @@ def find_marks(tokenizer: Any, kinds: Tensor) -> Marks:
             f"The turn router reads each prompt as one message, as the chat template fails: {error}", stacklevel=1
         )
         return Marks(start)
-    user_end = _shared(template.gaps("user")[-1], to_answer, prompt)
-    assistant_end = _shared(template.gaps("user", "assistant")[-1], to_question)
-    opening = _shared(first[::-1], to_question[len(assistant_end) :][::-1])[::-1]
+    user_end = shared_start(template.gaps("user")[-1], to_answer, prompt)
+    assistant_end = shared_start(template.gaps("user", "assistant")[-1], to_question)
+    opening = shared_start(first[::-1], to_question[len(assistant_end) :][::-1])[::-1]
     if not trimmed(opening):  # only the end of an answer tells where the next question starts
         opening, assistant_end = to_question, []
-    user, assistant = trimmed(opening), trimmed(_shared(to_answer, prompt)[len(user_end) :])
+    user, assistant = trimmed(opening), trimmed(shared_start(to_answer, prompt)[len(user_end) :])
 
     def inside_user(gap: list[int]) -> Ids:
         """The start of what the template writes between its last `user` mark and the message."""
@@ -96,17 +96,11 @@ class _Template:
         for index in (index for index, role in enumerate(roles) if role != "call"):
             if (other := self._render(roles, index, asks, tools)) == ids:
                 raise ValueError(f"It drops the {roles[index]}'s messages.")
-            bounds += len(_shared(ids, other)), len(ids) - len(_shared(ids[::-1], other[::-1]))
+            bounds += shared_length(ids, other), len(ids) - shared_length(ids[::-1], other[::-1])
         return [ids[start:end] for start, end in zip(bounds[::2], [*bounds[1::2], len(ids)], strict=True)]
 
     def _render(self, roles: Sequence[str], changed: int | None, asks: bool, tools: bool) -> list[int]:
-        messages: list[dict[str, Any]] = [
-            {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-            if role == "call"
-            else {"role": role, "content": self._words[index == changed]}
-            | ({"name": "f", "tool_call_id": _CALL["id"]} if role == "tool" else {})
-            for index, role in enumerate(roles)
-        ]
+        messages = [probe_message(role, self._words[index == changed]) for index, role in enumerate(roles)]
         options: dict[str, Any] = {"tools": [{"type": "function", "function": _TOOL}]} if tools else {}
         options |= {"add_generation_prompt": asks, "return_dict": True}
         return list(self._tokenizer.apply_chat_template(messages, **options)["input_ids"])
@@ -123,8 +117,3 @@ def _two_words(tokenizer: Any) -> tuple[str, str]:
                     return earlier, word
             found[word] = ids
     raise ValueError("The tokenizer has no two words that differ, so the turn router can't read its text.")
-
-
-def _shared(*sequences: list[int]) -> list[int]:
-    """Their common start."""
-    return [same[0] for same in itertools.takewhile(lambda ids: len({*ids}) == 1, zip(*sequences, strict=False))]

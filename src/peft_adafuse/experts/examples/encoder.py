@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ...chats import ChatError, Messages, choose_template, named_templates, render_chat
+from ...template_probes import shared_length, shared_start
 from ...tuner.balance import IGNORED_LABEL
 from .rows import Example
-from .templated import Markers, TemplatedText, looks_templated, shared_length
+from .templated import Markers, TemplatedText, looks_templated
 
 ROWS_AT_ONCE, TOKENS_AT_ONCE = 16, 2048
 
@@ -21,6 +22,11 @@ class Tokens(NamedTuple):
 
     ids: list[int]
     start: int = 0
+
+    @property
+    def prompt(self) -> list[int]:
+        """A text that counts from its start is all prompt."""
+        return self.ids[: self.start or None]
 
 
 class Encoder:
@@ -39,7 +45,7 @@ class Encoder:
         self.preamble: list[int] | None = None
         if "default" in self._templates:
             first, second = (self._chat(Example(text)).ids for text in ("a", "1 2"))
-            self.preamble = first[: shared_length(first, second)]
+            self.preamble = shared_start(first, second)
             self._markers = Markers.of(tokenizer, self._templates["default"])
 
     def plain(self, example: Example) -> Tokens:
@@ -55,11 +61,12 @@ class Encoder:
         return self.preamble is not None and (example.messages is not None or self._templated(example) is not None)
 
     def as_given(self, example: Example) -> Tokens:
-        return self._cut(self._as_given(example))
+        """Whole, however long it is."""
+        return self._chat(example) if self.is_chat(example) else self._plain(example)
 
     def for_loss(self, name: Any, examples: Sequence[Example]) -> list[Tokens]:
         """Each as it was given, with one warning for those of the set `name` that don't fit."""
-        whole = [self._as_given(example) for example in examples]
+        whole = [self.as_given(example) for example in examples]
         long = {number: text for number, text in enumerate(whole, start=1) if len(text.ids) > self._longest}
         if long:
             left_out = sum(text.start >= self._longest for text in long.values())
@@ -81,9 +88,6 @@ class Encoder:
 
     def _cut(self, text: Tokens) -> Tokens:
         return Tokens(text.ids[: self._longest], text.start)
-
-    def _as_given(self, example: Example) -> Tokens:
-        return self._chat(example) if self.is_chat(example) else self._plain(example)
 
     def _plain(self, example: Example) -> Tokens:
         if templated := self._templated(example):

@@ -3,18 +3,13 @@
 Such text is kept as it is. Only its two ends are mended, since people strip or add a BOS, an EOS and white space there.
 """
 
-import itertools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ...template_probes import probe_message, shared_start
+
 _SLOT = "7f3a9c51e0"
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "f", "arguments": {}}}
-_MESSAGES = {
-    "call": {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    "tool": {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": _SLOT},
-}
 _COMMON_OPENINGS = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|(im_start|start_header_id|user|system)\|>|\[INST\]|<start_of_turn>)"
 )
@@ -23,14 +18,6 @@ _COMMON_OPENINGS = re.compile(
 def looks_templated(text: str) -> bool:
     """Whether it opens as the chats of some well-known model do."""
     return _COMMON_OPENINGS.match(text) is not None
-
-
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
-
-
-def _shared_start(first: str, second: str) -> str:
-    return first[: shared_length(first, second)]
 
 
 class TemplatedText(NamedTuple):
@@ -87,7 +74,7 @@ class Markers:
         """From a few chats with known messages. `None` if the template marks no answers."""
 
         def around(*roles: str, asks: bool = False) -> list[str]:
-            messages = [_MESSAGES.get(role, {"role": role, "content": _SLOT}) for role in roles]
+            messages = [probe_message(role, _SLOT) for role in roles]
             try:
                 text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=asks)
             except Exception:  # a chat template may raise anything, and many refuse a system message
@@ -98,8 +85,8 @@ class Markers:
         if not (asked and unasked and answered):
             return None
         longer, system = around("user", "assistant", "user", "assistant"), around("system", "user", asks=True)
-        shared = _shared_start(asked[1], answered[1])
-        user_end = _shared_start(unasked[1], shared)
+        shared = shared_start(asked[1], answered[1])
+        user_end = shared_start(unasked[1], shared)
         assistant = shared[len(user_end) :] if shared[len(user_end) :].strip() else shared
         if not assistant.strip():
             return None
@@ -108,7 +95,7 @@ class Markers:
         added = tokenizer.added_tokens_decoder.values()
         special = tuple(token.content for token in added if token.special and token.content in written)
         after_tool = used[2] if used and assistant not in used[2] else ""
-        closed = _shared_start(end, longer[2]) if longer else ""
+        closed = shared_start(end, longer[2]) if longer else ""
         return cls(
             bos=tokenizer.bos_token or "",
             head=asked[0],

@@ -1,5 +1,6 @@
 """`fit_router`, and the teaching of single experts that `add_expert` does."""
 
+import functools
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
@@ -187,14 +188,14 @@ class _Course:
             lessons = self._taught(only, by_token=False)
             taught = {name: self._teacher.samples(name, own.chats, own.written) for name, own in lessons.items()}
             kept = {name: own.where(~is_held_out(own.numbers)) for name, own in taught.items()}
-            self._trial = self._teacher.fit(names, kept, abstains)
+            self._trial = functools.partial(self._teacher.fit, names, kept, abstains)  # only a report by turn needs it
             return self._teacher.fit(names, taught, abstains)
 
     def report(self, tokens: TokenFit | None = None, only: str | None = None) -> FitReport:
         """On the token router if that is given, and else on the turn router."""
 
         def turns() -> Judge:
-            return by_turn(TurnRouter(self._state.trunk, self._trial, replays=False))
+            return by_turn(TurnRouter(self._state.trunk, self._trial(), replays=False))
 
         judge, route_by = (turns, "turn") if tokens is None else (tokens.trial, "token")
         report = report_on(judge, self._taught(only, tokens is not None), self._reader.whole, route_by)
