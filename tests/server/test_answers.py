@@ -1,11 +1,13 @@
 """From a model's tokens to the response. `answer` also checks each stream against its unstreamed response."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 pytest.importorskip("openai")
-from scripted import END, HI, TEMPLATE, TOOLS, answer, chat_tokenizer, reply
+from scripted import END, HI, TEMPLATE, TOOLS, answer, chat_tokenizer, reply, scripted
 
 from peft_adafuse.server.loras import Conventions
 
@@ -78,11 +80,21 @@ def test_log_probabilities_spell_the_text(kind):
         (f"Well\n{CALL}\n{CALL}{END}", {"parallel_tool_calls": False}, ("Well", None, [OSLO], "tool_calls")),
         (f"Well{CALL}{END}", {"stop": "ll"}, ("We", None, [], "stop")),
         (f"{CALL}{CALL[:30]}", {}, (None, None, [OSLO], "length")),
-        (f"Well{CALL[:-12]}", {}, ("Well", None, [], "length")),
+        (f"Well{CALL[:-18]}", {}, ("Well", None, [("weather", '{"city": "Os')], "length")),
         (f"a<tool_call>{{oh</tool_call> b{END}", {}, ("a<tool_call>{oh</tool_call> b", None, [], "stop")),
         (f"<tool_call>[1]</tool_call>{END}", {}, ("<tool_call>[1]</tool_call>", None, [], "stop")),
         (f"<tool_call>{{{END}", {}, ("<tool_call>{", None, [], "stop")),
         (f"{CALL}{END}", {"tool_choice": "none"}, (CALL, None, [], "stop")),
+        (f"Write {CALL}.{END}", {"tools": None}, (f"Write {CALL}.", None, [], "stop")),
+        (f"Use <think> and </think> so.{END}", {}, ("Use <think> and </think> so.", None, [], "stop")),
+        (f"<think>a</think>b<think>c</think>{END}", {}, ("b<think>c</think>", "a", [], "stop")),
+        (f"<think>{CALL}</think>Hi{END}", {}, ("Hi", CALL, [], "stop")),
+        (f"It opens with <tool_call>.{END}", {}, ("It opens with <tool_call>.", None, [], "stop")),
+        (f"So:\n```\n{CALL}\n```{END}", {}, (f"So:\n```\n{CALL}\n```", None, [], "stop")),
+        (f"```\na\n```\n{CALL}{END}", {}, ("```\na\n```", None, [OSLO], "tool_calls")),
+        (CALL.replace("weather", "other") + END, {}, (CALL.replace("weather", "other"), None, [], "stop")),
+        (f"{CALL} and <think>{END}", {}, ("and <think>", None, [OSLO], "tool_calls")),
+        (f"{CALL[:-12]}{END}", {}, (None, None, [OSLO], "tool_calls")),
     ],
 )
 def test_reasoning_content_and_calls(written, body, expected):
@@ -103,8 +115,11 @@ def test_reasoning_content_and_calls(written, body, expected):
 def test_each_familys_call_whole_and_cut_off(model_type, written):
     tokens = chat_tokenizer().encode(written)
     assert reply(written + END, {"tools": TOOLS}, model_type=model_type) == ("Well", "Hm", [OSLO], "tool_calls")
-    for missing in (1, 5, 16):
-        assert reply(tokens[:-missing], {"tools": TOOLS}, model_type=model_type) == ("Well", "Hm", [], "length")
+    for length in range(len(chat_tokenizer().encode(written.partition("Well")[0])) + 4, len(tokens)):
+        content, _, calls, finish = reply(tokens[:length], {"tools": TOOLS}, model_type=model_type)
+        assert (content, finish) == ("Well", "length")
+        for _, arguments in calls:  # the start of their JSON, and never an object that lacks a value
+            assert arguments == OSLO[1] or '{"city": "Oslo"}'.startswith(arguments)
 
 
 def test_a_tokenizers_own_response_template_and_none():
@@ -113,4 +128,36 @@ def test_a_tokenizers_own_response_template_and_none():
     assert reply(f"[Hm] Hi{END}", own=own) == ("Hi", "Hm", [], "stop")
     assert reply("[Hm", own=own) == ("", "Hm", [], "length")
     plain = Conventions({"default": TEMPLATE.replace("tool_call>", "call>")})
-    assert reply(f" <think>a\n{END}", own=plain, model_type="llama") == (" <think>a\n", None, [], "stop")
+    options = {"own": plain, "model_type": "llama", "kind": "byte fallback"}
+    assert reply(f"<think>a\n{END}", **options) == ("<think>a\n", None, [], "stop")
+
+
+def test_calls_in_a_tokenizers_own_format_get_the_types_of_their_schema():
+    calls = {"open": "<<", "close": ">>", "content": "json", "repeats": True}
+    own = Conventions(response_template={"start_anchor": "assistant\n", "fields": {"content": {}, "tool_calls": calls}})
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"n": {"type": "integer"}}}}}]
+    written = 'a<<{"name": "f", "arguments": {"n": "3"}}>>'
+    assert reply(written + END, {"tools": tools}, own=own) == ("a", None, [("f", {"n": 3})], "tool_calls")
+    assert reply(written + END, own=own) == (written, None, [], "stop")
+    assert reply(f"a<<{{oh>>{END}", {"tools": tools}, own=own) == ("a<<{oh>>", None, [], "stop")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_continued_message_gets_the_text_that_follows_it(kind):
+    server, begun = scripted(kind=kind), {"role": "assistant", "content": "It is"}
+    tokens = server.tokenizer.encode(f"It is a <think>{END}")[len(server.tokenizer.encode("It is")) :]
+    assert server.reply(tokens, {"messages": [*HI, begun], "continue_final_message": True})[:2] == (" a <think>", None)
+    assert server.prompt.endswith("assistant\nIt is")
+
+
+def test_continued_reasoning_is_reasoning():
+    body = {"messages": [*HI, {"role": "assistant", "content": "<think>Let"}], "continue_final_message": True}
+    assert reply(f" me see</think>Hi{END}", body)[:2] == ("Hi", " me see")
+
+
+def test_usage_counts_the_reasoning_and_can_come_with_every_chunk():
+    usage = answer({"messages": HI}, f"<think>abc</think>Hi{END}")["usage"]
+    assert (usage["completion_tokens"], usage["completion_tokens_details"]) == (8, {"reasoning_tokens": 5})
+    body = {"prompt": "a", "stream": True, "stream_options": {"continuous_usage_stats": True}}
+    events = scripted().writes("abc").post("/v1/completions", body).split("\n\n")[:-2]
+    assert [json.loads(event.removeprefix("data: "))["usage"]["completion_tokens"] for event in events] == [1, 2, 3, 3]

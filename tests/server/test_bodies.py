@@ -66,6 +66,11 @@ def test_bodies_as_clients_send_them(stop):
         ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"echo": True}, "echo"),
+        ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages.0.images"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+        ({"continue_final_message": True, "response_format": {"type": "json_object"}}, "continue_final_message"),
+        ({"continue_final_message": True, "messages": [{"role": "assistant"}]}, "continue_final_message"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"functions": [TOOLS[0]["function"]]}, "functions"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -99,7 +104,7 @@ def test_every_part_of_a_chat_reaches_the_template():
         {"role": "assistant", "content": None, "refusal": "No"},
     ]
     call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
-    turns = ["system\nbe brief", "userAda\nhi", f"assistant\nHmWell{call}", "tool\nrain", "assistant\nNo"]
+    turns = ["system\nbe brief", "userAda\nhi", f"assistant\nHmWell{call}", "toolweather\nrain", "assistant\nNo"]
     chat = "".join(f"<|im_start|>{turn}{END}" for turn in turns) + "<|im_start|>assistant\n"
     assert (
         prompt({"messages": messages, "tools": TOOLS, "reasoning_effort": "low"})
@@ -116,21 +121,55 @@ def test_roles_that_a_template_knows_stay():
 @pytest.mark.parametrize(
     ("body", "param"),
     [
-        ({"messages": [{"role": "system", "content": "hi"}, *HI]}, "messages.0.role"),
+        ({"messages": [{"role": "assistant", "content": "hi"}, *HI]}, "messages.0.role"),
         ({"messages": [{"role": "assistant", "tool_calls": [CALL]}, *HI]}, "messages.0.tool_calls"),
         ({"messages": HI, "tools": TOOLS}, "tools"),
+        ({"messages": HI, "reasoning_effort": "high"}, "reasoning_effort"),
     ],
 )
 def test_what_a_template_would_drop_is_refused(body, param):
     with pytest.raises(Refusal) as refusal:
-        plan(body, **own_template("{{ messages[-1].content }}"))
+        plan(body, model_type="llama", **own_template("{{ messages[-1].content }}"))
     assert refusal.value.param == param
+
+
+def test_a_template_without_tools_is_told_of_those_that_must_be_called():
+    body = {"messages": HI, "tools": TOOLS, "tool_choice": "required"}
+    text = prompt(body, model_type="llama", **own_template("{{ messages[-1].content }}"))
+    assert all(json.dumps(tool["function"], ensure_ascii=False) in text for tool in TOOLS) and text.endswith("hi")
+
+
+def test_a_schema_is_shown_only_if_it_has_descriptions():
+    def asked(**given):
+        return prompt({"messages": HI, "response_format": {"type": "json_schema", "json_schema": given}})
+
+    assert asked(schema={"properties": {"description": {"type": "string"}}}) == prompt({"messages": HI})
+    assert "In metres" in asked(schema={"properties": {"depth": {"description": "In metres"}}})
+    assert "A sounding" in asked(description="A sounding", schema={})
+
+
+def test_a_call_that_was_cut_off_can_be_sent_back():
+    call = CALL | {"function": {"name": "weather", "arguments": '{"city": "Os'}}
+    assert json.dumps('{"city": "Os') in prompt({"messages": [*HI, {"role": "assistant", "tool_calls": [call]}]})
+
+
+def test_only_requests_of_one_end_user_share_a_salt():
+    users = [{}, {"user": "a"}, {"user": "b"}, {"safety_identifier": "a"}, {"cache_salt": "a"}]
+    users += [
+        {"user": "a", "cache_salt": "a"},
+        {"user": "b", "cache_salt": "a"},
+        {"user": "a", "safety_identifier": "b"},
+    ]
+    salts = [plan({"prompt": "a", **user}).jobs[0].cache_salt for user in users]
+    assert len({*salts}) == len(users) and salts[0] is None
+    assert [plan({"messages": HI, **user}).jobs[0].cache_salt for user in users] == salts
 
 
 def test_a_template_may_change_case_and_refuse_text_beside_a_call():
     source = "{% for m in messages %}{{ raise_exception('both') if m.tool_calls and m.content else m.content | upper }}"
+    source += "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}{% endfor %}"
     messages = [*HI, {"role": "assistant", "tool_calls": [CALL]}, *HI]
-    assert prompt({"messages": messages}, **own_template(source + "{% endfor %}")) == "HIHI"
+    assert prompt({"messages": messages}, **own_template(source)) == "HIweatherHI"
 
 
 def test_a_response_template_that_transformers_cant_read_stops_only_chats():
@@ -162,14 +201,17 @@ def test_the_models_settings_are_the_defaults():
 def test_a_loras_conventions_come_from_the_files_that_a_tokenizer_saves(tmp_path):
     vocabulary, folder = Vocabulary(tokenizer := chat_tokenizer()), save_lora(tmp_path)
     assert inspect_lora("a", folder, vocabulary, 4) == Conventions()
-    templates = {"default": "{{ messages[0].content }}{{ eos_token }}", "tool_use": "{{ messages[0].content }} tools"}
+    templates = {
+        "default": "{{ messages[0].content }}{{ eos_token }}",
+        "tool_use": "{{ messages[0].content }}{{ tools }}",
+    }
     for as_jinja in (False, True):
         type(tokenizer)(tokenizer_object=vocabulary.core, eos_token="<|pad|>", chat_template=templates).save_pretrained(
             folder, save_jinja_files=as_jinja
         )
         own = inspect_lora("a", folder, vocabulary, 4)
         assert prompt({"messages": HI}, own=own) == "hi<|pad|>"
-        assert prompt({"messages": HI, "tools": TOOLS}, own=own) == "hi tools"
+        assert prompt({"messages": HI, "tools": TOOLS}, own=own) == f"hi{TOOLS}"
         assert plan({"prompt": "a"}, own=own).jobs[0].end_tokens == {*tokenizer.encode(f"{END}<|pad|>")}
 
 

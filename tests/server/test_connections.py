@@ -31,7 +31,7 @@ def server(monkeypatch):
     for module, name in ((connection, "HEADER_SECONDS"), (connection, "READ_SECONDS"), (gate, "BODY_SECONDS")):
         monkeypatch.setattr(module, name, 0.5)
     options = {"http": connection.Connection, "lifespan": "off", "ws": "none", "log_config": None}
-    server = uvicorn.Server(uvicorn.Config(gate.Gate(app, Metrics(), None, 100, 1), **options))
+    server = uvicorn.Server(uvicorn.Config(gate.Gate(app, Metrics(), None, 100, 1, ()), **options))
     listener = socket.create_server(("127.0.0.1", 0))
     server.address, server.thread = listener.getsockname(), threading.Thread(target=server.run, args=([listener],))
     server.thread.start()

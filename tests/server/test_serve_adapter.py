@@ -12,10 +12,12 @@ from tiny import adapt
 from peft_adafuse import record_routing
 
 openai = pytest.importorskip("openai")
+import httpx2  # noqa: E402
 from running import BOOLEAN, CONTEXT, SMALL_CACHE, alone, save_base, serving, tiny_base, tokenizer, wait_until  # noqa: E402
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("serve an adapter")]
 KEY, NAMES, MOST_REQUESTS = "s3cret", ["sql", "org/bash {v2}", "数学", "base"], 20
+SITE = "https://site.example"
 MIX = {"sql": 0.5, "数学": -0.25, "base": 1}
 CHOICES = [("auto", None), ("base", {}), *((name, name) for name in NAMES[:3]), ("auto", MIX)]
 
@@ -31,7 +33,7 @@ def server(tmp_path_factory, model):
     model.peft_config["default"].base_model_name_or_path = save_base(folder / "base")
     model.save_pretrained(folder / "adapter")
     limits = ("--max-requests", MOST_REQUESTS, "--max-body-bytes", 50_000)
-    with serving(folder / "adapter", *SMALL_CACHE, *limits, key=KEY) as server:
+    with serving(folder / "adapter", *SMALL_CACHE, *limits, "--allow-origin", f"{SITE}/", key=KEY) as server:
         yield server
 
 
@@ -159,6 +161,32 @@ def test_bad_requests_name_the_cause(server, body, cause):
     assert status == 400 and cause in message
 
 
+def test_a_page_of_an_allowed_origin_can_call_and_read_refusals(server):
+    def ask(method, origin, **headers):
+        headers = {"origin": origin, **{name.replace("_", "-"): value for name, value in headers.items()}}
+        body = {"prompt": "w7", "max_tokens": 1, "stream": True}
+        response = httpx2.request(method, f"{server.url}/v1/completions", headers=headers, json=body, trust_env=False)
+        return response.status_code, response.headers.get("access-control-allow-origin")
+
+    preflight = {
+        "access_control_request_method": "POST",
+        "access_control_request_headers": "authorization,x-stainless-os",
+    }
+    assert ask("OPTIONS", SITE, **preflight) == ask("POST", SITE, authorization=f"Bearer {KEY}") == (200, SITE)
+    assert ask("POST", SITE) == (401, SITE)
+    assert ask("OPTIONS", "https://other.example", **preflight) == (400, None)
+
+
+def test_the_responses_api_gives_what_a_chat_does(server):
+    request = {"model": "auto", "input": "w7 w8", "max_output_tokens": 6}
+    whole = server.client.responses.create(**request)
+    deltas = [
+        event.delta for event in server.client.responses.create(**request, stream=True) if hasattr(event, "delta")
+    ]
+    assert whole.output_text == "".join(deltas) == server.ask("w7 w8", 6, "auto", chat=True)
+    assert sum(whole.experts.values()) == pytest.approx(1, abs=1e-3)
+
+
 def test_every_route_but_health_needs_the_key(server):
     for path, body in (
         ("/v1/models", None),
@@ -250,9 +278,10 @@ def test_a_routed_answer_says_who_wrote_it(server, model, stream):
     assert not hasattr(server.client.completions.create(model="sql", prompt="w7", max_tokens=1), "experts")
 
 
-def test_prefixes_are_shared_only_under_one_salt_and_the_metrics_count_them(server):
+@pytest.mark.parametrize("field", ["cache_salt", "user", "safety_identifier"])
+def test_prefixes_are_shared_only_by_one_end_user_and_the_metrics_count_them(server, field):
     def ask(salt):
-        request = {"model": "auto", "prompt": "w11 w12 " * 40, "max_tokens": 2, "extra_body": {"cache_salt": salt}}
+        request = {"model": "auto", "prompt": "w11 w12 " * 40, "max_tokens": 2, "extra_body": {field: salt}}
         return server.client.completions.create(**request)
 
     before = server.metrics()

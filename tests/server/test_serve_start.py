@@ -111,6 +111,7 @@ def test_listening_elsewhere_without_a_key_warns():
         ("adapter --lora-root lora", "either ADAPTER"),
         ("--base base --lora-root missing", "missing isn't a folder"),
         ("adapter --port 70000", "at most 65535"),
+        ("adapter --allow-origin site.example", "isn't an origin"),
         ("./missing", "isn't a folder"),
         ("base", "no adapter_config.json"),
         ("lora", "--lora NAME=SOURCE"),

@@ -3,15 +3,12 @@
 import json
 import random
 
-import numpy
 import pytest
 
 pytest.importorskip("openai")
-from scripted import CITY, END, HI, TOOLS, chat_tokenizer, plan, reply
+from scripted import CITY, END, HI, TOOLS, allowed, chat_tokenizer, grammars, plan, reply
 
 from peft_adafuse.server.errors import Refusal
-from peft_adafuse.server.vocabulary import Vocabulary
-from peft_adafuse.server.worker.masks import Grammars
 
 KINDS = ["byte level", "byte fallback"]
 CITIES = [{"city": "Oslo"}, {"city": "Köln"}]
@@ -23,12 +20,8 @@ def formatted(schema):
 
 
 def mask_for(body, kind="byte level"):
-    (job,), tokenizer = plan({"messages": HI, **body}, kind).jobs, chat_tokenizer(kind)
-    return Grammars(Vocabulary(tokenizer), len(tokenizer)).mask(job.constraint, job.end_tokens)
-
-
-def allowed(mask):
-    return numpy.unpackbits(mask.allowed().view(numpy.uint8), bitorder="little").nonzero()[0].tolist()
+    (job,) = plan({"messages": HI, **body}, kind).jobs
+    return grammars(chat_tokenizer(kind)).mask(job.constraint, job.end_tokens)
 
 
 def random_replies(body, kind):
@@ -87,6 +80,8 @@ BEGUN = {"chat_template_kwargs": {"cue": "<think>\n"}}
         (OBJECT | {"tools": TOOLS}, "{}", ("{}", None, [], "stop")),
         (OBJECT | {"tools": TOOLS}, CALL, (None, None, [("time", {})], "tool_calls")),
         (REQUIRED, f"<think>Hm</think>\n\n{CALL}\n{CALL}", (None, "Hm", [("time", {})] * 2, "tool_calls")),
+        (OBJECT, '{"a": "\\u00f8"}', ('{"a": "\\u00f8"}', None, [], "stop")),
+        (REQUIRED, f"{CALL}\n", (None, None, [("time", {})], "tool_calls")),
         (OBJECT, "[]", None),
         (OBJECT, "{", None),
         (OBJECT, "{} a", None),

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..batching.request import Limits
 from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK
+from ..server.origins import read_origin
 from ..server.settings import AUTO, BASE, Settings
 from .options import ADAPTER_HELP, BASE_HELP, add_model_options, add_named, read_loading, read_named
 
@@ -44,6 +45,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("HTTP", "Set ADAFUSE_API_KEY to require a bearer token.").add_argument
     add("--host", default="127.0.0.1", help="(%(default)s)")
     add("--port", type=_between(0, 65535), default=8000, help="0 takes a free one (%(default)s)")
+    add("--allow-origin", action="append", metavar="ORIGIN", help="let this site's pages call the server; repeatable")
     add("--max-body-bytes", type=count, default=1 << 20, help="(%(default)s)")
     add("--max-requests", type=count, default=256, help="running and waiting together (%(default)s)")
     add("--max-model-len", type=count, help="tokens of a request, prompt and answer (the model's context)")
@@ -81,7 +83,12 @@ def read_settings(options: argparse.Namespace, parser: argparse.ArgumentParser) 
         parser.error("--router, --max-resident and --max-rank go with --lora")
     if root is not None and not root.is_dir():
         parser.error(f"--lora-root: {root} isn't a folder")
+    try:
+        origins = tuple(map(read_origin, options.allow_origin or ()))
+    except ValueError as error:
+        parser.error(f"--allow-origin: {error}")
     return Settings(
+        origins=origins,
         loras=loras,
         lora_root=root and root.resolve(),
         max_resident=options.max_resident or (DEFAULT_SLOTS if root else min(len(loras), DEFAULT_SLOTS)),

@@ -10,8 +10,11 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from ..loading import Sources
 from . import link
@@ -29,6 +32,12 @@ from .worker.main import run_worker
 KEY_VARIABLE = "ADAFUSE_API_KEY"
 STOP_SECONDS = 10
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CROSS_ORIGIN: dict[str, Any] = {
+    "allow_methods": ("GET", "POST"),
+    "allow_headers": ("*",),
+    "allow_private_network": True,
+    "expose_headers": ("Retry-After",),
+}
 
 
 def serve(settings: Settings) -> None:
@@ -61,7 +70,9 @@ async def _listen(
 ) -> None:
     client, metrics = await ModelClient.open(to_model), Metrics()
     app = make_app(client, models, metrics, settings.lora_root is not None)
-    gate = Gate(app, metrics, key, settings.max_body_bytes, settings.max_requests)
+    gate: ASGIApp = Gate(app, metrics, key, settings.max_body_bytes, settings.max_requests, settings.origins)
+    if settings.origins:  # outermost, since a preflight has no key, and a page should be able to read a refusal
+        gate = CORSMiddleware(gate, settings.origins, **_CROSS_ORIGIN)
     config = uvicorn.Config(gate, http=Connection, lifespan="off", ws="none", log_level="warning", access_log=False)
     server = uvicorn.Server(config)
     client.ended.add_done_callback(lambda _: setattr(server, "should_exit", True))

@@ -1,15 +1,17 @@
-"""What surrounds every request: the key, the body's limits, a place in the queue, hanging up, and the log's line."""
+"""What surrounds every request: who may ask, the body's limits, a place in the queue, hanging up, and the log."""
 
 import asyncio
 import logging
 import secrets
 import time
+from collections.abc import Collection
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import Refusal
 from .metrics import Metrics
+from .origins import is_welcome
 
 BODY_SECONDS = 30
 HUNG_UP = 499
@@ -26,8 +28,16 @@ class Gate:
     and a `"status"` if it fails after its headers have gone.
     """
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, key: str | None, max_body_bytes: int, max_requests: int) -> None:
-        self._app, self._metrics, self._key = app, metrics, key
+    def __init__(
+        self,
+        app: ASGIApp,
+        metrics: Metrics,
+        key: str | None,
+        max_body_bytes: int,
+        max_requests: int,
+        origins: Collection[str],
+    ) -> None:
+        self._app, self._metrics, self._key, self._origins = app, metrics, key, origins
         self._max_bytes, self._max_requests = max_body_bytes, max_requests
         self._requests = 0
 
@@ -40,6 +50,7 @@ class Gate:
             await send(message)
 
         try:
+            self._check_origin(request)
             if scope["path"] != "/health" or request.method == "POST":
                 self._check_key(request)
             body = await self._body(request)
@@ -54,6 +65,14 @@ class Gate:
                 self._metrics.requests.labels(status).inc()
                 seconds, summary = time.monotonic() - began, state.get("summary", "")
                 logger.info("%s %.100r %d in %.3f s%s", request.method, scope["path"], status, seconds, summary)
+
+    def _check_origin(self, request: Request) -> None:
+        """A browser lets any page post to us, though not read the answer. With a key, that post fails anyway."""
+        if self._key or (origin := request.headers.get("origin")) is None:
+            return
+        if not is_welcome(origin, request.headers.get("host", ""), self._origins):
+            message = "Pages of this origin may not call the server. Its operator can name it with `--allow-origin`."
+            raise Refusal(403, message, "origin_not_allowed")
 
     def _check_key(self, request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")

@@ -18,19 +18,11 @@ Row = tuple[int, int | None, str | Refusal | None, Route | None, Logprobs | None
 """A job's number and its `Output`: `token`, `finish`, `experts`, `logprobs`, `prompt_logprobs`, `cached_tokens`."""
 
 
-class Thinking(NamedTuple):
-    """The tokens around a model's reasoning, and whether the prompt has begun it."""
-
-    opening: int
-    closing: int
-    begun: bool
-
-
 class Constraint(NamedTuple):
-    """A grammar in llguidance's Lark syntax. It holds once the model's reasoning is over."""
+    """A grammar in llguidance's Lark syntax. To it, the special tokens in `markers` are text, and no others exist."""
 
     grammar: str
-    thinking: Thinking | None
+    markers: frozenset[int] = frozenset()
 
 
 @dataclass(eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from ..chats import named_templates
+from ..chats.rendering import named_templates
 from ..experts.lora_options import LoraOptions
 from ..experts.lora_reader import naming
 from ..experts.sources import HubPath, LoraContents, LoraError, LoraFiles

@@ -17,6 +17,7 @@ class Settings:
     Attributes:
         lora_root: The folder from which requests may load LoRAs.
         router: Where a pool's turn router is.
+        origins: Those of the web pages that may call the server.
     """
 
     adapter: str | None
@@ -32,3 +33,4 @@ class Settings:
     max_body_bytes: int
     max_requests: int
     router: str | None = None
+    origins: tuple[str, ...] = ()

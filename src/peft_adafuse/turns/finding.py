@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from ..chats.probes import shared_length
 from ..routing.turn_fit import Marks
-from ..template_probes import shared_length
 from .tokens import BLANK, ENDS_LINE, SPECIAL
 
 WINDOW = 128

@@ -10,8 +10,8 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from ..chats.probes import probe_message, shared_length, shared_start
 from ..routing.turn_fit import Ids, Marks
-from ..template_probes import probe_message, shared_length, shared_start
 
 BLANK, SPECIAL, SPACED, ENDS_LINE, ENDS_SENTENCE = (1 << bit for bit in range(5))
 """A token's flags. One that is `SPACED` starts with white space."""

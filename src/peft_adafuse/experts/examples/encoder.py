@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...chats import ChatError, Messages, choose_template, named_templates, render_chat
-from ...template_probes import shared_length, shared_start
+from ...chats.formats import find_format
+from ...chats.messages import ChatError, Messages
+from ...chats.probes import shared_length, shared_start
+from ...chats.rendering import Renderers, named_templates
 from ...tuner.balance import IGNORED_LABEL
 from .rows import Example
 from .templated import Markers, TemplatedText, looks_templated
@@ -41,6 +43,8 @@ class Encoder:
             raise TypeError(f"`tokenizer` must be the model's tokenizer itself; got {tokenizer!r:.80}.")
         self.tokenizer, self._longest = tokenizer, longest
         self._templates = named_templates(getattr(tokenizer, "chat_template", None))
+        calls = find_format("".join(self._templates.values())).calls
+        self._renderers = Renderers(tokenizer, self._templates, calls, {})
         self._markers: Markers | None = None
         self.preamble: list[int] | None = None
         if "default" in self._templates:
@@ -137,10 +141,10 @@ class Encoder:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def _render(self, example: Example, messages: Messages, asks: bool) -> list[int]:
-        if (template := choose_template(self._templates, example.tools)) is None:
+        if (renderer := self._renderers.choose(example.tools)) is None:
             raise ValueError("The tokenizer has no chat template.")
         try:
-            rendering = render_chat(self.tokenizer, template, messages, example.tools, example.variables or {}, asks)
+            rendering = renderer.render(messages, example.tools, example.variables or {}, "ask" if asks else "close")
         except ChatError as error:
             raise ValueError(f"The chat template refuses {messages!r:.200}. {error}") from error
         for part in rendering.dropped:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ...chats import Messages, Tools, nest_function, standard_message
+from ...chats.messages import Messages, Tools, nest_function, standard_message
 
 _ROLES = {"human": "user", "function": "tool", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai", "function_call"), "assistant")

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from ...chats import Messages, Tools
+from ...chats.messages import Messages, Tools
 from .messages import parsed, read_history, read_messages, read_tools
 
 KINDS = "a string, or a row with `text`, with `prompt` and `completion`, or with chat `messages`"

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...template_probes import probe_message, shared_start
+from ...chats.probes import probe_message, shared_start
 
 _SLOT = "7f3a9c51e0"
 _COMMON_OPENINGS = re.compile(

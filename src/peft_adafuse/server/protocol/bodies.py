@@ -1,5 +1,6 @@
 """A request's fields, checked. Whatever would change the answer is honoured or refused by name."""
 
+import hashlib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -20,7 +21,8 @@ MAX_CHOICES = 1024
 """Of one request: its prompts times `n`."""
 
 _Whole = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
-_Token = Annotated[int, Field(strict=True, ge=0), _Whole]
+Token = Annotated[int, Field(strict=True, ge=0), _Whole]
+Positive = Annotated[int, Field(strict=True, ge=1), _Whole]
 TopCount = Annotated[int, Field(strict=True, ge=0, le=20), _Whole]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -28,31 +30,45 @@ _Mix = dict[str, Annotated[float, Field(ge=-MAX_WEIGHT, le=MAX_WEIGHT, strict=Tr
 _Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class _Body(BaseModel):
-    """The JSON body of a request. A field that isn't declared must be null, or be listed below.
+class Body(BaseModel):
+    """The JSON body of a request, or an object in it. A field that isn't declared must be null, or be listed below.
 
     Attributes:
         IGNORED: Fields that can't change an answer.
         NEUTRAL: Fields that are supported only with this value.
+        HINTS: What to do instead of sending a field.
     """
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     IGNORED: ClassVar[tuple[str, ...]] = ()
     NEUTRAL: ClassVar[dict[str, Any]] = {}
+    HINTS: ClassVar[dict[str, str]] = {}
 
     @classmethod
-    def read(cls, data: bytes) -> Self:
+    def read(cls, data: bytes | dict[str, Any]) -> Self:
         try:
-            body = cls.model_validate_json(data)
+            body = cls.model_validate(data) if isinstance(data, dict) else cls.model_validate_json(data)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             place = ".".join(str(part) for part in first["loc"] if "[" not in str(part))[:200]  # no names of types
             raise Refusal(400, f"`{place or 'The body'}`: {first['msg']}.", param=place or None) from None
-        for name, value in (body.model_extra or {}).items():
-            if value is not None and name not in cls.IGNORED and not body._is_neutral(name, value):
-                raise Refusal(400, f"This server doesn't support `{name:.80}={value!r:.80}`.", param=name[:80])
+        body._check_fields("")
         body._check()
         return body
+
+    def _check_fields(self, place: str) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and name not in self.IGNORED and not self._is_neutral(name, value):
+                param = f"{place}{name:.80}"
+                message = f"This server doesn't support `{param}={value!r:.80}`. {self.HINTS.get(name, '')}"
+                raise Refusal(400, message.strip(), param=param)
+        for name, value in vars(self).items():
+            if isinstance(value, Body):
+                value._check_fields(f"{place}{name}.")
+            elif isinstance(value, list):
+                for index, entry in enumerate(value):
+                    if isinstance(entry, Body):
+                        entry._check_fields(f"{place}{name}.{index}.")
 
     def _is_neutral(self, name: str, value: Any) -> bool:
         return value == self.NEUTRAL.get(name)
@@ -61,7 +77,7 @@ class _Body(BaseModel):
         """Refuse fields that don't go together."""
 
 
-class LoadBody(_Body):
+class LoadBody(Body):
     """The body of vLLM's `/v1/load_lora_adapter`, and our `examples` for the router."""
 
     lora_name: _Name
@@ -70,7 +86,7 @@ class LoadBody(_Body):
     examples: Annotated[list[dict[str, Any] | str], Field(min_length=1)] | None = None
 
 
-class UnloadBody(_Body):
+class UnloadBody(Body):
     """The body of vLLM's `/v1/unload_lora_adapter`. The name is enough, but clients also send what they loaded with."""
 
     IGNORED = ("lora_int_id", "lora_path")
@@ -82,6 +98,7 @@ class JsonSchema(BaseModel):
     """`response_format.json_schema`. The schema is enforced whether or not it is `strict`."""
 
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    description: str | None = None
 
 
 class ResponseFormat(BaseModel):
@@ -99,25 +116,29 @@ class ResponseFormat(BaseModel):
         return self.json_schema.definition
 
 
-class CompletionBody(_Body):
-    """The fields that both kinds of completion have."""
+class StreamOptions(Body):
+    """`stream_options`. vLLM's `continuous_usage_stats` puts the usage so far in every chunk."""
 
-    IGNORED = (
-        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    NEUTRAL: ClassVar[dict[str, Any]] = {"include_obfuscation": False}
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body):
+    """The fields that every request for an answer has."""
+
+    IGNORED: ClassVar[tuple[str, ...]] = (
+        "service_tier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "prompt_cache_options",
     )
-    NEUTRAL: ClassVar[dict[str, Any]] = {
-        **{"best_of": 1, "echo": False, "suffix": "", "top_logprobs": 0, "modalities": ["text"], "verbosity": "medium"},
-        **{"tool_choice": "auto", "parallel_tool_calls": True, "functions": [], "function_call": "none"},
-    }
 
     model: str | None = None
     experts: _Mix | Annotated[list[str], Field(min_length=1)] | None = None
     stream: StrictBool | None = None
-    stream_options: dict[str, bool | None] | None = None
-    n: Annotated[int, Field(strict=True, ge=1, le=128), _Whole] | None = None
-    max_tokens: Annotated[int, Field(strict=True, ge=0), _Whole] | None = None
-    max_completion_tokens: Annotated[int, Field(strict=True, ge=1), _Whole] | None = None
+    stream_options: StreamOptions | None = None
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_k: Annotated[int, Field(strict=True, ge=-1), _Whole] | None = None
@@ -128,8 +149,9 @@ class CompletionBody(_Body):
     presence_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
-    response_format: ResponseFormat | None = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    user: str | int | None = None
+    safety_identifier: str | int | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -140,6 +162,38 @@ class CompletionBody(_Body):
     @classmethod
     def _name_or_mix(cls, experts: Any) -> Any:
         return {experts: 1.0} if isinstance(experts, str) else experts
+
+    @property
+    def salt(self) -> str | None:
+        """Requests share prefixes, guesses and the router's readings only if they name the same end user alike."""
+        names = [
+            None if name in (None, "") else str(name) for name in (self.user, self.safety_identifier, self.cache_salt)
+        ]
+        return hashlib.blake2b(ascii(names).encode(), digest_size=16).hexdigest() if any(names) else None
+
+
+class CompletionBody(GenerationBody):
+    """The fields that both kinds of completion have.
+
+    Attributes:
+        NEW_TOKENS: The most that an answer has, unless the request or the model has a limit.
+    """
+
+    IGNORED = (*GenerationBody.IGNORED, "metadata", "store", "prediction")
+    NEUTRAL: ClassVar[dict[str, Any]] = {
+        **{"best_of": 1, "echo": False, "suffix": "", "top_logprobs": 0, "modalities": ["text"], "verbosity": "medium"},
+        **{"tool_choice": "auto", "parallel_tool_calls": True, "functions": [], "function_call": "none"},
+    }
+    NEW_TOKENS: ClassVar[int] = 1024
+
+    n: Annotated[int, Field(strict=True, ge=1, le=128), _Whole] | None = None
+    max_tokens: Annotated[int, Field(strict=True, ge=0), _Whole] | None = None
+    max_completion_tokens: Positive | None = None
+    response_format: ResponseFormat | None = None
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        return None if self.response_format is None else self.response_format.definition()
 
     def _is_neutral(self, name: str, value: Any) -> bool:
         return value == (self.n or 1) if name == "best_of" else super()._is_neutral(name, value)
@@ -152,7 +206,7 @@ class CompletionBody(_Body):
 class TextBody(CompletionBody):
     """The body of `/v1/completions`. `prompt` becomes a list of prompts."""
 
-    prompt: Annotated[list[list[_Token] | str], Field(min_length=1)]
+    prompt: Annotated[list[list[Token] | str], Field(min_length=1)]
     echo: StrictBool | None = None
     logprobs: TopCount | None = None
 

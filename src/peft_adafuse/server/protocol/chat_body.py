@@ -1,6 +1,7 @@
 """The fields of a chat: its messages and its tools."""
 
 import inspect
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -13,10 +14,12 @@ from pydantic import (
 )
 from transformers import PreTrainedTokenizerBase
 
-from ...chats import join_parts, nest_function
+from ...chats.messages import join_parts, nest_function, with_function
+from ...chats.rendering import Ending
 from ..errors import bad_field
 from .bodies import CompletionBody, TopCount
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _NOT_TEMPLATE_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
 
 
@@ -26,6 +29,7 @@ class Function(BaseModel):
     name: Annotated[str, Field(min_length=1)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: StrictBool | None = None
 
 
 class Tool(BaseModel):
@@ -71,6 +75,19 @@ class Message(BaseModel):
     def _join_parts(cls, content: Any) -> Any:
         return join_parts(content)
 
+    @field_validator("tool_calls")
+    @classmethod
+    def _keep_broken_arguments(cls, calls: list[dict[str, Any]] | None) -> list[dict[str, Any]] | None:
+        """A call that was cut off or malformed comes back in the next request. The model is shown what it wrote."""
+
+        def readable(call: dict[str, Any]) -> dict[str, Any]:
+            text = call["function"].get("arguments") if isinstance(call.get("function"), dict) else None
+            if isinstance(text, str) and text and not _is_object(text):
+                return with_function(call, arguments={"arguments": text})
+            return call
+
+        return calls and [*map(readable, calls)]
+
 
 class ChatBody(CompletionBody):
     """The body of `/v1/chat/completions`."""
@@ -81,8 +98,10 @@ class ChatBody(CompletionBody):
     tools: list[Tool] | None = None
     tool_choice: AllowedTools | None = None
     parallel_tool_calls: StrictBool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: StrictBool | None = None
+    continue_final_message: StrictBool | None = None
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -91,7 +110,9 @@ class ChatBody(CompletionBody):
             return choice and {"mode": choice}
         if not isinstance(choice, dict) or choice.get("type", "function") not in ("function", "allowed_tools"):
             raise ValueError('it must be "none", "auto", "required", a function or `allowed_tools`')
-        return choice.get("allowed_tools") or {"mode": "one", "tools": [choice]}
+        if choice.get("type") == "allowed_tools":
+            return choice.get("allowed_tools", choice)
+        return {"mode": "one", "tools": [choice]}
 
     @field_validator("chat_template_kwargs")
     @classmethod
@@ -99,6 +120,10 @@ class ChatBody(CompletionBody):
         if reserved := sorted((variables or {}).keys() & _NOT_TEMPLATE_VARIABLES):
             raise ValueError(f"a request can set the template's variables, and `{reserved[0]}` isn't one")
         return variables
+
+    @property
+    def ending(self) -> Ending:
+        return "continue" if self.continue_final_message else "close" if self.add_generation_prompt is False else "ask"
 
     @property
     def tool_mode(self) -> str:
@@ -124,3 +149,20 @@ class ChatBody(CompletionBody):
             raise bad_field("top_logprobs", "It needs `logprobs: true`.")
         if not self.callable_tools() and self.must_call:
             raise bad_field("tool_choice", "It requires a call, but there are no `tools` to call.")
+        if self.continue_final_message:
+            self._check_continuing()
+
+    def _check_continuing(self) -> None:
+        if self.add_generation_prompt:
+            raise bad_field("continue_final_message", "It doesn't go with `add_generation_prompt: true`.")
+        if self.must_call or self.answer_schema is not None:
+            raise bad_field("continue_final_message", "A `response_format` or a required call needs a whole answer.")
+        if self.messages[-1].tool_calls or self.messages[-1].content is None:
+            raise bad_field("continue_final_message", "The last message must have `content`, and no `tool_calls`.")
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False

@@ -4,10 +4,11 @@ import uuid
 from typing import Any, ClassVar, NamedTuple
 
 from ...batching.request import Logprobs
+from ..reading.calls import ARGUMENTS, CALL
+from ..reading.markup import CALLS, CONTENT
+from ..reading.reader import Piece, Reader
+from ..reading.text import Decoder
 from ..vocabulary import Vocabulary
-from .formats import CALLS, CONTENT
-from .readers import Piece, Reader
-from .text import Decoder
 
 LEAST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
@@ -18,6 +19,7 @@ class Choice:
 
     Attributes:
         tokens: How many the model has written, up to the one that ended the answer.
+        reasoning_tokens: Those up to the end of its reasoning.
         finish: OpenAI's `finish_reason`, once the answer is over.
     """
 
@@ -26,7 +28,7 @@ class Choice:
     CHUNK_OBJECT: ClassVar[str]
 
     def __init__(self, index: int, vocabulary: Vocabulary, decoder: Decoder, reader: Reader, scored: bool) -> None:
-        self.index, self.tokens = index, 0
+        self.index, self.tokens, self.reasoning_tokens = index, 0, 0
         self.finish: str | None = None
         self._vocabulary, self._decoder, self._reader, self._scored = vocabulary, decoder, reader, scored
         self._pieces: list[Piece] = []
@@ -39,8 +41,10 @@ class Choice:
         """`finish` is the batcher's. If it is `"stop"`, the token is an end token."""
         if token is not None:
             self.tokens += 1
-            text = self._decoder.add(token)
-            self._pieces += self._reader.add(token, text)
+            text, was_reasoning = self._decoder.add(token), self._reader.is_reasoning
+            self._pieces += self._reader.add(text)
+            if was_reasoning or self._reader.is_reasoning:
+                self.reasoning_tokens = self.tokens
             if logprobs is not None:
                 self._score(token, text, logprobs, is_end=finish == "stop")
         if finish is not None or self._reader.is_done:
@@ -57,8 +61,14 @@ class Choice:
     def whole(self) -> dict[str, Any]:
         return self._drain(streamed=False, finish=self.finish)
 
+    def take(self) -> tuple[list[Piece], list[Any]]:
+        """The pieces and the log-probabilities that have been added since the last call."""
+        taken = self._pieces, self._scores
+        self._pieces, self._scores = [], []
+        return taken
+
     def _drain(self, streamed: bool, finish: str | None) -> dict[str, Any]:
-        pieces, scores, self._pieces, self._scores = self._pieces, self._scores, [], []
+        pieces, scores = self.take()
         logprobs = self._logprobs(scores) if self._scored and (scores or not streamed) else None
         return {"index": self.index, **self._fields(pieces, streamed), "logprobs": logprobs, "finish_reason": finish}
 
@@ -135,7 +145,7 @@ class ChatChoice(Choice):
     """A choice of `/v1/chat/completions`. Its log-probabilities cover every token but the end token."""
 
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _calls_sent = 0
+    _last_call = -1
 
     def begin(self, prompt_logprobs: list[Logprobs] | None) -> None:
         self._pieces.append(("role", "assistant"))
@@ -150,21 +160,29 @@ class ChatChoice(Choice):
             self._scores.append({**entry(token, logprobs.own), "top_logprobs": [entry(*top) for top in logprobs.top]})
 
     def _fields(self, pieces: list[Piece], streamed: bool) -> dict[str, Any]:
-        grouped: dict[str, list[Any]] = {}
-        for field, value in pieces:
-            grouped.setdefault(field, []).append(self._call(value, streamed) if field == CALLS else value)
-        message: dict[str, Any] = {field: part if field == CALLS else "".join(part) for field, part in grouped.items()}
+        message: dict[str, Any] = {}
+        calls: dict[int, dict[str, Any]] = {}
+        for field, text in pieces:
+            if field == CALL:
+                self._last_call += 1
+                function = {"name": text, ARGUMENTS: ""}
+                calls[self._last_call] = {"id": new_id("call"), "type": "function", "function": function}
+            elif field == ARGUMENTS:
+                calls.setdefault(self._last_call, {"function": {ARGUMENTS: ""}})["function"][ARGUMENTS] += text
+            else:
+                message[field] = message.get(field, "") + text
+        if calls:
+            message[CALLS] = [{"index": index, **call} if streamed else call for index, call in calls.items()]
         if streamed:
             return {"delta": message}
-        return {"message": {CONTENT: None if CALLS in message else "", "refusal": None, **message}}
-
-    def _call(self, function: dict[str, str], streamed: bool) -> dict[str, Any]:
-        place = {"index": self._calls_sent} if streamed else {}
-        self._calls_sent += 1
-        return {**place, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+        return {"message": {CONTENT: None if calls else "", "refusal": None, **message}}
 
     def _logprobs(self, scores: list[Any]) -> dict[str, Any]:
         return {"content": scores, "refusal": None}
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
 def _legacy_name(spelling: bytes) -> str:

@@ -10,18 +10,17 @@ from typing import NamedTuple
 from ...batching.request import Sampling
 from ...turns.finding import READ_ROLES, shortened
 from ..errors import Refusal, bad_field
+from ..grammars.answers import json_grammar
 from ..link import Constraint, Job, Routing, Served
+from ..reading.reader import Reader
+from ..reading.text import Decoder
 from ..vocabulary import Vocabulary
 from .bodies import TextBody
-from .chat import ChatPrompt, ChatTemplate
+from .chat import ChatTemplate
 from .chat_body import ChatBody
 from .choices import ChatChoice, Choice, TextChoice, TextPrompt
-from .formats import CALL_OPEN
-from .grammar import write_grammar
-from .readers import GrammarReader, MarkupReader, Reader
-from .text import Decoder
+from .expecting import Expectation
 
-DEFAULT_NEW_TOKENS = 1024
 MIN_TEMPERATURE = 0.01
 """Below it the search is greedy, as dividing by less may overflow."""
 MAX_LOGPROBS = 1 << 20
@@ -50,7 +49,7 @@ class Planner:
     def __init__(self, body: TextBody | ChatBody, served: Served, vocabulary: Vocabulary) -> None:
         self._body, self._served, self._vocabulary = body, served, vocabulary
         self._stops = body.stop or []
-        self._schema = None if body.response_format is None else body.response_format.definition()
+        self._schema = body.answer_schema
         self._plan, self._logprobs = Plan(body, [], []), 0
         self._sampling = self._read_sampling()
 
@@ -58,7 +57,7 @@ class Planner:
         """What the turn router needs of the request."""
         messages = self._body.messages if isinstance(self._body, ChatBody) else ()
         texts = [(one.role, shortened((one.content or "").strip())) for one in messages if one.role in READ_ROLES]
-        return Routing(self._prompts, texts, None if among is None else {*among}, self._body.cache_salt)
+        return Routing(self._prompts, texts, None if among is None else {*among}, self._body.salt)
 
     def plan(self, speakers: list[Speaker]) -> Plan:
         """There is one speaker for all prompts, or one for each."""
@@ -87,9 +86,7 @@ class Planner:
 
     def _plan_text(self, body: TextBody, speakers: list[Speaker]) -> None:
         vocabulary, echo, scored = self._vocabulary, bool(body.echo), body.logprobs is not None
-        constraint = None
-        if self._schema is not None:
-            constraint = Constraint(write_grammar(self._schema, [], False, vocabulary), None)
+        constraint = None if self._schema is None else Constraint(json_grammar(self._schema))
         for given, tokens, speaker in zip(body.prompt, self._prompts, itertools.cycle(speakers)):
             self._turn_to(speaker)
             job = self._job(tokens, constraint)
@@ -101,37 +98,18 @@ class Planner:
                 self._add(job, TextChoice(index, vocabulary, decoder, Reader(self._stops), scored, prompt))
 
     def _plan_chat(self, body: ChatBody) -> None:
-        """A message is a text of its own, so it is decoded without the prompt."""
-        vocabulary, markup, prompt = self._vocabulary, self._template.markup, self._template.render(body)
-        job = self._job(prompt.tokens, constraint := self._chat_constraint(body, prompt))
+        """A new message is a text of its own, so it is decoded without the prompt."""
+        vocabulary, prompt = self._vocabulary, self._template.render(body)
+        expected = Expectation(body, self._template.markup, prompt.opening, vocabulary)
+        job = self._job(prompt.tokens, expected.constraint)
         job.logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        if body.tool_mode == "none" and markup is not None:
-            bias = {**job.sampling.logit_bias, **dict.fromkeys(markup.call_openers, -math.inf)}
+        if body.tool_mode == "none":
+            bias = {**job.sampling.logit_bias, **dict.fromkeys(self._template.markup.call_openers, -math.inf)}
             job.sampling = replace(job.sampling, logit_bias=bias)
-        kept = {*(markup.markers if markup else ()), vocabulary.added.get(CALL_OPEN) if constraint else None}
+        context = prompt.tokens if body.continue_final_message else ()
         for index in range(body.n or 1):
-            decoder = Decoder(vocabulary, kept=kept, dropped=self._silent_ends)
-            reader = self._chat_reader(body, prompt, constraint)
-            self._add(job, ChatChoice(index, vocabulary, decoder, reader, bool(body.logprobs)))
-
-    def _chat_constraint(self, body: ChatBody, prompt: ChatPrompt) -> Constraint | None:
-        if not body.must_call and self._schema is None:
-            return None
-        schema, markup = None if body.must_call else self._schema, self._template.markup
-        many_calls = body.parallel_tool_calls is not False and body.tool_mode != "one"
-        grammar = write_grammar(schema, body.callable_tools(), many_calls, self._vocabulary)
-        return Constraint(grammar, None if markup is None else markup.thinking(prompt.opening))
-
-    def _chat_reader(self, body: ChatBody, prompt: ChatPrompt, constraint: Constraint | None) -> Reader:
-        markup = self._template.markup
-        if constraint is not None:
-            is_call = True if body.must_call else None if prompt.tools else False
-            parser = markup.parser(prompt.opening, None, False) if markup and constraint.thinking else None
-            return GrammarReader(self._stops, is_call, constraint.thinking, parser)
-        if markup is None:
-            return Reader(self._stops)
-        parser = markup.parser(prompt.opening, prompt.tools, reads_calls=body.tool_mode != "none")
-        return MarkupReader(parser, markup, self._stops, one_call=body.parallel_tool_calls is False)
+            decoder = Decoder(vocabulary, context, expected.markers, self._silent_ends)
+            self._add(job, ChatChoice(index, vocabulary, decoder, expected.reader(self._stops), bool(body.logprobs)))
 
     def _add(self, job: Job, choice: Choice) -> None:
         """Each choice draws from a stream of its own, which the request's seed and the choice's index decide."""
@@ -154,7 +132,7 @@ class Planner:
             sampling=self._sampling,
             end_tokens=self._ends,
             counts_experts=self._mix is None,
-            cache_salt=self._body.cache_salt,
+            cache_salt=self._body.salt,
             constraint=constraint,
         )
 
@@ -171,7 +149,7 @@ class Planner:
             )
         if max(prompt) >= served.vocabulary_size:
             raise bad_field(field, f"It holds the token {max(prompt)}, which the model has no embedding for.")
-        return min(room, served.new_tokens or DEFAULT_NEW_TOKENS) if asked is None else asked
+        return min(room, served.new_tokens or body.NEW_TOKENS) if asked is None else asked
 
     def _read_sampling(self) -> Sampling:
         body, served = self._body, self._served

@@ -6,7 +6,7 @@ import numpy
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..errors import Refusal
-from ..link import Constraint, Thinking
+from ..link import Constraint
 from ..vocabulary import Vocabulary
 
 KEPT_GRAMMARS = 32
@@ -23,7 +23,7 @@ class _Tokens:
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
         self.tokens = [*map(vocabulary.spell, range(size)), b"<end>"]
-        self.special_token_ids = [*(token for token in vocabulary.special if token < size), size]
+        self.special_token_ids = [size]
         self.eos_token_id, self.bos_token_id = size, None
 
     def __call__(self, text: bytes) -> list[int]:
@@ -37,10 +37,16 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
         self._size, self._tokenizer = size, LLTokenizer(TokenizerWrapper(_Tokens(vocabulary, size)))
         self._compiled = functools.lru_cache(KEPT_GRAMMARS)(self._compile)
+        self._special, self._usable = vocabulary.special.keys(), functools.cache(self._without_other_special)
 
     def mask(self, constraint: Constraint, end_tokens: frozenset[int]) -> "GrammarMask":
         matcher, first = self._compiled(constraint.grammar)
-        return GrammarMask(matcher.deep_copy(), first, self._size, end_tokens, constraint.thinking)
+        return GrammarMask(matcher.deep_copy(), first, self._size, end_tokens, self._usable(constraint.markers))
+
+    def _without_other_special(self, markers: frozenset[int]) -> numpy.ndarray:
+        bits = numpy.arange(-(-self._size // 32) * 32) < self._size
+        bits[[token for token in self._special - markers if token < self._size]] = False
+        return numpy.packbits(bits, bitorder="little").view(numpy.uint32)
 
     def _compile(self, grammar: str) -> tuple[LLMatcher, bytes]:
         """With the tokens that may come first, which are the same for every answer."""
@@ -51,35 +57,25 @@ class Grammars:
 
 
 class GrammarMask:
-    """The `TokenMask` of one answer. The model may reason freely first."""
+    """The `TokenMask` of one answer. `usable` has a bit for each token that the grammar may choose."""
 
     def __init__(
-        self, matcher: LLMatcher, first: bytes, size: int, end_tokens: frozenset[int], thinking: Thinking | None
+        self, matcher: LLMatcher, first: bytes, size: int, end_tokens: frozenset[int], usable: numpy.ndarray
     ) -> None:
-        self._matcher, self._size, self._ends, self._thinking = matcher, size, end_tokens, thinking
+        self._matcher, self._size, self._ends, self._usable = matcher, size, end_tokens, usable
         self._first: bytes | None = first
 
     def allowed(self) -> numpy.ndarray:
-        if self._thinking is not None and self._thinking.begun:
-            words, may_end = numpy.full(self._size // 32 + 1, 0xFFFFFFFF, numpy.uint32), False
-        else:
-            words = numpy.frombuffer(self._first or _next_tokens(self._matcher), numpy.uint32).copy()
-            may_end = bool(words[self._size // 32] >> self._size % 32 & 1)
-            if self._thinking is not None:
-                _set(words, self._thinking.opening, True)
-        words[self._size // 32] &= (1 << self._size % 32) - 1
+        words = numpy.frombuffer(self._first or _next_tokens(self._matcher), numpy.uint32)
+        may_end = bool(words[self._size // 32] >> self._size % 32 & 1)
+        words = words[: len(self._usable)] & self._usable
         for token in self._ends:
             _set(words, token, may_end)
-        return words[: -(-self._size // 32)].view(numpy.int32)
+        return words.view(numpy.int32)
 
     def accept(self, token: int) -> None:
-        thinking = self._thinking
-        if thinking is not None and thinking.begun:
-            self._thinking = None if token == thinking.closing else thinking
-        elif thinking is not None and token == thinking.opening:
-            self._thinking = thinking._replace(begun=True)
-        elif token not in self._ends:
-            self._thinking = self._first = None
+        if token not in self._ends:
+            self._first = None
             self._matcher.consume_token(token)
 
 

@@ -70,15 +70,16 @@ class Decoder:
 class Content:
     """Passes text on up to its first stop string, and holds back an ending that may grow into one.
 
-    With `strips`, white space at the text's start and end is dropped, as Transformers' response parser does.
+    With `strips`, white space at the text's end is dropped, as Transformers' response parser does. So is that at its
+    start, unless it `continues` a text.
 
     Attributes:
         stopped: Whether a stop string has come.
     """
 
-    def __init__(self, stops: Sequence[str] = (), strips: bool = False) -> None:
+    def __init__(self, stops: Sequence[str] = (), strips: bool = False, continues: bool = False) -> None:
         self._stops, self._strips, self.stopped = stops, strips, False
-        self._begun, self._held = not strips, ""
+        self._begun, self._held = continues or not strips, ""
 
     def add(self, text: str) -> str:
         if not self._begun:

@@ -1,0 +1,47 @@
+"""The bodies of vLLM's `/tokenize` and `/detokenize`, and their answers."""
+
+from typing import Any
+
+from pydantic import Field, StrictBool
+
+from ..errors import bad_field
+from ..vocabulary import Vocabulary
+from .bodies import Body, Token
+from .chat import ChatTemplate
+from .chat_body import ChatBody, Message
+
+
+class TokenizeBody(ChatBody):
+    """A `prompt`, or else a chat. It may have all of a chat's fields, since several of them change the prompt."""
+
+    prompt: str | None = None
+    messages: list[Message] = Field(default_factory=list)
+    add_special_tokens: StrictBool | None = None
+    return_token_strs: StrictBool | None = None
+
+    def answer(self, vocabulary: Vocabulary, template: ChatTemplate, context: int) -> dict[str, Any]:
+        """A chat template writes its own special tokens, so by default only a `prompt` gets the tokenizer's."""
+        text = template.render(self).text if self.prompt is None else self.prompt
+        special = self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens
+        tokens = vocabulary.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        names = vocabulary.tokenizer.convert_ids_to_tokens(tokens) if self.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
+
+    def _check(self) -> None:
+        if (self.prompt is None) != bool(self.messages):
+            raise bad_field("prompt", "Send either it or `messages`.")
+        if self.messages:
+            super()._check()
+
+
+class DetokenizeBody(Body):
+    """Every model of a server has the same vocabulary."""
+
+    model: str | None = None
+    tokens: list[Token]
+
+    def answer(self, vocabulary: Vocabulary, size: int) -> dict[str, Any]:
+        """`size` is the model's vocabulary, which may be larger or smaller than the tokenizer's."""
+        if max(self.tokens, default=0) >= (size := max(size, len(vocabulary.tokenizer))):
+            raise bad_field("tokens", f"It takes tokens from 0 to {size - 1}.")
+        return {"prompt": vocabulary.decode(self.tokens)}
