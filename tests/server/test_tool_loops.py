@@ -125,7 +125,8 @@ THOUGHT = "<|channel|>analysis<|message|>Easy sum.<|end|><|start|>assistant"
         ("<|channel|>final<|message|>four<|return|>", ("four", None, [], "stop")),
         (f"{THOUGHT}<|channel|>fin", ("", "Easy sum.", [], "length")),
         (
-            f'{THOUGHT}<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{{"harbour":"Oslo"}}<|call|>',
+            f"{THOUGHT}<|channel|>commentary to=functions.tide <|constrain|>json<|message|>"
+            '{"harbour":"Oslo"}<|call|>',
             (None, "Easy sum.", [("tide", SHORT)], "tool_calls"),
         ),
         (
