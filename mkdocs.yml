@@ -67,6 +67,8 @@ nav:
       - batching.md
       - pools.md
       - server.md
+      - tools.md
+      - responses.md
       - fleet.md
       - vllm.md
       - quantized.md

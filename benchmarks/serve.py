@@ -154,8 +154,8 @@ def word_tokenizer(size: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
-def save_models(folder: str) -> None:
-    """A base that never ends an answer, a LoRA, an adapter before and after a fit, and a pool's router."""
+def save_models(folder: str, by_turn: bool) -> None:
+    """A base that never ends an answer, a LoRA and an adapter. `by_turn` adds a fitted one, and a pool's router."""
     base = harness.base_model(eos_token_id=None)
     base.get_output_embeddings().weight.data[-1] = 0  # the end token, which has no text, is never the likeliest
     base.save_pretrained(f"{folder}/base")
@@ -165,6 +165,8 @@ def save_models(folder: str) -> None:
         model.save_pretrained(f"{folder}/lora")
     with harness.adapted(base) as model:
         model.save_pretrained(f"{folder}/adapter")
+        if not by_turn:
+            return
         fit_router(model, examples(ROUTED[:8]), tokenizer=tokenizer)
         model.save_pretrained(f"{folder}/fitted")
     pool = ExpertPool(base, dict.fromkeys(ROUTED, f"{folder}/lora"), max_resident=1, max_rank=1)
@@ -178,7 +180,8 @@ class Servers:
     Ours start side by side, which halves the wait. So each gets a fixed cache, with room for its largest row.
     """
 
-    def __init__(self, folder: str, side_by_side: list[str]) -> None:
+    def __init__(self, folder: str, side_by_side: list[str], by_turn: bool) -> None:
+        self._by_turn = by_turn
         self._folder, self._side_by_side, self.base = folder, side_by_side, f"{folder}/base"
         self._running: dict[str, tuple[subprocess.Popen[bytes], int]] = {}
         ours, loras = ["-m", "peft_adafuse", "serve", "--base", self.base], [f"{n}={folder}/lora" for n in POOLED]
@@ -224,7 +227,7 @@ class Servers:
         self.close()
         began = time.perf_counter()
         if not os.path.isdir(self.base):
-            save_models(self._folder)
+            save_models(self._folder, self._by_turn)
             harness.free_memory()
             print(f"The models were saved after {time.perf_counter() - began:.0f} s.", flush=True)
         for server in servers:
@@ -253,7 +256,7 @@ def main() -> None:
     asked = {*sys.argv} & {*OUR_ROWS, "pooled", "turns", "peer"} or {*OUR_ROWS, "pooled"}
     ours = ["routed"] * bool(asked & {*OUR_ROWS}) + ["pooled"] * ("pooled" in asked)
     ours = ours or ["mixture by turn", "pool by turn"]
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Servers(folder, ours)) as servers:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Servers(folder, ours, "turns" in asked)) as servers:
         sections: dict[str, Callable[[], dict[str, Any]]] = {
             name: functools.partial(servers.measure, "routed", load, ["auto"]) for name, load in OUR_ROWS.items()
         }
