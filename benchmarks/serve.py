@@ -256,7 +256,10 @@ def main() -> None:
     asked = {*sys.argv} & {*OUR_ROWS, "pooled", "turns", "peer"} or {*OUR_ROWS, "pooled"}
     ours = ["routed"] * bool(asked & {*OUR_ROWS}) + ["pooled"] * ("pooled" in asked)
     ours = ours or ["mixture by turn", "pool by turn"]
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Servers(folder, ours, "turns" in asked)) as servers:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Servers(folder, ours, "turns" in asked)) as servers,
+    ):
         sections: dict[str, Callable[[], dict[str, Any]]] = {
             name: functools.partial(servers.measure, "routed", load, ["auto"]) for name, load in OUR_ROWS.items()
         }

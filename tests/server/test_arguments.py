@@ -189,8 +189,20 @@ def test_a_strict_call_under_auto_follows_its_schema_whatever_the_model_picks(na
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "glm4moe", "llama3_1"])
 def test_a_strict_tool_leaves_the_answer_free(name):
-    for text in ("Hello, 🦊.", "It opens with <tool_call>.", '{"name": "Ada"}'):
+    for text in ("Hello, 🦊.", "It opens with <tool_call>.", "`<tool_call>` opens it.", '{"name": "Ada"}'):
         assert published(name).reply(text + STOP, tools(STRICT, strict=True)) == (text, None, [], "stop")
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "glm4moe"])
+@pytest.mark.parametrize("before", ["", "Well.\n", "It is <tool_call>. So:\n"])
+def test_a_strict_call_must_follow_its_tag(name, before):
+    with pytest.raises(Refusal, match=r"grammar forbids .*<tool_call>!'"):
+        published(name).reply(f"{before}<tool_call>!{STOP}", tools(STRICT, strict=True))
+
+
+def test_llamas_json_answer_may_begin_like_the_name_of_a_strict_tool():
+    body = {"tools": [{"type": "function", "function": {"name": "get_tide", "strict": True}}]}
+    assert published("llama3_1").reply(f'{{"name": "gerda"}}{STOP}', body)[0] == '{"name": "gerda"}'
 
 
 def test_a_tool_that_isnt_strict_stays_free_beside_one_that_is():

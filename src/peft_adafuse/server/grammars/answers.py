@@ -1,6 +1,8 @@
 """The grammar of a whole answer: for `response_format`, for required calls, and for strict tools."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import regex
@@ -20,6 +22,9 @@ MAX_SCHEMA_DEPTH = 32
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _OBJECT_END = r'(?:, ?"id": ?"[0-9A-Za-z]{9}")?\s*\}'
 """Mistral's models give their calls an id."""
+_LEADING_TAG = regex.compile(r"<[^>]*>|\\\[\w+\\\]")
+_MENTIONING = escaped(" `'\"(")
+_TELLING_LETTERS = 8
 _ANY_ARGUMENTS = Schema({"type": "object"})
 
 
@@ -52,16 +57,33 @@ def answer_grammar(
 
 
 def strict_grammar(expected: Expected) -> str:
-    """Any text, in which a call follows its schema. A letter that begins no name makes an opener text."""
+    """Any text, in which a call follows its schema.
+
+    A call must follow its opening tag, unless the tag is only mentioned, after a space or a quote. There the grammar
+    waits for the whole opener, and lets the text go on if no function's name follows.
+    """
     _check_functions(expected, None)
     rules, (syntax,) = Rules(), expected.syntaxes
     try:
-        run = _run(syntax, _calls(rules, syntax, expected, skips=False), expected.one_call)
+        run = rules.rule(_run(syntax, _calls(rules, syntax, expected, skips=False), expected.one_call))
     except Inexpressible as error:
         raise bad_field("tools", f"{error} Send it without `strict`.") from None
-    if syntax.head is not None:
-        run = either(run, rf"/[^{escaped(''.join(sorted({name[0] for name in expected.functions})))}]/")
-    return rules.text(f"({rules.up_to(syntax.opens)} {run})* /{ANYTHING}/")
+    after_opener = run if syntax.head is None else either(run, _no_name(expected.functions))
+    if (tag := _LEADING_TAG.match(syntax.opens)) is None:
+        return rules.text(f"({rules.up_to(syntax.opens)} {after_opener})* /{ANYTHING}/")
+    used = f"{rules.up_to(tag[0], f'(?:{ANYTHING}[^{_MENTIONING}])?')} {pattern(syntax.opens[tag.end() :])} {run}"
+    mentioned = f"{rules.up_to(f'[{_MENTIONING}]{syntax.opens}')} {after_opener}"
+    return rules.text(f"{either(used, mentioned)}* /{ANYTHING}/")
+
+
+def _no_name(names: Iterable[str]) -> str:
+    """Text up to its first letter that rules out all of these names."""
+    following = defaultdict[str, set[str]](set)
+    for name in names:
+        for at, letter in enumerate(name[:_TELLING_LETTERS]):
+            following[name[:at]].add(letter)
+    options = (f"{escaped(start)}[^{escaped(''.join(sorted(letters)))}]" for start, letters in following.items())
+    return f"/{'|'.join(options)}/"
 
 
 def _reasoning(rules: Rules, format: Format, expected: Expected, opening: str, vocabulary: Vocabulary) -> str:

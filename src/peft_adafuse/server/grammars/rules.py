@@ -45,9 +45,9 @@ class Rules:
         """Only here may patterns be combined with `&` and `~`."""
         return self._once(body, "terminal")
 
-    def up_to(self, end: str) -> str:
-        """Any text, with the first match of this pattern."""
-        return self._once(f"/{ANYTHING}{_slashes(end)}/", "[lazy]")
+    def up_to(self, end: str, before: str = ANYTHING) -> str:
+        """Any text that matches `before`, with the first match of the pattern `end`."""
+        return self._once(f"/{before}{_slashes(end)}/", "[lazy]")
 
     def json(self, schema: Schema) -> str:
         """A part of a schema takes the whole along, if it refers to that."""

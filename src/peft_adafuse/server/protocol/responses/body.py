@@ -25,7 +25,7 @@ class _Chat(ChatBody):
     NEW_TOKENS = 32_768
 
 
-class Tool(Body):
+class FlatTool(Body):
     """An entry of `tools`: a function, or a namespace of functions."""
 
     NEUTRAL: ClassVar[dict[str, Any]] = {"defer_loading": False, "async": False, "allowed_callers": ["direct"]}
@@ -36,7 +36,7 @@ class Tool(Body):
     parameters: dict[str, Any] | None = None
     strict: StrictBool | None = None
     output_schema: dict[str, Any] | None = None
-    tools: list["Tool"] | None = None
+    tools: list["FlatTool"] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -46,7 +46,7 @@ class Tool(Body):
         return tool
 
 
-class Reasoning(Body):
+class ReasoningOptions(Body):
     """`reasoning`. A summary is the reasoning itself, which is why it can't be `"concise"`."""
 
     NEUTRAL: ClassVar[dict[str, Any]] = {"context": "auto", "mode": "standard"}
@@ -55,7 +55,7 @@ class Reasoning(Body):
     summary: Literal["auto", "detailed"] | None = None
 
 
-class Format(Body):
+class TextFormat(Body):
     """`text.format`. The schema is enforced whether or not it is `strict`."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -65,12 +65,12 @@ class Format(Body):
     strict: StrictBool | None = None
 
 
-class Text(Body):
+class TextOptions(Body):
     """`text`."""
 
     NEUTRAL: ClassVar[dict[str, Any]] = {"verbosity": "medium"}
 
-    format: Format | None = None
+    format: TextFormat | None = None
 
 
 class ResponsesBody(GenerationBody):
@@ -84,11 +84,11 @@ class ResponsesBody(GenerationBody):
     input: list[dict[str, Any]] = Field(default_factory=list)
     instructions: str | None = None
     max_output_tokens: Positive | None = None
-    tools: list[Tool] | None = None
+    tools: list[FlatTool] | None = None
     tool_choice: Any = None
     parallel_tool_calls: StrictBool | None = None
-    reasoning: Reasoning | None = None
-    text: Text | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
     include: list[Literal["reasoning.encrypted_content", "message.output_text.logprobs"]] | None = None
     top_logprobs: TopCount | None = None
     metadata: dict[str, str] | None = None
@@ -100,9 +100,9 @@ class ResponsesBody(GenerationBody):
         return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
     @functools.cached_property
-    def functions(self) -> dict[str, tuple[Tool | None, Tool]]:
+    def functions(self) -> dict[str, tuple[FlatTool | None, FlatTool]]:
         """Each with its namespace, by the name that the model sees."""
-        found: dict[str, tuple[Tool | None, Tool]] = {}
+        found: dict[str, tuple[FlatTool | None, FlatTool]] = {}
         for index, tool in enumerate(self.tools or ()):
             namespace = tool if tool.type == "namespace" else None
             for function in [tool] if namespace is None else namespace.tools or ():
@@ -159,7 +159,7 @@ class ResponsesBody(GenerationBody):
         return {"type": given.type, "json_schema": {"schema": given.definition, "description": given.description}}
 
 
-def _chat_tool(name: str, namespace: Tool | None, function: Tool) -> dict[str, Any]:
+def _chat_tool(name: str, namespace: FlatTool | None, function: FlatTool) -> dict[str, Any]:
     description = join_texts(*(one.description or "" for one in (namespace, function) if one is not None))
     fields = {"name": name, "description": description or None}
     fields |= function.model_dump(include={"parameters", "strict", "output_schema"})
