@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 pytest.importorskip("openai")
 import jsonschema
-from published import STOP, published
+from chat_templates import STOP, published
 from scripted import END, HI, allowed, grammars, plan, reply, scripted
 
 from peft_adafuse.server.errors import Refusal

@@ -5,7 +5,7 @@ import json
 import pytest
 
 pytest.importorskip("openai")
-from published import STOP, as_trained, published, with_template
+from chat_templates import STOP, as_trained, published, with_template
 
 from peft_adafuse.server.errors import Refusal
 
