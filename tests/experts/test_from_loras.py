@@ -106,7 +106,7 @@ def test_training_leaves_the_padding_zero(model):
     inputs = batch()
     model(**inputs, labels=inputs["input_ids"], experts=dict.fromkeys(VARIED, 1.0)).loss.backward()
     layer = model.get_base_model().model.layers[1].mlp.down_proj
-    assert layer.ranks["default"] == (4, 0, 9, 0)
+    assert layer.setup("default").ranks == (4, 0, 9, 0)
     for bank in (layer.adafuse_A, layer.adafuse_B):
         assert bank["default"].weight.grad.any(-1).sum(-1).tolist() == [4, 0, 9, 0]
 

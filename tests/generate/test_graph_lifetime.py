@@ -76,7 +76,7 @@ def test_changes_to_the_model_are_never_missed(model, inputs, graph_device, tmp_
 
     def rescale():
         for layer in find_state(model).layers:
-            layer.scaling["second"] = 0.5
+            layer.set_up("second", scale=0.5)
 
     changes = [load_other_weights, switch_adapter, train, move, rescale, lambda: model.set_adapter("default")]
     for change in [*changes, lambda: model.resize_token_embeddings(120, mean_resizing=False)]:
@@ -141,7 +141,7 @@ def test_a_huge_max_length_allocates_nothing_up_front(model, inputs):
 def test_what_is_kept_is_capped_and_can_be_freed(graph_device, monkeypatch):
     model = adapt(base_model(device=graph_device))
     for scale in range(1, 8):
-        find_state(model).layers[-1].scaling["default"] = scale
+        find_state(model).layers[-1].set_up("default", scale=scale)
         generate(model, batch(2, device=graph_device), new=2)
     assert len(idle_engines(model)) == kept.MAX_IDLE
     monkeypatch.setattr(kept, "memory_budget", lambda device: 80_000)

@@ -68,7 +68,7 @@ def test_a_call_like_the_one_before_reads_its_prompt_once_and_early(call, family
 def test_a_lost_bet_changes_no_answer(call, model, device):
     state = find_state(model)
     call(model)
-    state.layers[-1].scaling["default"] = 4.0
+    state.layers[-1].set_up("default", scale=4.0)
     assert_as_on_a_new_engine(call, model, LOST)
 
     (engine,), linear = idle_engines(model), state.layers[-1].base_layer

@@ -40,7 +40,9 @@ def test_weights_stay_within_one_percent_and_come_back_after_2000_tokens(graph_d
     def measure(length):
         if length > 7:
             route = zip(ids[0, length - 1].tolist(), gates[0, length - 1].tolist(), strict=True)
-            merged = weights[-1].double() + sum(gate * layer.scaling["default"] * b[e].T @ a[e] for e, gate in route)
+            merged = weights[-1].double() + sum(
+                gate * layer.setup("default").scale * b[e].T @ a[e] for e, gate in route
+            )
             errors.append(distance(layer.weight, merged))
 
     with replay_routing(model, ids, gates):

@@ -45,8 +45,9 @@ class HostLinears(Linears):
         row, total = x.reshape(1, -1), y.view(1, -1)
         if narrow := y.dtype != a.dtype or x.dtype != y.dtype:
             row, total = row.to(a.dtype), total.to(a.dtype)
+        ranks = layer.setup(self.adapter).ranks
         for expert, weight in self._chosen:
-            rank = layer.ranks[self.adapter][expert] if self.adapter in layer.ranks else None
+            rank = None if ranks is None else ranks[expert]
             if (views := self._views.get((layer, expert, rank))) is None:
                 views = self._views[layer, expert, rank] = (a.data[expert, :rank].T, b.data[expert, :rank])
             total.addmm_(row.mm(views[0]), views[1], alpha=weight * operand.scale)

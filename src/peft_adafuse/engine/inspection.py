@@ -73,7 +73,7 @@ class _Watch:
         for module in modules:
             whole += registries(module, children_only=type(module) is nn.ModuleDict)
             if isinstance(module, AdaFuseLinear):
-                whole += (module.scaling, module.ranks, module.dropped)
+                whole.append(module.setups)
         entries = [(table, key) for table in whole for key in table]
         entries += [(table, key) for table in attributes for key, value in table.items() if _is_setting(key, value)]
         self._sized, (self._tables, self._keys) = whole + attributes, zip(*entries, strict=True)
@@ -110,8 +110,8 @@ def fingerprint(model: Any, modules: list[nn.Module]) -> tuple[int, int]:
             memory += _addresses(tensor)
         settings += _settings(module)
         if isinstance(module, AdaFuseLinear):
-            fixed_ranks = [item for item in module.ranks.items() if item[0] not in module.live_ranks]
-            settings += (*module.scaling.items(), *fixed_ranks, tuple(module.dropped))
+            for adapter, setup in module.setups.items():
+                settings += (adapter, setup.scale, setup.dropped, setup.ranks if setup.live_ranks is None else None)
     config = model.config.get_text_config()
     settings += (generation.attention_implementation(config), *_settings(config))
     return hash(tuple(memory)), hash(tuple(settings))

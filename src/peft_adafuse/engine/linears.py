@@ -47,7 +47,7 @@ class Linears:
         self.state, self.adapter, self.ops, self.device = state, adapter, ops, state.model.device
         self.operands = {layer: _operand(layer, adapter, ops) for layer in state.layers if layer.acts(adapter)}
         self.routers = {layer: router for layer in state.layers if (router := layer.router(adapter)) is not None}
-        self.early = {layer for layer in self.operands if adapter is not None and layer.early[adapter]}
+        self.early = {layer for layer in self.operands if layer.setup(adapter).early}
         self.top_k = 1 if adapter is None else state.config(adapter).top_k
         self.has_kernels, self.launched = ops is not reference, False
         own_product = {layer for layer, operand in self.operands.items() if operand.weight is None}
@@ -92,11 +92,11 @@ class Linears:
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if layer in self.routers:
             self.run_router(self.routers[layer], x.reshape(-1, x.shape[-1]))
-        if self.adapter in layer.opens_mlp:
+        if (setup := layer.setup(self.adapter)).opens_mlp:
             self._mlp_input = x
         if (operand := self.operands.get(layer)) is None:
             return layer.base_layer(x, *args, **kwargs)
-        if self.adapter in layer.bottlenecks:
+        if setup.bottleneck:
             return self._bottleneck(layer, operand, layer.base_layer(x, *args, **kwargs))
         return self._adapted(layer, operand, x, *args, **kwargs)
 
@@ -243,11 +243,12 @@ def has_vectors(operand: Operand) -> bool:
 def _operand(layer: AdaFuseLinear, adapter: Any, ops: ModuleType) -> Operand:
     """Without a weight if the base layer has to do its own product, as a transposed one does."""
     a, b = (bank.stack for bank in layer.banks(adapter))
-    if (ranks := layer.live_ranks.get(adapter)) is None and adapter in layer.ranks:
-        ranks = torch.tensor(layer.ranks[adapter], dtype=torch.int32, device=a.device)
-    base = None if adapter in layer.bottlenecks else kernel_weight(layer.base_layer, ops)
+    setup = layer.setup(adapter)
+    if (ranks := setup.live_ranks) is None and setup.ranks is not None:
+        ranks = torch.tensor(setup.ranks, dtype=torch.int32, device=a.device)
+    base = None if setup.bottleneck else kernel_weight(layer.base_layer, ops)
     (weight, bias), vectors = base or (None, None), layer.banks(adapter)[1].vectors
-    return Operand(weight, bias, a, b, ranks, layer.scaling[adapter], 0, vectors.get("gains"), vectors.get("biases"))
+    return Operand(weight, bias, a, b, ranks, setup.scale, 0, vectors.get("gains"), vectors.get("biases"))
 
 
 def _halves(joined: Operand) -> list[Operand]:

@@ -78,7 +78,7 @@ def prune_experts(
             a, b = (bank.stack for bank in layer.banks(adapter))
             return a, b, ranks
         a, b = (bank.values() for bank in layer.banks(adapter))
-        a, b = _cut(a, b, before, ranks, _strongest_units if adapter in layer.bottlenecks else _strongest_directions)
+        a, b = _cut(a, b, before, ranks, _strongest_units if layer.setup(adapter).bottleneck else _strongest_directions)
         bits = config.expert_bits
         return (Quantized.of(a, bits), Quantized.of(b, bits), ranks) if bits else (a, b, ranks)
 
@@ -139,8 +139,9 @@ def _rebuild(state: State, adapter: str, rebuild: Callable[[AdaFuseLinear], Rebu
             raise ValueError(f"The experts of `{name}` hold NaN or infinite values.")
         a, b, ranks = rebuild(layer)
         trainable, vectors = layer.banks(adapter)[0].weight.requires_grad, layer.banks(adapter)[1].vectors
-        if adapter in layer.ranks or max(ranks) != expert_ranks[name]:
-            layer.ranks[adapter], expert_ranks[name] = tuple(ranks), ranks
+        if layer.setup(adapter).ranks is not None or max(ranks) != expert_ranks[name]:
+            layer.set_up(adapter, ranks=tuple(ranks))
+            expert_ranks[name] = ranks
         layer.adafuse_A[adapter], layer.adafuse_B[adapter] = Bank(a, trainable), Bank(b, trainable)
         for kind, values in vectors.items():
             layer.adafuse_B[adapter].register_buffer(kind, values)

@@ -56,7 +56,7 @@ def _calibrate(state: State, adapter: str, batches: list[Batch], budget: float |
     if any(state.choose(batch.get("experts")).needs_router for batch in batches if hasattr(batch, "get")):
         state.require_ready_router(adapter)
     by_block = state.layers_by_block()
-    kept = [index for index, layers in enumerate(by_block) if any(adapter in layer.scaling for layer in layers)]
+    kept = [index for index, layers in enumerate(by_block) if any(layer.has_experts(adapter) for layer in layers)]
     losses: dict[frozenset[int], float] = {}
 
     def loss(*blocks: int) -> float:

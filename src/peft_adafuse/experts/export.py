@@ -56,7 +56,7 @@ def export_lora(model: nn.Module, experts: Any, folder: str | os.PathLike[str], 
     lora = {
         plain(name): layer.mixed_factors(adapter, mix)
         for name, layer in state.model.named_modules()
-        if isinstance(layer, AdaFuseLinear) and adapter in layer.scaling
+        if isinstance(layer, AdaFuseLinear) and layer.has_experts(adapter)
     }
     if not lora:
         raise ValueError("The adapter has no experts on linear layers, so there is no LoRA to export.")

@@ -44,7 +44,7 @@ def changing(state: State, adapter: str) -> Iterator[None]:
 def layers_of(state: State, adapter: str) -> dict[str, AdaFuseLinear]:
     """Those with the adapter's banks, by name. They must all be at hand."""
     modules = state.model.named_modules()
-    layers = {plain(name): own for name, own in modules if isinstance(own, AdaFuseLinear) and adapter in own.scaling}
+    layers = {plain(name): own for name, own in modules if isinstance(own, AdaFuseLinear) and own.has_experts(adapter)}
     for bank in (bank for layer in layers.values() for bank in layer.banks(adapter)):
         if isinstance(bank.weight, DTensor) or bank.weight.is_meta:
             raise ValueError("The experts are sharded or offloaded. Load the adapter in one process first.")
@@ -114,7 +114,7 @@ def _set_early_layers(state: State, adapter: str) -> None:
     early = [] if config.router_module is None else Survey.of(state.model).unrouted(config.router_module)
     config._record(early_modules=[name for name in early if name in (config.expert_ranks or {})])
     for name, layer in layers_of(state, adapter).items():
-        layer.early[adapter] = name in config.early_modules
+        layer.set_up(adapter, early=name in config.early_modules)
 
 
 def _set_banks(state: State, adapter: str, sources: list[int | Lora]) -> None:
@@ -128,12 +128,14 @@ def _set_banks(state: State, adapter: str, sources: list[int | Lora]) -> None:
         layer = before.get(name) or state.wrap(name)
         parts = [_Part(layer, adapter, name, config, source, dtype) for source in sources]
         if not any(ranks := [part.rank for part in parts]):  # only removed experts had weights here
-            for table in (layer.adafuse_A, layer.adafuse_B, layer.adafuse_dropout, layer.scaling, layer.ranks):
+            for table in (layer.adafuse_A, layer.adafuse_B, layer.adafuse_dropout):
                 if adapter in table:
                     del table[adapter]
+            layer.set_up(adapter, has_experts=False, ranks=None)
             continue
         if name not in before:
-            layer.scaling[adapter], layer.early[adapter], layer.is_head = config._scale_of(name), False, name == head
+            layer.set_up(adapter, has_experts=True, scale=config._scale_of(name), early=False)
+            layer.is_head = name == head
             if config.lora_dropout:
                 layer.adafuse_dropout[adapter] = nn.Dropout(config.lora_dropout).train(layer.training)
         a, b = (Bank(_stacked([part.factors[side] for part in parts], max(ranks)), trainable) for side in (0, 1))
@@ -144,7 +146,8 @@ def _set_banks(state: State, adapter: str, sources: list[int | Lora]) -> None:
             b.register_buffer(kind, torch.stack([part.vectors.get(kind, zeros).to(zeros) for part in parts]))
         every_rank[name] = even = (config.expert_ranks or {}).get(name)
         if ranks != [even] * len(ranks):
-            every_rank[name], layer.ranks[adapter] = ranks, tuple(ranks)
+            every_rank[name] = ranks
+            layer.set_up(adapter, ranks=tuple(ranks))
     config._record(expert_ranks=every_rank, head_module=head if head in every_rank else None)
     config._record(expert_vectors={name: kinds for name, kinds in every_kind.items() if kinds} or None)
     if isinstance(config.target_modules, set):  # PEFT would save the whole weight of a named head
@@ -162,7 +165,7 @@ class _Part:
         self, layer: AdaFuseLinear, adapter: str, name: str, config: AdaFuseConfig, source: Any, dtype: torch.dtype
     ) -> None:
         self.factors: list[Stacked]
-        if isinstance(source, int) and adapter in layer.scaling:
+        if isinstance(source, int) and layer.has_experts(adapter):
             self.rank, banks = layer.true_ranks(adapter)[source], layer.banks(adapter)
             self.factors = [bank.stack[source : source + 1, : self.rank] for bank in banks]
             self.vectors = {kind: values[source] for kind, values in banks[1].vectors.items() if values[source].any()}

@@ -110,7 +110,8 @@ class Slots:
     def _add_arenas(self, layers: dict[str, AdaFuseLinear]) -> None:
         groups = defaultdict(list)
         for name, layer in layers.items():
-            layer.ranks[ADAPTER] = self._ranks[name] = [0] * self._count
+            self._ranks[name] = [0] * self._count
+            layer.set_up(ADAPTER, ranks=self._ranks[name])
             for side, bank in enumerate(layer.banks(ADAPTER)):
                 groups[bank.weight.device, bank.features].append((name, side))
         for (device, features), members in groups.items():
@@ -120,7 +121,7 @@ class Slots:
                 layer, self._places[name, side] = layers[name], (len(self._arenas), row)
                 arena.banks.append(Bank(values[row], trainable=False))
                 (layer.adafuse_A, layer.adafuse_B)[side][ADAPTER] = arena.banks[-1]
-                layer.live_ranks[ADAPTER] = arena.ranks[row]
+                layer.set_up(ADAPTER, live_ranks=arena.ranks[row])
             self._arenas.append(arena)
 
     def pack(self, lora: Lora) -> Packed:

@@ -30,7 +30,7 @@ def keep_in_optimizer(state: State, adapter: str, optimizer: Any) -> None:
     """An optimizer from before `freeze_experts` has the banks, so the one that resumes it must get them too."""
     config = state.config(adapter)
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    banks = (bank for layer in state.layers if adapter in layer.scaling for bank in layer.banks(adapter))
+    banks = (bank for layer in state.layers if layer.has_experts(adapter) for bank in layer.banks(adapter))
     if config.experts_frozen and any(id(bank.weight) in held for bank in banks):
         state.freeze(adapter, False, list(range(config.num_experts)))
 

@@ -77,7 +77,7 @@ def check_unedited(state: State, adapter: str) -> None:
     config = state.config(adapter)
     config.__post_init__()
     layers = {plain(name): layer for name, layer in state.model.named_modules() if isinstance(layer, AdaFuseLinear)}
-    holders = {name: layer for name, layer in layers.items() if adapter in layer.scaling}
+    holders = {name: layer for name, layer in layers.items() if layer.has_experts(adapter)}
     router, ranks = state.router(adapter), config.expert_ranks or {}
     agrees = {
         "`top_k`": router is None or router.top_k == config.top_k,
@@ -90,16 +90,16 @@ def check_unedited(state: State, adapter: str) -> None:
         ),
         "`expert_ranks`": holders.keys() == ranks.keys(),
         "`lora_alpha`, `alpha_pattern` or `use_rslora`": all(
-            layer.scaling[adapter] == config._scale_of(name) for name, layer in holders.items()
+            layer.setup(adapter).scale == config._scale_of(name) for name, layer in holders.items()
         ),
         "`early_modules`": all(
-            layer.early[adapter] == (name in config.early_modules) for name, layer in holders.items()
+            layer.setup(adapter).early == (name in config.early_modules) for name, layer in holders.items()
         ),
         "`dropped_layers`": all(
-            (adapter in layer.dropped) == (index in config.dropped_layers)
+            layer.setup(adapter).dropped == (index in config.dropped_layers)
             for index, block in enumerate(state.layers_by_block())
             for layer in block
-            if adapter in layer.scaling
+            if layer.has_experts(adapter)
         ),
     }
     if edited := [fields for fields, same in agrees.items() if not same]:

@@ -54,20 +54,20 @@ class ForwardPass:
             self._check_grad(router)
             self.follow(router, router(whole))
         y = layer.base_layer(x, *args, **kwargs)
-        if self.adapter in layer.opens_mlp:
+        if (setup := layer.setup(self.adapter)).opens_mlp:
             self.mlp_input = x
-        elif self.mlp_input is not None and self.adapter in layer.bottlenecks:
+        elif self.mlp_input is not None and setup.bottleneck:
             x, self.mlp_input = self.mlp_input, None
         if self.adapter is None or not layer.acts(self.adapter):
             return y
-        route = self.pinned if layer.early[self.adapter] else self.route
+        route = self.pinned if setup.early else self.route
         if route is None:
             return y
         if layer.is_head:
             route = replace(route, gates=self.at_logits(route.gates, y))
         if self.expects_grad:
             self._check_grad(layer.adafuse_A[self.adapter])
-        serial = layer.bottlenecks.get(self.adapter) == "serial"
+        serial = setup.bottleneck == "serial"
         for place in (route, *self.stacked):
             y = layer.add_experts(y, y if serial else x, self.adapter, place)
         if self.choice.fuses and (fusion := layer.fusion(self.adapter)) is not None:

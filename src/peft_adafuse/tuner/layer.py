@@ -1,7 +1,7 @@
 """A linear layer with a bank of experts for each adapter, and in one layer of the model, the router."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -46,20 +46,39 @@ def is_plain_linear(module: nn.Module) -> bool:
     return type(weight) is nn.Parameter and weight.is_floating_point() and weight.element_size() >= 2
 
 
+class Setup(NamedTuple):
+    """What one adapter has in a layer, beside its weights. A change replaces it, which is how an engine notices one.
+
+    Attributes:
+        scale: The factor on its experts' output.
+        ranks: The true rank of each expert, if the banks are padded with zeros.
+        live_ranks: A pool's `ranks`, on the device, where graphs read them.
+        early: Whether the layer runs before the router, and so takes experts from pinned routes only.
+        bottleneck: For experts that aren't LoRAs. Serial ones read the layer's output, and parallel ones the input of
+            the MLP that the layer ends.
+        opens_mlp: Whether parallel experts read this layer's input.
+        dropped: Whether the experts are skipped.
+    """
+
+    has_experts: bool = False
+    scale: float = 0.0
+    ranks: Sequence[int] | None = None
+    live_ranks: Tensor | None = None
+    early: bool = False
+    bottleneck: Literal["serial", "parallel"] | None = None
+    opens_mlp: bool = False
+    dropped: bool = False
+
+
+_ABSENT = Setup()
+
+
 class AdaFuseLinear(nn.Module, BaseTunerLayer):
     """Wraps a linear layer of the base model.
 
     Attributes:
-        scaling: Each adapter's factor on its experts' output.
-        ranks: The true rank of each expert, for adapters whose banks are padded with zeros.
-        early: Whether the layer runs before an adapter's router, and so takes experts from pinned routes only.
-        bottlenecks: For adapters whose experts aren't LoRAs: `"serial"` ones read the layer's output, and `"parallel"`
-            ones the input of the MLP that the layer ends.
-        opens_mlp: The adapters whose parallel experts read this layer's input.
-        dropped: The adapters whose experts are skipped here.
-        live_ranks: A pool's `ranks`, on the device, where graphs read them.
-        adapters: All of the model's adapters, with or without a part here. When the active one is deleted, each layer
-            picks the next from those it knows, and all must pick the same.
+        setups: An entry for each of the model's adapters, with or without a part here. When the active one is deleted,
+            each layer picks the next from those it knows, and all must pick the same.
         is_head: Whether the layer gives the logits, and so may be handed only some of the tokens.
     """
 
@@ -68,10 +87,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     weight: Tensor
 
     adapter_layer_names: tuple[str, ...] = ("adafuse_A", "adafuse_B", "adafuse_router")
-    other_param_names = (
-        *("adafuse_dropout", "scaling", "ranks", "early", "bottlenecks", "opens_mlp", "dropped", "live_ranks"),
-        "adapters",
-    )
+    other_param_names = ("adafuse_dropout", "setups")
 
     def __init__(self, base_layer: nn.Module, channel: Channel) -> None:
         super().__init__()
@@ -82,14 +98,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         self.adafuse_B = nn.ModuleDict()
         self.adafuse_router = nn.ModuleDict()
         self.adafuse_dropout = nn.ModuleDict()
-        self.scaling: dict[str, float] = {}
-        self.ranks: dict[str, Sequence[int]] = {}
-        self.early: dict[str, bool] = {}
-        self.bottlenecks: dict[str, str] = {}
-        self.opens_mlp: dict[str, None] = {}
-        self.dropped: dict[str, None] = {}
-        self.live_ranks: dict[str, Tensor] = {}
-        self.adapters: dict[str, None] = {}
+        self.setups: dict[str, Setup] = {}
         self.is_head = False
         self.merged_adapters: list[str] = []
         self.frozen_peft_weight_names: dict[str, tuple[str, ...]] = {}
@@ -99,12 +108,13 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         if name == config.router_module:
             self.adafuse_router[adapter] = Router.of(config, self.in_features)
         if name in config.expert_inputs.values():
-            self.opens_mlp[adapter] = None
+            self.set_up(adapter, opens_mlp=True)
         if ranks := (config.expert_ranks or {}).get(name):
             rank = ranks if isinstance(ranks, int) else max(ranks)
             inputs, up_bound = self.in_features, 0.0 if config.init_weights else rank**-0.5
             if config.expert_type != "lora":
-                inputs, self.bottlenecks[adapter] = self.out_features, "serial" if config._is_serial else "parallel"
+                inputs = self.out_features
+                self.set_up(adapter, bottleneck="serial" if config._is_serial else "parallel")
             experts, bits = config.num_experts, config.expert_bits
             self.adafuse_A[adapter] = Bank.new(experts, rank, inputs, inputs**-0.5, bits)
             self.adafuse_B[adapter] = Bank.new(experts, rank, self.out_features, up_bound, bits)
@@ -114,15 +124,24 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             self.is_head |= name == config.head_module
             if config.lora_dropout:
                 self.adafuse_dropout[adapter] = nn.Dropout(config.lora_dropout)
+            self.set_up(adapter, has_experts=True, scale=config._scale_of(name), early=name in config.early_modules)
             if isinstance(ranks, list):
-                self.ranks[adapter] = tuple(ranks)
-            self.scaling[adapter] = config._scale_of(name)
-            self.early[adapter] = name in config.early_modules
+                self.set_up(adapter, ranks=tuple(ranks))
             if config.fused_experts:
                 self.hold("adafuse_fusion", adapter, Fusion(self.out_features, config.fused_experts))
         self.keep_frozen(adapter, config)
         self._move_adapter_to_device_of_base_layer(adapter)
         self.set_adapter(self.active_adapters, inference_mode=config.inference_mode)
+
+    def setup(self, adapter: str | None) -> Setup:
+        return _ABSENT if adapter is None else self.setups.get(adapter, _ABSENT)
+
+    def set_up(self, adapter: str, **changes: Any) -> None:
+        """Without changes, it only makes the adapter known here."""
+        self.setups[adapter] = self.setup(adapter)._replace(**changes)
+
+    def has_experts(self, adapter: str | None) -> bool:
+        return self.setup(adapter).has_experts
 
     def hold(self, table: str, adapter: str, part: nn.Module) -> None:
         """Keep an adapter's edits or fusion. Few layers have any, so the table is made when it is first needed."""
@@ -138,20 +157,21 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
 
     def acts(self, adapter: str | None) -> bool:
         """Whether the layer has experts of `adapter` that aren't dropped."""
-        return adapter in self.scaling and adapter not in self.dropped
+        setup = self.setup(adapter)
+        return setup.has_experts and not setup.dropped
 
     def banks(self, adapter: Any) -> tuple[Bank, Bank]:
         return self.adafuse_A[adapter], self.adafuse_B[adapter]  # type: ignore[return-value]
 
     def true_ranks(self, adapter: str) -> Sequence[int]:
         experts, rank, _ = self.banks(adapter)[0].stack.shape
-        return self.ranks.get(adapter, (rank,) * experts)
+        return self.setup(adapter).ranks or (rank,) * experts
 
     def keep_frozen(self, adapter: str, config: AdaFuseConfig) -> None:
         """Say what PEFT must pass over whenever it makes `adapter` trainable, and which experts of a bank stay."""
         banks = ("adafuse_A", "adafuse_B") if config.experts_frozen else ()
         self.frozen_peft_weight_names[adapter] = (*banks, *(("adafuse_router",) if config.fused_experts else ()))
-        for bank in self.banks(adapter) if adapter in self.scaling else ():
+        for bank in self.banks(adapter) if self.has_experts(adapter) else ():
             bank.frozen = tuple(config.frozen_experts or ())
             if config.experts_frozen:
                 bank.zero_grad()  # an optimizer moves whatever has a gradient, even one of zeros
@@ -182,7 +202,8 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
 
         Without gradients it works in place where it can, because the host's launches set the pace of most prompts.
         """
-        rank, inference = route.widest(self.ranks.get(adapter)), not torch.is_grad_enabled()
+        setup = self.setups[adapter]
+        rank, inference = route.widest(setup.ranks), not torch.is_grad_enabled()
         if rank == 0 and inference:  # with gradients, DDP expects every bank to be used
             return y
         if adapter in self.adafuse_dropout:
@@ -201,10 +222,10 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             b = route.select(bank, rank)
             if y.shape[-1] != b.shape[-1]:
                 hidden, b = tensor_parallel.for_output_shard(base, hidden, b)
-            return add_up_projection(y, hidden, b, self.scaling[adapter], inference and not forward_hooks(base))
+            return add_up_projection(y, hidden, b, setup.scale, inference and not forward_hooks(base))
 
         hidden = self.adafuse_A[adapter](as_rows(x, y.dtype), down)
-        if adapter in self.bottlenecks:
+        if setup.bottleneck:
             hidden = functional.gelu(hidden)
         if not route.unweighted:
             hidden = mask_experts(hidden, route.gates_for(len(hidden)))
@@ -219,7 +240,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
             return lambda x, bank: torch.einsum(equation, x, expanded(bank[fusion.experts.to(x.device)]).to(x.dtype))
 
         hidden = functional.gelu(a(x.to(y.dtype), product("...f,erf->...er")))
-        change = fusion(y, b(hidden, product("...er,erf->...ef")) * self.scaling[adapter])
+        change = fusion(y, b(hidden, product("...er,erf->...ef")) * self.setups[adapter].scale)
         return torch.where(tokens.to(y.device), y + change, y)
 
     def _add_vectors(self, y: Tensor, vectors: dict[str, Tensor], route: Route) -> Tensor:
@@ -241,7 +262,7 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
     def mixed_factors(self, adapter: str, mix: Mix) -> Factors:
         """One LoRA that equals `mix`, with all of its weights and the scale folded in."""
         a, b = (bank.values() for bank in self.banks(adapter))
-        scaled = [(expert, weight * self.scaling[adapter]) for expert, weight in mix if self.acts(adapter)]
+        scaled = [(expert, weight * self.setup(adapter).scale) for expert, weight in mix if self.acts(adapter)]
         return join_experts(a, b, self.true_ranks(adapter), scaled)
 
     def whole_input(self, x: Tensor) -> Tensor:

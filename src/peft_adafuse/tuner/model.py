@@ -1,5 +1,6 @@
 """The tuner: puts an adapter into a base model, and takes it out."""
 
+import itertools
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -39,7 +40,7 @@ class Tuner(BaseTuner):
                 self._add_hooks(State(model, find_decoder(model, prefix), blocks))
             layers = find_state(model).layers
             for layer in layers:
-                if adapter_name in layer.adapters:  # a second `get_peft_model` replaces the adapter of that name
+                if adapter_name in layer.setups:  # a second `get_peft_model` replaces the adapter of that name
                     layer.delete_adapter(adapter_name)
             super().inject_adapter(model, adapter_name, *args, **kwargs)
             state, config = find_state(model), self.peft_config[adapter_name]
@@ -54,8 +55,8 @@ class Tuner(BaseTuner):
         if self.peft_config[adapter_name] is not given:
             self.peft_config[adapter_name]._lock()
         names = [name for name, config in self.peft_config.items() if isinstance(config, AdaFuseConfig)]
-        for layer in layers:
-            layer.adapters = dict.fromkeys(names)
+        for layer, name in itertools.product(layers, names):
+            layer.set_up(name)
         copy_from_first_rank(model, [parameter for layer in layers for parameter in layer.weights_of(adapter_name)])
 
     @staticmethod

@@ -21,7 +21,7 @@ from .balance import Balance
 from .exclusive import WeightGuard
 from .frozen import shield_from_optimizers
 from .kept import Kept
-from .layer import AdaFuseLinear
+from .layer import AdaFuseLinear, Setup
 from .report import LastCall
 from .tensor_parallel import whole
 
@@ -273,7 +273,7 @@ class State:
             if self.layers:
                 layer.set_adapter(self.layers[0].active_adapters)
                 set_disabled(layer, bool(self.layers[0].disable_adapters))
-                layer.adapters = dict(self.layers[0].adapters)
+                layer.setups = dict.fromkeys(self.layers[0].setups, Setup())
             self.layers.append(layer)
             self.model.set_submodule(name, layer)
         return layer
@@ -306,9 +306,7 @@ class State:
             raise ConfigError(f"Can't drop block {unknown[0]!r}: the model has blocks 0 to {len(self.blocks) - 1}.")
         for index, layers in enumerate(self.layers_by_block()):
             for layer in layers:
-                layer.dropped.pop(adapter, None)
-                if index in blocks:
-                    layer.dropped[adapter] = None
+                layer.set_up(adapter, dropped=index in blocks)
 
 
 def _holds(rows: Tensor, tokens: Tensor | Sequence[int]) -> bool:

@@ -172,7 +172,7 @@ class _Reader:
                 raise _Unknown(f"its blocks have a {type(base).__name__} that the kernels can't read in {self._dtype}")
         if any(layer.router(adapter) is not None for layer in adapted if layer is not layers[0]):
             raise _Unknown("its router reads in the middle of a group of layers that would be fused")
-        if any(adapter in layer.bottlenecks for layer in adapted):
+        if any(layer.setup(adapter).bottleneck for layer in adapted):
             raise _Unknown("its experts are bottlenecks, which the fused step doesn't cover")
         if len({layer.banks(adapter)[0].weight.dtype for layer in adapted if layer.acts(adapter)}) > 1:
             raise _Unknown("its experts are stored in several dtypes")

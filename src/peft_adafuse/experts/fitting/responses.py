@@ -104,11 +104,11 @@ class _Listener:
         self._mlp_input: Tensor | None = None
 
     def __call__(self, layer: Any, args: tuple, output: Tensor) -> None:
-        if self._adapter in layer.opens_mlp:
+        if (setup := layer.setup(self._adapter)).opens_mlp:
             self._mlp_input = args[0]
         if not layer.acts(self._adapter):
             return
-        x: Any = {"serial": output, "parallel": self._mlp_input}.get(layer.bottlenecks.get(self._adapter), args[0])
+        x: Any = {"serial": output, "parallel": self._mlp_input}.get(setup.bottleneck or "", args[0])
         a, b = (bank.values().float() for bank in layer.banks(self._adapter))
         hidden = torch.einsum("tf,erf->etr", normalise(x.reshape(-1, x.shape[-1]).to(a)), a)
         self.heard.append(self.reduce(((hidden @ (b @ b.mT)) * hidden).sum(-1).clamp(min=0).sqrt()).cpu())
