@@ -13,7 +13,7 @@ from harness import DEVICE, LINEARS, adapted, base_model
 from torch import Tensor
 
 from peft_adafuse.engine import graphs, plan
-from peft_adafuse.engine.linears import Linears
+from peft_adafuse.engine.executors.linears import Linears
 from peft_adafuse.generate import merges
 from peft_adafuse.ops import loader, reference
 from peft_adafuse.routing.router import Router

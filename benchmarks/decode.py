@@ -13,7 +13,7 @@ from harness import LONG, SHORT, TINY, adapted, bare_in_our_loop, base_model, ge
 from peft_adafuse import record_routing, release_caches
 from peft_adafuse.generate.merges import Merge, MergeInPlace
 from peft_adafuse.ops import loader, reference
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 from peft_adafuse.tuner.state import find_state
 
 CASES = [(shape, 1) for shape in ("Llama2-7B", "Mistral-7B", "Llama3.2-1B")] + [

@@ -14,7 +14,7 @@ import harness
 from harness import LONG, PROMPT, SHORT, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from peft_adafuse.engine.guesser import Guesser
+from peft_adafuse.schedule.guesser import Guesser
 
 REQUESTS, LENGTHS = (6, (4, 12)) if TINY else (128, (100, 500))
 PROMPTS, ROWS = ((8, 32), (2, 3)) if TINY else ((128, 512, 2048), (128, 256))

@@ -10,7 +10,7 @@ from harness import LINEARS, TINY, adapted, base_model, generator, median_ms, ou
 from torch import Tensor, nn
 
 from peft_adafuse import record_routing, release_caches
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 
 STEPS = 8
 Quantize = Callable[[nn.Linear], nn.Module]

@@ -7,7 +7,7 @@ from tiny import distance
 from transformers import LogitsProcessor
 
 from peft_adafuse import last_decode, record_routing
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 from peft_adafuse.tuner.state import find_state
 
 

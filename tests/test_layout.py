@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from pathlib import Path
 
 import peft_adafuse
@@ -20,6 +21,12 @@ def test_imports_follow_the_map():
             if isinstance(node, ast.ImportFrom) and node.level == len(path):
                 for name in [node.module] if node.module else [alias.name for alias in node.names]:
                     assert depth[name.partition(".")[0]] >= depth[path[0]], f"{file} imports {name}"
+
+
+def test_a_class_name_has_one_meaning():
+    modules = (ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py"))
+    names = Counter(node.name for module in modules for node in module.body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
 def test_the_api_page_has_every_public_name():

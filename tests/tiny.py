@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import random
 
 import pytest
 import torch
@@ -76,6 +77,10 @@ def batch(rows=2, length=7, device="cpu", padded=False, seed=2):
     ids = torch.randint(3, VOCAB, (rows, length), generator=torch.Generator().manual_seed(seed))
     mask = torch.arange(length) >= (torch.arange(rows)[:, None] % length if padded else torch.zeros(rows, 1))
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.long().to(device)}
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(3, VOCAB), k=length)
 
 
 def with_images():

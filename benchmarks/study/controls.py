@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 
 from .corpus import Row
 from .lab import Lab, Losses, train

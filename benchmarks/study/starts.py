@@ -10,7 +10,7 @@ import torch
 from peft_adafuse import fit_router
 from peft_adafuse.experts.calibration import router_input
 from peft_adafuse.routing.router import normalise
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 from peft_adafuse.tuner.state import find_state
 
 from .corpus import BATCH_ROWS, Row

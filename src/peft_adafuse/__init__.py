@@ -1,7 +1,6 @@
 """AdaFuse for PEFT: a mixture of LoRA experts that is routed once per token. Importing registers the tuner."""
 
 from ._compat.peft import register_tuner
-from .batching.entry import patch_batching
 from .config import AdaFuseConfig
 from .experts.compression import prune_experts, quantize_experts
 from .experts.dropping import adapter_drop
@@ -9,9 +8,10 @@ from .experts.evaluation import evaluate_experts
 from .experts.export import export_lora
 from .experts.fitting.entry import fit_router
 from .experts.freezing import add_fusion, freeze_experts
-from .experts.importing import from_loras
+from .experts.importing.entry import from_loras
 from .experts.judging import choose_experts
 from .experts.library import add_expert, remove_expert, rename_expert
+from .generate.batch.entry import patch_batching
 from .generate.hook import last_decode, release_caches
 from .model import AdaFuseModel
 from .pool.expert_pool import ExpertPool
@@ -20,8 +20,8 @@ from .saving.load import guard_loaders
 from .saving.save import guard_savers
 from .training.attaching import hook_trainers
 from .training.mixin import AdaFuseTrainerMixin
-from .tuner.each import forward_each
-from .tuner.recording import record_routing
+from .tuner.passes.each import forward_each
+from .tuner.passes.recording import record_routing
 
 __all__ = [
     "AdaFuseConfig",

@@ -14,7 +14,7 @@ from peft.utils import CONFIG_NAME
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from .config import AdaFuseConfig
-from .experts.sources import HubPath
+from .experts.importing.sources import HubPath
 from .saving.locking import finish_stopped_save
 
 _ADAPTER_FILES = (

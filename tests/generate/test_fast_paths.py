@@ -8,7 +8,9 @@ from transformers import CompileConfig
 
 from peft_adafuse import last_decode, release_caches
 from peft_adafuse._compat import generation
-from peft_adafuse.engine import linears, plan, rounding
+from peft_adafuse.engine import plan
+from peft_adafuse.engine.checking import rounding
+from peft_adafuse.engine.executors import linears
 from peft_adafuse.generate import paged
 from peft_adafuse.ops import loader
 from peft_adafuse.tuner.state import find_state

@@ -15,7 +15,8 @@ from transformers import Trainer, TrainingArguments
 
 from peft_adafuse import AdaFuseConfig, last_decode, release_caches
 from peft_adafuse._compat import torch as torch_compat
-from peft_adafuse.engine import cache, generic, graphs
+from peft_adafuse.engine import cache, graphs
+from peft_adafuse.engine.executors import generic
 from peft_adafuse.generate import paged
 from peft_adafuse.tuner import kept
 from peft_adafuse.tuner.state import find_state

@@ -9,10 +9,10 @@ from test_families import LONGROPE, model_of
 from tiny import VOCAB, adapt, base_model, batch, distance
 
 from peft_adafuse import last_decode, record_routing, release_caches
-from peft_adafuse.engine import guesser
 from peft_adafuse.engine.engine import Engine
-from peft_adafuse.engine.guesser import Guesser
 from peft_adafuse.generate import paged
+from peft_adafuse.schedule import guesser
+from peft_adafuse.schedule.guesser import Guesser
 
 FEW = {"suppress_tokens": [*range(7), *range(10, VOCAB)]}
 """With three tokens left, some guesses are right and some are wrong."""

@@ -10,7 +10,7 @@ from tiny import adapt, base_model, batch, distance
 
 from peft_adafuse import last_decode, record_routing
 from peft_adafuse.generate import merges
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 from peft_adafuse.tuner.state import find_state
 
 BF16 = torch.bfloat16

@@ -13,10 +13,10 @@ from transformers.integrations import finegrained_fp8
 
 from peft_adafuse import ExpertPool, last_decode, record_routing
 from peft_adafuse._compat.generation import CACHE
-from peft_adafuse.engine import packed
-from peft_adafuse.engine.weights import can_multiply, kernel_weight
+from peft_adafuse.engine.storage import packed
+from peft_adafuse.engine.storage.weights import can_multiply, kernel_weight
 from peft_adafuse.ops import reference
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 
 pytestmark = pytest.mark.slow
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -16,7 +16,7 @@ from transformers import StoppingCriteria, TextIteratorStreamer
 
 from peft_adafuse import ExpertPool, quantize_experts
 from peft_adafuse.engine import graphs
-from peft_adafuse.experts.sources import LoraContents
+from peft_adafuse.experts.importing.sources import LoraContents
 from peft_adafuse.pool import catalogue
 from peft_adafuse.tuner.state import find_state
 

@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import adapt, base_model, batch, fingerprint
 
 from peft_adafuse import AdaFuseConfig, ExpertPool, adapter_drop, from_loras, quantize_experts
-from peft_adafuse.experts import base_view
+from peft_adafuse.experts.importing import base_view
 from peft_adafuse.saving import files
 from peft_adafuse.tuner import model as tuner
 

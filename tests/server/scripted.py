@@ -16,7 +16,8 @@ from starlette.testclient import TestClient
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from peft_adafuse.batching.request import Limits, Logprobs, Sampling
+from peft_adafuse.sampling.settings import Logprobs, Sampling
+from peft_adafuse.schedule.request import Limits
 from peft_adafuse.server.errors import Refusal
 from peft_adafuse.server.gate import Gate
 from peft_adafuse.server.link import Served

@@ -12,8 +12,8 @@ from openai.types import completion_create_params as text_params
 from openai.types.chat import completion_create_params as chat_params
 from scripted import END, HI, TEMPLATE, TOOLS, chat_tokenizer, plan
 
-from peft_adafuse.batching.request import Sampling
-from peft_adafuse.experts.sources import LoraError, LoraFiles
+from peft_adafuse.experts.importing.sources import LoraError, LoraFiles
+from peft_adafuse.sampling.settings import Sampling
 from peft_adafuse.server.errors import Refusal
 from peft_adafuse.server.loras import Conventions, inspect_lora
 from peft_adafuse.server.protocol.bodies import TextBody

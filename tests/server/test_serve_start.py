@@ -11,8 +11,8 @@ from loras import save_lora, stock
 from tiny import adapt
 from transformers import GenerationConfig
 
-from peft_adafuse.batching.request import Limits
 from peft_adafuse.cli import main as cli
+from peft_adafuse.schedule.request import Limits
 
 openai = pytest.importorskip("openai")
 from running import SMALL_CACHE, alone, save_base, serving, tiny_base  # noqa: E402

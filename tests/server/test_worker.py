@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("openai")
 from scripted import plan
 
-from peft_adafuse.batching.bias import Bias
+from peft_adafuse.sampling.bias import Bias
 from peft_adafuse.server import link
 from peft_adafuse.server.worker.main import Worker
 

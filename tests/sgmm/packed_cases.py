@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from peft_adafuse.engine.packed import WHOLE, Packed
+from peft_adafuse.engine.storage.packed import WHOLE, Packed
 
 
 def table(rows, columns, device, nested=False, group=64):

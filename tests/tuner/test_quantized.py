@@ -8,7 +8,7 @@ from tiny import adapt, base_model, batch, distance, labelled, one_sgd_step, tra
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TorchAoConfig
 
 from peft_adafuse import AdaFuseConfig, AdaFuseTrainerMixin, record_routing
-from peft_adafuse.tuner.recording import replay_routing
+from peft_adafuse.tuner.passes.recording import replay_routing
 
 
 def quantization(kind):

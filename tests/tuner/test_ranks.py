@@ -20,7 +20,7 @@ from workers import worker
 
 from peft_adafuse import freeze_experts, record_routing
 from peft_adafuse.routing.router import Router
-from peft_adafuse.tuner.layer import Bank
+from peft_adafuse.tuner.layers.linear import Bank
 
 UNUSED = 3
 COEF = 0.5

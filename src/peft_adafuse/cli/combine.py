@@ -8,7 +8,7 @@ from peft.utils import CONFIG_NAME
 
 from ..config import ROUTERS
 from ..experts.fitting.entry import fit_router
-from ..experts.importing import from_loras
+from ..experts.importing.entry import from_loras
 from ..experts.library import add_expert, remove_expert
 from ..experts.reports import FitReport, Name
 from ..loading import Sources, read_adapter_config

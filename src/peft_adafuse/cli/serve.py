@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..batching.request import Limits
 from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK
+from ..schedule.request import Limits
 from ..server.origins import read_origin
 from ..server.settings import AUTO, BASE, Settings
 from .options import ADAPTER_HELP, BASE_HELP, add_model_options, add_named, read_loading, read_named

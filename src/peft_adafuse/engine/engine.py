@@ -10,8 +10,8 @@ from torch import Tensor
 from ..tuner.kept import Kept
 from ..tuner.report import DecodeReport, joined
 from .cache import PagedCache, Sizes
+from .executors.linears import SMALL_STEP, Linears
 from .graphs import CaptureError, Graphs, lasting_tensors, uncached_autocast
-from .linears import SMALL_STEP, Linears
 from .routes import Routes, weight_dtype, width_for
 from .step import Shape, Step, StepBuffer, StepTensors
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._compat import generation
 from .._compat.torch import all_modules, forward_hooks, has_global_hooks, own_tensors, registries
-from ..tuner.layer import AdaFuseLinear
+from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.state import State
 
 _SCALARS = (int, float, str, bool, type(None))

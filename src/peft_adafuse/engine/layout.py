@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, Li
 from .._compat import generation
 from ..tuner.state import State
 from .cache import PagedLayer, RecurrentLayer
-from .twin import twin_of
+from .executors.twin import twin_of
 
 _PROBE_TOKENS = 2
 _KNOWN_TENSORS = {"position_ids", "cache_position"}

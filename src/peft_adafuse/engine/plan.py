@@ -11,19 +11,19 @@ from ..ops import loader, reference
 from ..tuner.state import State
 from . import graphs
 from .cache import PAGE_MULTIPLE, PagedCache
-from .check import check_engine
+from .checking.check import check_engine
+from .checking.fp8 import unrounded_inputs
 from .engine import Engine, Executor, bucket, failure
-from .families.description import Decoder
+from .executors.fused import FusedExecutor
+from .executors.generic import GenericExecutor
+from .executors.host import HostLinears
+from .executors.linears import HALF_TYPES, SMALL_STEP, Linears
+from .families.description import Architecture
 from .families.reader import describe
-from .fp8 import unrounded_inputs
-from .fused import FusedExecutor
-from .generic import GenericExecutor
-from .host import HostLinears
 from .inspection import Inspection
 from .layout import Layout, find_layout
-from .linears import HALF_TYPES, SMALL_STEP, Linears
-from .weights import why_no_capture
-from .widened import dtype_before_widening
+from .storage.weights import why_no_capture
+from .storage.widened import dtype_before_widening
 
 
 class Path(NamedTuple):
@@ -78,7 +78,7 @@ class Plan:
         return found.narrowed(self.dtype) if self._narrow_dtype and self._description is not None else found
 
     @functools.cached_property
-    def _description(self) -> Decoder | None:
+    def _description(self) -> Architecture | None:
         if self.ops is reference:
             return None
         found = self.finding("description", lambda: describe(self.state, self.ops, self.dtype))

@@ -1,1 +1,1 @@
-"""Work on an adapter's experts: importing, fitting a router, exporting, shrinking."""
+"""Work on an adapter's experts: importing them, fitting a router, exporting, shrinking."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tuner.balance import IGNORED_LABEL
-from ..tuner.forward_pass import RouterReached
 from ..tuner.modes import evaluating
+from ..tuner.passes.balance import IGNORED_LABEL
+from ..tuner.passes.forward_pass import RouterReached
 from ..tuner.state import State
 
 Batch = Mapping[str, Any]

@@ -12,8 +12,8 @@ from torch.nn import functional
 from ..config import AdaFuseConfig
 from ..ops.mixing import Factors, decompose
 from ..ops.quantized import CODE_TYPES, Quantized, Stacked
-from ..tuner.bank import Bank
-from ..tuner.layer import AdaFuseLinear
+from ..tuner.layers.bank import Bank
+from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.state import State, find_state
 from ..turns.pinning import choose_for_prompts, routes_by_turn, unpadded
 from .calibration import Batch, each_batch, router_input

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from tqdm.auto import tqdm
 
-from ..tuner.balance import IGNORED_LABEL
+from ..tuner.passes.balance import IGNORED_LABEL
 from ..tuner.state import State, find_state
 from ..turns.pinning import pinned as pinned_by_turn
 from ..turns.pinning import routes_by_turn, unpadded

@@ -18,7 +18,7 @@ from ..ops.mixing import Factors, decompose
 from ..routing.choice import Mix
 from ..saving.save import staging
 from ..tuner.keys import KEY_PREFIX, plain
-from ..tuner.layer import AdaFuseLinear
+from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.state import State, find_state
 
 _CARRIED = (

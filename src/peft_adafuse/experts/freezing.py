@@ -8,7 +8,7 @@ from torch import nn
 
 from .._compat.torch import is_flattened
 from ..config import AdaFuseConfig
-from ..tuner.fusion import Fusion
+from ..tuner.layers.fusion import Fusion
 from ..tuner.state import State, find_state
 from .reshaping import changing, layers_of
 

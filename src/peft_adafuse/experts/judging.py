@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..tuner.balance import IGNORED_LABEL
+from ..tuner.passes.balance import IGNORED_LABEL
 from ..tuner.state import State, find_state
 from ..turns.pinning import choose_for_prompts, turn_router, unpadded
 from ..turns.router import Question, TurnRouter

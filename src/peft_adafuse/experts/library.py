@@ -9,13 +9,13 @@ from torch import nn
 
 from ..config import MAX_EXPERTS, MAX_RANK, AdaFuseConfig, unknown_expert
 from ..tuner.state import Lender, State, find_state
-from ..tuner.targets import Survey
+from ..tuner.targeting.targets import Survey
 from .fitting.entry import fit_adapter, fit_apart, teach_expert
-from .importing import check_ranks
-from .lora_reader import Lora, LoraReader, naming
+from .importing.entry import check_ranks
+from .importing.lora_reader import Lora, LoraReader, naming
+from .importing.sources import LoraFiles, Source, check_source
 from .reports import FitReport
 from .reshaping import changing, set_experts
-from .sources import LoraFiles, Source, check_source
 
 
 def add_expert(

@@ -12,14 +12,14 @@ from torch.nn import functional
 from ..config import VECTORS, AdaFuseConfig
 from ..ops.quantized import Quantized, Stacked
 from ..routing.router import Router
-from ..tuner.bank import Bank
-from ..tuner.edits import SavedEdits, hold_edits
 from ..tuner.keys import plain
-from ..tuner.layer import AdaFuseLinear
+from ..tuner.layers.bank import Bank
+from ..tuner.layers.edits import SavedEdits, hold_edits
+from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.snapshot import Snapshot
 from ..tuner.state import State
-from ..tuner.targets import Survey, find_head, plan
-from .lora_reader import Lora
+from ..tuner.targeting.targets import Survey, find_head, plan
+from .importing.lora_reader import Lora
 
 Experts = Mapping[str, int | Lora]
 """By name, in their new order: the index of an expert that the adapter has, or a LoRA that it is to get."""

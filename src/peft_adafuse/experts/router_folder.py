@@ -10,7 +10,7 @@ from peft.utils import CONFIG_NAME
 from ..routing.turn_fit import TurnFit
 from ..saving.save import staging
 from ..saving.turn_file import TURNS_NAME, read_turn_fit, write_turn_fit
-from .sources import HubPath, Source
+from .importing.sources import HubPath, Source
 
 
 def check_router_folder(folder: Path) -> None:

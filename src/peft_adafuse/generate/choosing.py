@@ -8,13 +8,13 @@ import numpy
 import torch
 
 from .._compat import generation
+from ..engine.executors.linears import SMALL_STEP, Linears
 from ..engine.graphs import lasting_tensors
-from ..engine.guesser import MOST_GUESSES
 from ..engine.layout import windows_of
-from ..engine.linears import SMALL_STEP, Linears
 from ..engine.plan import Plan
 from ..engine.routes import Routes, width_for
 from ..ops import reference
+from ..schedule.guesser import MOST_GUESSES
 from .call import GenerateCall
 from .dense import DenseRows
 from .eager import EagerRows

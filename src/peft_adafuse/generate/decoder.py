@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._compat import generation
 from ..engine.engine import failure
-from ..engine.guesser import LONGEST_CONTEXT, Guesser
+from ..schedule.guesser import LONGEST_CONTEXT, Guesser
 from ..tuner.report import DecodeReport
 from .call import GenerateCall
 from .choosing import Chooser

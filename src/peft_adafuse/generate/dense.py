@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from .._compat import generation
+from ..engine.checking.rounding import Yardstick
 from ..engine.engine import failure
+from ..engine.executors.linears import Linears
 from ..engine.graphs import CaptureError, DeviceConstants, Graphs, lasting_tensors, uncached_autocast
-from ..engine.linears import Linears
-from ..engine.rounding import Yardstick
 from ..engine.routes import Places, Routes
 from ..routing.choice import Choice
 from ..routing.record import RoutingRecord
-from ..tuner.recording import replay_routing
+from ..tuner.passes.recording import replay_routing
 from ..tuner.report import DecodeReport, joined
 from . import paged
 from .dense_cache import DenseCache, UnchangedCache, capacity_for

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._compat import generation
-from ..engine.linears import Linears
+from ..engine.executors.linears import Linears
 from ..engine.routes import Routes
 from ..routing.choice import Choice
 from ..tuner.report import DecodeReport, joined

@@ -9,7 +9,7 @@ from .._compat import generation
 from ..engine.families.catalogue import MULTIMODAL
 from ..engine.layout import Layout, held_layers, why_not_plain, why_rotary_varies, windows_of
 from ..engine.plan import Plan
-from ..tuner.layer import is_plain_linear
+from ..tuner.layers.linear import is_plain_linear
 from .call import GenerateCall
 
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids", generation.CACHE, "use_cache", "logits_to_keep"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..engine.guesser import Guesser
+from ..schedule.guesser import Guesser
 from .paged import PagedRows
 
 

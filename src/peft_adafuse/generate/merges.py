@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..engine.linears import HALF_TYPES, Linears, has_vectors
+from ..engine.executors.linears import HALF_TYPES, Linears, has_vectors
 from ..engine.routes import Places, Routes
 from ..ops import reference
 from ..ops.quantized import Quantized
 from ..ops.reference import Operand
 from ..routing.choice import Choice
 from ..routing.router import Router
-from ..tuner.layer import AdaFuseLinear
+from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.state import State
 
 SWITCHES_PER_ANCHOR = {torch.bfloat16: 32, torch.float16: 1024}

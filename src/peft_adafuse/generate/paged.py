@@ -13,8 +13,8 @@ from torch import Tensor
 from .._compat import generation
 from ..engine.cache import RecurrentLayer, Sizes
 from ..engine.engine import Engine, Result, bucket
+from ..engine.executors.linears import SMALL_STEP
 from ..engine.layout import Layout, held_layers
-from ..engine.linears import SMALL_STEP
 from ..engine.routes import Places, Routes
 from ..engine.step import SPARE_PAGE, Run, Step
 from ..routing.choice import Choice

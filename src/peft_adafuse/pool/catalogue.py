@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..experts.lora_reader import naming
-from ..experts.sources import LoraContents, LoraError, LoraFiles, Source
+from ..experts.importing.lora_reader import naming
+from ..experts.importing.sources import LoraContents, LoraError, LoraFiles, Source
 from ..routing.choice import Choice
-from .slots import Packed
+from .slots import PackedLora
 
 MAX_CACHED_BYTES = 8 << 30
 CACHED_PER_SLOT = 4
@@ -35,13 +35,13 @@ class Entry:
 class Catalogue:
     """The LoRAs that a pool can serve. Each registration has a number, which stands for it in a `Choice`."""
 
-    def __init__(self, read: Callable[[LoraContents], Packed], slots: int, token: str | bool | None) -> None:
+    def __init__(self, read: Callable[[LoraContents], PackedLora], slots: int, token: str | bool | None) -> None:
         self._read, self._most, self._token = read, CACHED_PER_SLOT * slots, token
         self._lock = threading.Lock()
         self._next_number = itertools.count()
         self._numbers: dict[str, int] = {}
         self._entries: dict[int, Entry] = {}
-        self._cache: OrderedDict[Entry, Packed] = OrderedDict()
+        self._cache: OrderedDict[Entry, PackedLora] = OrderedDict()
 
     def __contains__(self, name: object) -> bool:
         return name in self._numbers
@@ -88,7 +88,7 @@ class Catalogue:
             choice = Choice.parse(experts, self._numbers)
             return choice, {number: self._entries[number] for number in choice.used}
 
-    def fetch(self, entry: Entry) -> Packed:
+    def fetch(self, entry: Entry) -> PackedLora:
         """Threads that want one LoRA share one read, and don't hold up those that want another."""
         with entry.reading:
             with self._lock:
@@ -103,7 +103,7 @@ class Catalogue:
                     self._cache.popitem(last=False)
             return packed
 
-    def _load(self, entry: Entry) -> Packed:
+    def _load(self, entry: Entry) -> PackedLora:
         with naming(entry.name, entry.source):
             try:
                 files = entry.files or LoraFiles.find(entry.source, self._token)

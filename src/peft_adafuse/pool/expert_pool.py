@@ -10,16 +10,16 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
 from ..config import DEFAULT_SLOT_RANK, MAX_EXPERTS, MAX_RANK, AdaFuseConfig, check_count
-from ..experts.importing import check_ranks
-from ..experts.lora_reader import LoraReader
+from ..experts.importing.entry import check_ranks
+from ..experts.importing.lora_reader import LoraReader
+from ..experts.importing.sources import LoraContents, Source, check_source
 from ..experts.router_folder import find_turn_fit, save_turn_fit
-from ..experts.sources import LoraContents, Source, check_source
 from ..tuner.state import find_state
-from ..tuner.targets import Survey, find_head
+from ..tuner.targeting.targets import Survey, find_head
 from ..turns.router import TurnRouter
 from .catalogue import Catalogue
 from .residency import Residency
-from .slots import Packed, Slots
+from .slots import PackedLora, Slots
 
 
 class ExpertPool(nn.Module):
@@ -112,7 +112,7 @@ class ExpertPool(nn.Module):
         """Transformers' `generate_batch`, with `experts=` for all prompts or for each. Requests queue for slots."""
         return self._base.generate_batch(prompts, *args, experts=experts, **kwargs)
 
-    def _read(self, contents: LoraContents) -> Packed:
+    def _read(self, contents: LoraContents) -> PackedLora:
         check_ranks(lora := self._reader.read(contents), self._max_rank, "the pool's `max_rank`")
         return self._slots.pack(lora)
 

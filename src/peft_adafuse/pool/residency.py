@@ -11,7 +11,7 @@ from typing import Any
 from ..routing.choice import Choice
 from ..routing.turn_fit import TurnFit
 from .catalogue import Catalogue, Entry
-from .slots import Packed, Slots
+from .slots import PackedLora, Slots
 
 POLL_SECONDS = 0.05
 NO_ROUTER = (
@@ -21,7 +21,7 @@ NO_ROUTER = (
 
 
 @dataclass(frozen=True)
-class Selection:
+class PoolSelection:
     """A checked `experts=`, whose indices are keys of `entries` until a lease turns them into slots."""
 
     choice: Choice
@@ -49,7 +49,7 @@ class Residency:
         with self._changed:
             return dict(self._stats)
 
-    def select(self, experts: Any) -> Selection:
+    def select(self, experts: Any) -> PoolSelection:
         if any(entry is None for entry in (experts if isinstance(experts, list) else [experts])):
             raise ValueError(NO_ROUTER)
         choice, entries = self.catalogue.choose(experts)
@@ -58,14 +58,16 @@ class Residency:
                 f"The call needs {len(choice.used)} LoRAs at once, and `max_resident` is {self._count}. Raise it, or "
                 "split the call; `generate_batch` queues requests by itself."
             )
-        return Selection(choice, entries)
+        return PoolSelection(choice, entries)
 
     def revision_for(self, choice: Choice) -> int:
         """The first `State.revision` whose steps can serve the slots of a lease."""
         return max(map(self._slots.revision_for, choice.used), default=0)
 
     @contextmanager
-    def lease(self, selection: Selection, abandoned: Callable[[], bool] | None, synchronize: bool) -> Iterator[Choice]:
+    def lease(
+        self, selection: PoolSelection, abandoned: Callable[[], bool] | None, synchronize: bool
+    ) -> Iterator[Choice]:
         """Keep the selection's LoRAs in their slots, waiting for room if need be. Yields the choice of slots.
 
         Args:
@@ -98,14 +100,14 @@ class Residency:
             raise CancelledError
 
     def _wait_and_claim(self, entries: list[Entry], abandoned: Callable[[], bool]) -> None:
-        copies: dict[Entry, Packed] = {}
+        copies: dict[Entry, PackedLora] = {}
         while not abandoned():  # a broken LoRA raises here, before it has evicted another
             copies |= {e: self.catalogue.fetch(e) for e in entries if e not in self._resident and e not in copies}
             if self._claim(entries, copies, abandoned):
                 return
         raise CancelledError
 
-    def _claim(self, entries: list[Entry], copies: dict[Entry, Packed], abandoned: Callable[[], bool]) -> bool:
+    def _claim(self, entries: list[Entry], copies: dict[Entry, PackedLora], abandoned: Callable[[], bool]) -> bool:
         """All slots or none, so that no two callers wait for each other; and in turn, so that none waits for ever."""
         with self._changed:
             self._line.append(turn := object())

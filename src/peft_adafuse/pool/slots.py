@@ -11,18 +11,18 @@ from peft import inject_adapter_in_model
 from torch import Tensor
 
 from ..config import AdaFuseConfig
-from ..experts.lora_reader import Lora
-from ..experts.sources import LoraError
+from ..experts.importing.lora_reader import Lora
+from ..experts.importing.sources import LoraError
 from ..ops.edits import Edit
-from ..tuner.bank import Bank
 from ..tuner.checks import is_finite, some
-from ..tuner.edits import Owned, set_edits
-from ..tuner.layer import AdaFuseLinear
+from ..tuner.layers.bank import Bank
+from ..tuner.layers.edits import Owned, set_edits
+from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.state import find_state
 
 ADAPTER = "pool"
 MAX_NORM = 1e5
-"""Of a layer's ‖A‖·‖B‖. Packed requests share one attention, where one's NaN would reach all the others."""
+"""Of a layer's ‖A‖·‖B‖. PackedLora requests share one attention, where one's NaN would reach all the others."""
 
 
 class _SlotsConfig(AdaFuseConfig):
@@ -57,7 +57,7 @@ class _Part(NamedTuple):
     kind: str | None
 
 
-class Packed(NamedTuple):
+class PackedLora(NamedTuple):
     """A LoRA in the slots' dtype and layout, in host memory that is pinned if the slots are on a GPU."""
 
     parts: list[_Part]
@@ -124,7 +124,7 @@ class Slots:
                 layer.set_up(ADAPTER, live_ranks=arena.ranks[row])
             self._arenas.append(arena)
 
-    def pack(self, lora: Lora) -> Packed:
+    def pack(self, lora: Lora) -> PackedLora:
         if outside := [name for name in lora.factors if name not in self._ranks and name != self._head]:
             raise LoraError(f"It adapts {some(outside)}, which the pool's `target_modules` leave out.")
         _check_sizes(lora)
@@ -146,7 +146,7 @@ class Slots:
                 raise LoraError(f"Its weights overflow the pool's {self._dtype}.")
             rows = torch.tensor([*by_row], device=device)
             parts.append(_Part(arena, rows, values.pin_memory() if device.type == "cuda" else values, kind_of_vector))
-        return Packed(parts, {name: len(factors.a) for name, factors in lora.factors.items()}, lora.edits)
+        return PackedLora(parts, {name: len(factors.a) for name, factors in lora.factors.items()}, lora.edits)
 
     def _make_room(self, lora: Lora) -> None:
         """What is added is zero in every slot, so calls that are under way go on as before."""
@@ -168,7 +168,7 @@ class Slots:
                 self.state.revise()
                 self._added[index, kind] = self.state.revision
 
-    def write(self, slot: int, lora: Packed) -> None:
+    def write(self, slot: int, lora: PackedLora) -> None:
         """On return, every stream sees the LoRA."""
         if any(arena.banks[0].weight.data_ptr() != arena.values.data_ptr() for arena in self._arenas):
             raise RuntimeError("The model was moved or cast after its `ExpertPool` was made. Do that first.")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .errors import Refusal
-from .link import LENGTH_BYTES, Job, Row, pack
+from .link import LENGTH_BYTES, Job, Update, pack
 
 CRASHED = "The model's process has crashed. The server's log may say why."
 
@@ -23,7 +23,7 @@ class ModelClient:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._numbers = itertools.count()
-        self._listeners: dict[int, Callable[[Row], None]] = {}
+        self._listeners: dict[int, Callable[[Update], None]] = {}
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self.ended = asyncio.create_task(self._listen())
 
@@ -31,7 +31,7 @@ class ModelClient:
     async def open(cls, link: socket.socket) -> "ModelClient":
         return cls(*await asyncio.open_connection(sock=link))
 
-    def submit(self, jobs: list[Job], listener: Callable[[Row], None]) -> None:
+    def submit(self, jobs: list[Job], listener: Callable[[Update], None]) -> None:
         """Number the jobs and start them. `release` must follow for each."""
         self.check()
         for job in jobs:

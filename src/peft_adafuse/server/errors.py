@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from ..experts.sources import LoraError
+from ..experts.importing.sources import LoraError
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _ABSOLUTE_PATH = re.compile(r"(?<![\w:/\]])/[^\s'\"`]*/")

@@ -8,13 +8,14 @@ import pickle
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from ..batching.request import Logprobs, Request, Sampling
+from ..sampling.settings import Logprobs, Sampling
+from ..schedule.request import Request
 from .errors import Refusal
 
 LENGTH_BYTES = 4
 
-Route = list[tuple[int, float]]
-Row = tuple[int, int | None, str | Refusal | None, Route | None, Logprobs | None, list[Logprobs] | None, int]
+Shares = list[tuple[int, float]]
+Update = tuple[int, int | None, str | Refusal | None, Shares | None, Logprobs | None, list[Logprobs] | None, int]
 """A job's number and its `Output`: `token`, `finish`, `experts`, `logprobs`, `prompt_logprobs`, `cached_tokens`."""
 
 
@@ -33,7 +34,7 @@ class Job(Request):
     constraint: Constraint | None = None
 
 
-class Routing(NamedTuple):
+class RoutingJob(NamedTuple):
     """A request, for the turn router: the argument of the call `"route"`. It has `prompts`, or else `messages`.
 
     Attributes:

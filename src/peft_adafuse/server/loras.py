@@ -10,9 +10,9 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from ..chats.rendering import named_templates
-from ..experts.lora_options import LoraOptions
-from ..experts.lora_reader import naming
-from ..experts.sources import HubPath, LoraContents, LoraError, LoraFiles
+from ..experts.importing.lora_options import LoraOptions
+from ..experts.importing.lora_reader import naming
+from ..experts.importing.sources import HubPath, LoraContents, LoraError, LoraFiles
 from ..loading import end_tokens
 from .vocabulary import Vocabulary
 

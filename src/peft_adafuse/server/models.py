@@ -5,16 +5,16 @@ import logging
 import os
 from typing import Any
 
-from ..experts.sources import HubPath, LoraError
+from ..experts.importing.sources import HubPath, LoraError
+from ..turns.router import NamedMix
 from .client import ModelClient
 from .errors import Refusal, bad_field, unusable_lora
-from .link import Routing, Served
+from .link import RoutingJob, Served
 from .loras import Conventions, inspect_lora
 from .protocol.chat import ChatTemplate
 from .settings import AUTO, BASE, Settings
 from .vocabulary import Vocabulary
 
-Mix = dict[str, float]
 _NAMES_SHOWN = 32
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class Models:
         if not (self.served.route_by if name == AUTO else name == BASE or name in self._experts):
             raise _unknown(name, "model")
 
-    def choose(self, model: str | None, experts: Mix | list[str] | None) -> Mix | None:
+    def choose(self, model: str | None, experts: NamedMix | list[str] | None) -> NamedMix | None:
         """The `experts=` that a request's two fields mean. With `None`, a router decides."""
         if isinstance(experts, list):
             self._check_candidates(model, experts)
@@ -67,7 +67,7 @@ class Models:
         """The experts that may answer a request for `auto`."""
         return among or [name for name in self._experts if not by_turn or name in self._taught]
 
-    async def route(self, client: ModelClient, routing: Routing) -> list[Mix]:
+    async def route(self, client: ModelClient, routing: RoutingJob) -> list[NamedMix]:
         """The turn router's choice for each prompt. A LoRA may be unloaded while it decides."""
         while True:
             chosen = await client.call("route", routing)
@@ -85,7 +85,7 @@ class Models:
         if untaught := set(names) - self._taught.keys():
             raise bad_field("experts", f"The router doesn't know {min(untaught)!r:.200}, so it can't choose that.")
 
-    async def template(self, mix: Mix | None) -> ChatTemplate:
+    async def template(self, mix: NamedMix | None) -> ChatTemplate:
         """That of the LoRA with the largest weight. One on the Hub, or one that was broken, is inspected now."""
         name = max(mix, key=mix.__getitem__) if mix and max(mix.values()) > 0 else None
         if name is None or (source := self._experts[name]) is None:

@@ -19,7 +19,7 @@ from .protocol.answer import Answer
 from .protocol.bodies import LoadBody, TextBody, UnloadBody
 from .protocol.chat_body import ChatBody
 from .protocol.completions import Completion
-from .protocol.planning import Plan, Planner, Speaker
+from .protocol.planning import PlannedRequest, Planner, Speaker
 from .protocol.responses.body import ResponsesBody
 from .protocol.responses.events import ResponseEvents
 from .protocol.tally import Tally
@@ -38,7 +38,7 @@ def make_app(client: ModelClient, models: Models, metrics: Metrics, loads_loras:
     def describe(name: str) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": started, "owned_by": "local"}
 
-    async def plan(body: TextBody | ChatBody, size: int) -> tuple[Plan, Tally]:
+    async def plan(body: TextBody | ChatBody, size: int) -> tuple[PlannedRequest, Tally]:
         planner = Planner(body, models.served, models.vocabulary)
         speakers, candidates = await choose(body, planner, size)
         planned = await _work(size, planner.plan, speakers)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..batching.request import Limits
 from ..loading import Loading
+from ..schedule.request import Limits
 
 AUTO, BASE = "auto", "base"
 """The names of the routed model, and of the model without experts."""

@@ -15,7 +15,7 @@ from .._compat.patches import EXPERTS_COLUMN
 from .._compat.trainer import AroundMethod, keeping_column, packs_evaluation, trainer_sums_losses
 from ..config import AdaFuseConfig
 from ..saving.card import write_card
-from ..tuner.balance import share_of_step
+from ..tuner.passes.balance import share_of_step
 from ..tuner.state import find_state, optional_state
 from .column import COLUMN, ONE_ROW_EACH, ExpertsCollator, has_column, pinned_by_column
 from .metrics import RoutingMetrics

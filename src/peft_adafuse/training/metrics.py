@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..tuner.balance import Load
+from ..tuner.passes.balance import Load
 
 _MOST_EXPERTS_LOGGED = 32
 

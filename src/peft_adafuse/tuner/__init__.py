@@ -1,1 +1,1 @@
-"""The adapter inside a model: its layers, and a route's life from a forward pass to the end of the backward pass."""
+"""The adapter inside a model: its targets, its layers, its passes, and the state that they share."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from .._compat.peft import auxiliary_keys
 from ..config import AdaFuseConfig, ConfigError
 from .keys import own_keys, plain
-from .layer import AdaFuseLinear
+from .layers.linear import AdaFuseLinear
 from .state import State
 
 

@@ -5,15 +5,15 @@ from torch import Tensor, nn
 
 from ..ops.mixing import Factors
 from ..routing.choice import Mix
-from .edits import edited_parameters, own_module, parameter_edits
-from .layer import AdaFuseLinear, is_plain_linear
+from .layers.edits import edited_parameters, own_module, parameter_edits
+from .layers.linear import AdaFuseLinear, is_plain_linear
 from .state import State
 
 NOT_PLAIN = (
     "A mix can't be merged exactly into a quantized, sharded or offloaded base. Load the base in 16 or 32 bits on the "
     "CPU and merge there, or write the mix as a LoRA with `export_lora`."
 )
-Values = dict[nn.Module, dict[str, Tensor]]
+NewParameters = dict[nn.Module, dict[str, Tensor]]
 """New parameters, by module and name."""
 
 
@@ -66,8 +66,8 @@ def _is_plain(module: nn.Module) -> bool:
     )
 
 
-def _with_edits(state: State, adapter: str, mix: Mix) -> Values:
-    values: Values = {}
+def _with_edits(state: State, adapter: str, mix: Mix) -> NewParameters:
+    values: NewParameters = {}
     for name, forward in state.edited.items():
         module, owned, weights = own_module(state.model, name), forward.owned(adapter), dict(mix)
         values[module] = edited_parameters(module, parameter_edits(state, owned, mix))
@@ -83,7 +83,7 @@ def _with_edits(state: State, adapter: str, mix: Mix) -> Values:
     return values
 
 
-def _add_bias(values: Values, module: nn.Module, change: Tensor | None) -> None:
+def _add_bias(values: NewParameters, module: nn.Module, change: Tensor | None) -> None:
     if change is None:
         return
     if (bias := values.setdefault(module, {}).get("bias", getattr(module, "bias", None))) is None:
@@ -94,7 +94,7 @@ def _add_bias(values: Values, module: nn.Module, change: Tensor | None) -> None:
     values[module]["bias"] = (bias + change.to(bias.device)).to(bias.dtype)
 
 
-def _merged(values: Values, module: nn.Module, factors: Factors, gains: Tensor | None) -> Tensor:
+def _merged(values: NewParameters, module: nn.Module, factors: Factors, gains: Tensor | None) -> Tensor:
     """Summed in fp32 or more, and rounded once. Embeddings and `Conv1D` store their weight as `[in, out]`."""
     weight: Tensor = values.get(module, {}).get("weight", module.weight)  # type: ignore[arg-type, assignment]
     a, b = (factor.to(weight.device) for factor in factors)

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from .._compat.peft import tie_modules_to_save
 from ..config import AdaFuseConfig
 from .checks import check_weights
-from .edits import hold_edits, set_edits
 from .keys import own_keys, plain
-from .layer import AdaFuseLinear
+from .layers.edits import hold_edits, set_edits
+from .layers.linear import AdaFuseLinear
+from .layers.tensor_parallel import copy_from_first_rank, whole
 from .merging import fold_into_base
-from .passes import NO_ADAPTER_NAMES, PassHooks
+from .passes.hooks import NO_ADAPTER_NAMES, PassHooks
 from .renaming import renamed_weights
 from .snapshot import Snapshot
 from .state import ATTRIBUTE, State, find_state
-from .targets import find_blocks, find_decoder, plan
-from .tensor_parallel import copy_from_first_rank, whole
+from .targeting.targets import find_blocks, find_decoder, plan
 
 
 class Tuner(BaseTuner):

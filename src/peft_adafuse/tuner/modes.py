@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .._compat.torch import all_modules
-from .layer import linear_features
+from .layers.linear import linear_features
 
 
 @contextmanager

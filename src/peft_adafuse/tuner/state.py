@@ -17,13 +17,13 @@ from ..routing.channel import Channel
 from ..routing.choice import BASE, FUSION, Choice
 from ..routing.router import Router
 from ..routing.turn_fit import TurnFit
-from .balance import Balance
 from .exclusive import WeightGuard
-from .frozen import shield_from_optimizers
 from .kept import Kept
-from .layer import AdaFuseLinear, Setup
+from .layers.frozen import shield_from_optimizers
+from .layers.linear import AdaFuseLinear, Setup
+from .layers.tensor_parallel import whole
+from .passes.balance import Balance
 from .report import LastCall
-from .tensor_parallel import whole
 
 ATTRIBUTE = "_adafuse_state"
 UNTRAINED_ROUTER = (

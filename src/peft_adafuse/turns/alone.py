@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..routing.channel import Channel
 from ..tuner.kept import Kept
-from ..tuner.targets import find_blocks, find_decoder
+from ..tuner.targeting.targets import find_blocks, find_decoder
 from .trunk import DEPTH, Trunk
 
 

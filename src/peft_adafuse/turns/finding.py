@@ -17,7 +17,7 @@ READ_ROLES = ("user", "assistant")
 _CHARACTERS = 32 * WINDOW
 """At each end of a message's text: more than a window's tokens have."""
 
-Message = numpy.ndarray
+MessageIds = numpy.ndarray
 """Its ids, cut to two windows. It may be empty."""
 NOTHING = numpy.zeros(0, dtype=numpy.int64)
 
@@ -25,11 +25,11 @@ NOTHING = numpy.zeros(0, dtype=numpy.int64)
 class Turn(NamedTuple):
     """A user's message, and the last thing that the assistant said to it."""
 
-    question: Message
-    answer: Message = NOTHING
+    question: MessageIds
+    answer: MessageIds = NOTHING
 
 
-Chat = list[Turn]
+Turns = list[Turn]
 """The latest turns that have a question, oldest first."""
 
 
@@ -41,7 +41,7 @@ class Finder:
         self._user, self._user_end, self._assistant, self._assistant_end, self._result = map(_searchable, marks[1:6])
         self._preambles = tuple(map(_searchable, marks.preambles))
 
-    def in_ids(self, given: Any) -> Chat:
+    def in_ids(self, given: Any) -> Turns:
         """Ids without any `user` mark are one question. Ids that the model lacks are left for it to refuse."""
         ids = numpy.asarray(given, dtype=numpy.int64).clip(0, len(self.kinds) - 1)
         return _latest(self._backwards(ids) if self.has_marks(ids) else [Turn(self.message(ids))])
@@ -49,7 +49,7 @@ class Finder:
     def has_marks(self, ids: numpy.ndarray) -> bool:
         return bool(self._user) and self._user in _searchable(ids)
 
-    def in_messages(self, messages: Sequence[tuple[str, str]], tokenizer: Any) -> Chat:
+    def in_messages(self, messages: Sequence[tuple[str, str]], tokenizer: Any) -> Turns:
         """From each message's role and text. This also tells system text apart where the template doesn't."""
 
         def backwards() -> Iterator[Turn]:
@@ -63,7 +63,7 @@ class Finder:
 
         return _latest(backwards())
 
-    def encode(self, text: str, tokenizer: Any) -> Message:
+    def encode(self, text: str, tokenizer: Any) -> MessageIds:
         """As after the template's mark: some tokenizers start a text that stands alone with another token."""
         if not (text := shortened(text.strip())):
             return NOTHING
@@ -73,7 +73,7 @@ class Finder:
             numpy.asarray(ids[shared_length(head, ids) :], dtype=numpy.int64).clip(0, len(self.kinds) - 1)
         )
 
-    def message(self, ids: numpy.ndarray) -> Message:
+    def message(self, ids: numpy.ndarray) -> MessageIds:
         """Without special tokens, such as an image's, and without white space at its ends."""
         ids = self._stripped(ids[self.kinds[ids] & SPECIAL == 0])
         return ids if len(ids) <= 2 * WINDOW else numpy.concatenate([ids[:WINDOW], ids[-WINDOW:]])
@@ -108,7 +108,7 @@ def shortened(text: str) -> str:
     return text if len(text) <= 2 * _CHARACTERS else text[:_CHARACTERS] + text[-_CHARACTERS:]
 
 
-def _latest(backwards: Iterable[Turn]) -> Chat:
+def _latest(backwards: Iterable[Turn]) -> Turns:
     chat, tokens = [], 0
     for turn in backwards:
         if len(turn.question):

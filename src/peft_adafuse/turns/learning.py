@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..routing.turn_fit import ANSWER, LATER, OPENING, Marks, TurnFit
 from .background import background
-from .finding import NOTHING, Chat, Finder, Message
+from .finding import NOTHING, Finder, MessageIds, Turns
 from .reading import read, sample
 from .scoring import Scorer
 from .tokens import find_marks, token_kinds
@@ -66,9 +66,9 @@ class Teacher:
         self.finder = Finder(marks, self._kinds.numpy())
         self._tokenizer = tokenizer if self._kinds.any() else None
 
-    def samples(self, name: str | None, chats: Sequence[tuple[int, Chat]], written: bool = False) -> Samples:
+    def samples(self, name: str | None, chats: Sequence[tuple[int, Turns]], written: bool = False) -> Samples:
         """From chats, each with the number of its example."""
-        found: dict[int, list[tuple[Message, int, int]]] = {kind: [] for kind in MOST_MESSAGES}
+        found: dict[int, list[tuple[MessageIds, int, int]]] = {kind: [] for kind in MOST_MESSAGES}
         for number, chat in chats:
             for place, turn in enumerate(chat):
                 for kind, message in ((LATER if place else OPENING, turn.question), (ANSWER, turn.answer)):
@@ -98,7 +98,7 @@ class Teacher:
             bar = float(numpy.clip(bar, least, max(most, 0) + HEADROOM))
         return replace(fit, bars=rises + torch.where(fit.written, WRITTEN_BAR, bar), bar=bar)
 
-    def _read(self, messages: Sequence[Message]) -> Tensor:
+    def _read(self, messages: Sequence[MessageIds]) -> Tensor:
         return torch.stack([parts[0] for parts in read(self._trunk, self.finder, messages)]).cpu()
 
     @functools.cached_property
@@ -106,7 +106,7 @@ class Teacher:
         """The features of each kind of general text. Without a tokenizer, random tokens stand in for it."""
         random = numpy.random.default_rng(0)
 
-        def message(text: str) -> Message:
+        def message(text: str) -> MessageIds:
             ids = NOTHING if self._tokenizer is None else self.finder.encode(text, self._tokenizer)
             return ids if len(ids) else random.integers(len(self._kinds), size=len(text.split()))
 

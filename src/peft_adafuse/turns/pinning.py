@@ -9,7 +9,7 @@ from torch import Tensor
 from ..engine.inspection import inspect_model
 from ..routing.choice import Choice
 from ..tuner.state import State
-from .router import Mix, Question, TurnRouter
+from .router import NamedMix, Question, TurnRouter
 from .trunk import Trunk
 
 
@@ -39,7 +39,7 @@ def routes_by_turn(state: State) -> bool:
     return not state.in_training_run and state.require_turn_fit(adapter) is not None
 
 
-def choose(state: State, router: TurnRouter, questions: Sequence[Question]) -> list[Mix]:
+def choose(state: State, router: TurnRouter, questions: Sequence[Question]) -> list[NamedMix]:
     """A pool's router may know LoRAs that the pool doesn't have now."""
     if state.residency is not None:
         present: Collection[str] = state.residency.catalogue
@@ -51,7 +51,7 @@ def choose(state: State, router: TurnRouter, questions: Sequence[Question]) -> l
         return router.choose(questions)
 
 
-def choose_for_prompts(state: State, prompts: Sequence[Sequence[int]]) -> list[Mix]:
+def choose_for_prompts(state: State, prompts: Sequence[Sequence[int]]) -> list[NamedMix]:
     """A value of `experts=` for each."""
     router = turn_router(state)
     assert router is not None

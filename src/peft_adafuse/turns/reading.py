@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .finding import WINDOW, Finder, Message
+from .finding import WINDOW, Finder, MessageIds
 from .tokens import BLANK, ENDS_LINE, ENDS_SENTENCE, SPACED
 from .trunk import Trunk, context_of, most_rows
 
@@ -18,7 +18,7 @@ _AT_ONCE = 128
 """Messages whose tokens' states are held together."""
 
 
-def read(trunk: Trunk, finder: Finder, messages: Sequence[Message], replays: bool = False) -> list[Tensor]:
+def read(trunk: Trunk, finder: Finder, messages: Sequence[MessageIds], replays: bool = False) -> list[Tensor]:
     """For each message, fp32 `[parts, features]` on the model's device. The first part is the whole."""
     found: dict[int, Tensor] = {}
     by_length = sorted(range(len(messages)), key=lambda index: -len(messages[index]))
@@ -43,7 +43,7 @@ def sample(trunk: Trunk) -> Tensor:
 
 
 def _states(
-    trunk: Trunk, head: Sequence[int], windows: dict[tuple[int, int], Message], replays: bool
+    trunk: Trunk, head: Sequence[int], windows: dict[tuple[int, int], MessageIds], replays: bool
 ) -> Iterator[tuple[tuple[int, int], Tensor]]:
     """Each window is read alone, after `head`, in a batch of others of like length."""
     waiting = sorted(windows, key=lambda key: -len(windows[key]))

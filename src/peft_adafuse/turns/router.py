@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ..routing.turn_fit import OPENING, TurnFit
 from .deciding import follow
-from .finding import WINDOW, Chat, Finder, Message
+from .finding import WINDOW, Finder, MessageIds, Turns
 from .reading import read, sample
 from .scoring import Evidence, Scorer
 from .trunk import Trunk
@@ -26,7 +26,7 @@ costs far more than half of the right one does."""
 SAME_BASE = 0.8
 """The least cosine between two copies' states. Quantizing a base leaves far more, and another model has about 0."""
 
-Mix = dict[str, float]
+NamedMix = dict[str, float]
 """A value of `experts=`, heaviest expert first. It is empty for the bare base."""
 
 
@@ -38,7 +38,7 @@ class Question(NamedTuple):
         salt: Chats share what was read only if they have the same, so that timing tells nothing of another's.
     """
 
-    chat: Chat
+    chat: Turns
     among: Collection[str] | None = None
     salt: str | None = None
 
@@ -76,13 +76,13 @@ class TurnRouter:
         self.trunk.warm_up(len(self.fit.marks.head) + WINDOW)
         self._prepare()
 
-    def choose(self, questions: Sequence[Question]) -> list[Mix]:
+    def choose(self, questions: Sequence[Question]) -> list[NamedMix]:
         """The answer to a chat's last question, which is still being written, isn't read."""
         keys = [
             ([_key(turn.question, salt) for turn in chat], [_key(turn.answer, salt) for turn in chat[:-1]])
             for chat, _, salt in questions
         ]
-        messages: dict[bytes, Message] = {}
+        messages: dict[bytes, MessageIds] = {}
         for (chat, _, _), (asked, answered) in zip(questions, keys, strict=True):
             messages |= {key: turn.question for key, turn in zip(asked, chat, strict=True)}
             messages |= {key: turn.answer for key, turn in zip(answered, chat, strict=False) if len(turn.answer)}
@@ -96,7 +96,7 @@ class TurnRouter:
                 chosen.append({} if allowed[-1] else {self.fit.names[allowed.argmax()]: 1.0})
         return chosen
 
-    def _best(self, rows: numpy.ndarray, fits: numpy.ndarray, last: Evidence) -> Mix:
+    def _best(self, rows: numpy.ndarray, fits: numpy.ndarray, last: Evidence) -> NamedMix:
         """Weights are whole eighths, so that a chat's next turn is likely to find its prefix kept."""
         order, names = numpy.argsort(-fits, kind="stable")[:2], self.fit.names
         first, second = rows[order[[0, -1]]].tolist()
@@ -121,7 +121,7 @@ class TurnRouter:
             prepared = _prepared[self.fit] = _Prepared(self.fit, self.trunk.model.device)
         return prepared
 
-    def _evidence(self, messages: dict[bytes, Message]) -> dict[bytes, Evidence]:
+    def _evidence(self, messages: dict[bytes, MessageIds]) -> dict[bytes, Evidence]:
         prepared = self._prepare()
         with prepared.lock:
             found = {key: prepared.known[key] for key in messages if key in prepared.known}
@@ -139,5 +139,5 @@ class TurnRouter:
         return found
 
 
-def _key(message: Message, salt: str | None) -> bytes:
+def _key(message: MessageIds, salt: str | None) -> bytes:
     return hashlib.blake2b(f"{salt!r}\n".encode() + message.tobytes(), digest_size=16).digest()

@@ -14,9 +14,9 @@ from .._compat.torch import all_modules, own_tensors
 from ..engine import graphs
 from ..routing.channel import Channel
 from ..routing.choice import BASE
-from ..tuner.forward_pass import ForwardPass
 from ..tuner.kept import Kept
 from ..tuner.modes import evaluating
+from ..tuner.passes.forward_pass import ForwardPass
 
 DEPTH = 6
 """Blocks that are read. Saved routers depend on it. Four chose worse among 150 experts, and eight no better."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..config import AdaFuseConfig
-from ..experts.sources import LoraFiles, Source
+from ..experts.importing.sources import LoraFiles, Source
 from ..ops.mixing import join_experts
 from ..ops.quantized import CODE_TYPES, GROUP, Quantized
 from ..routing.choice import Choice, Mix

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..engine.linears import HALF_TYPES, SMALL_STEP
+from ..engine.executors.linears import HALF_TYPES, SMALL_STEP
 from ..ops import loader
 from ..ops.masked import add_masked_experts
 from ..routing.router import Router

@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse
 from ..experts.router_folder import find_turn_fit
 from ..loading import Loading, Sources
 from ..turns.alone import load_trunk
-from ..turns.finding import Chat
+from ..turns.finding import Turns
 from ..turns.router import Question, TurnRouter
 
 AUTO = "auto"
@@ -102,7 +102,7 @@ class RouteByTurn:
             raise ValueError("These prompts need different LoRAs, and a request to vLLM has one. Send each on its own.")
         return chosen.pop() if chosen else None
 
-    def _chats(self, body: dict[str, Any]) -> list[Chat]:
+    def _chats(self, body: dict[str, Any]) -> list[Turns]:
         """One for each prompt. What is malformed is left out, for vLLM to refuse."""
         assert self._router is not None
         finder, prompt = self._router.finder, body.get("prompt")

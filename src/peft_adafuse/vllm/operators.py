@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..engine.linears import SMALL_STEP
+from ..engine.executors.linears import SMALL_STEP
 from ..ops import loader
 from ..ops.reference import Operand
 from ..routing.router import NORM_EPS

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..widened import NarrowCopies
+from ..storage.widened import NarrowCopies
 
 Layers = tuple[nn.Module, ...]
 """Linear layers that share an input, with or without experts."""
@@ -98,7 +98,7 @@ class Block(NamedTuple):
     scalar: Tensor | None = None
 
 
-class Decoder(NamedTuple):
+class Architecture(NamedTuple):
     """A whole model. A head that isn't a plain linear layer is simply called.
 
     Attributes:

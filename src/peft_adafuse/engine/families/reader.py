@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..._compat import generation
-from ...tuner.layer import AdaFuseLinear
+from ...tuner.layers.linear import AdaFuseLinear
 from ...tuner.state import State
-from ..weights import is_kernel_linear
-from ..widened import NarrowCopies, dtype_before_widening
+from ..storage.weights import is_kernel_linear
+from ..storage.widened import NarrowCopies, dtype_before_widening
 from .catalogue import FAMILIES, MULTIMODAL, Family
-from .description import Attention, Block, Decoder, GatedDelta, GatedMlp, LayerInput, Layers, Mixture, Norm, Part
+from .description import Architecture, Attention, Block, GatedDelta, GatedMlp, LayerInput, Layers, Mixture, Norm, Part
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "PytorchGELUTanh": "gelu_tanh"}
 
@@ -23,7 +23,7 @@ class _Unknown(Exception):
     """Carries the reason out of the reader."""
 
 
-def describe(state: State, ops: ModuleType, dtype: torch.dtype) -> Decoder | str:
+def describe(state: State, ops: ModuleType, dtype: torch.dtype) -> Architecture | str:
     """The description, or why there is none. `dtype` is the one that the model computes in."""
     config = state.model.config
     name = config.get_text_config().model_type if config.model_type in MULTIMODAL else config.model_type
@@ -47,7 +47,7 @@ class _Reader:
         self._copies = NarrowCopies(self._text, dtype) if dtype_before_widening(state.model) else None
         self._weight_dtypes = (dtype,) if self._copies is None else (dtype, torch.float32)
 
-    def decoder(self) -> Decoder:
+    def decoder(self) -> Architecture:
         model, text, config, family = self._model, self._stock(self._text), self._config, self._family
         if not type(model).__module__.startswith("transformers.models.") or not hasattr(model, "lm_head"):
             raise _Unknown(f"{type(model).__name__} isn't the stock model")
@@ -55,7 +55,7 @@ class _Reader:
             raise _Unknown(f"it has {len(text.layers)} blocks, and its configuration {config.num_hidden_layers}")
         blanked = [getattr(model.config, name, None) for name in MULTIMODAL.get(model.config.model_type, ())]
         factor = config.embedding_multiplier if family.multipliers else 1
-        return Decoder(
+        return Architecture(
             functools.partial(_embed, text, factor, [token for token in blanked if token is not None]),
             [self._block(block, index) for index, block in enumerate(text.layers)],
             self._norm(text.norm),

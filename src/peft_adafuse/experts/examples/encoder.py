@@ -12,7 +12,7 @@ from ...chats.formats import find_format
 from ...chats.messages import ChatError, Messages
 from ...chats.probes import shared_length, shared_start
 from ...chats.rendering import Renderers, named_templates
-from ...tuner.balance import IGNORED_LABEL
+from ...tuner.passes.balance import IGNORED_LABEL
 from .rows import Example
 from .templated import Markers, TemplatedText, looks_templated
 

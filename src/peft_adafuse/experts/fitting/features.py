@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...routing.router import normalise
-from ...tuner.balance import IGNORED_LABEL
+from ...tuner.passes.balance import IGNORED_LABEL
 from ...tuner.state import State
 from ..calibration import router_input
 from ..examples import in_batches

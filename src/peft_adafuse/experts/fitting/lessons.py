@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy
 from torch import Tensor
 
-from ...tuner.balance import IGNORED_LABEL
-from ...turns.finding import Chat, Finder, Turn
+from ...tuner.passes.balance import IGNORED_LABEL
+from ...turns.finding import Finder, Turn, Turns
 from ...turns.trunk import context_of
 from ..calibration import Batch, prompts_of
 from ..examples import Encoder, Example, Tokens, each_example
@@ -28,10 +28,10 @@ class Lesson(NamedTuple):
 
     texts: list[list[Tokens]]
     batches: list[Batch]
-    chats: list[tuple[int, Chat]]
+    chats: list[tuple[int, Turns]]
     written: bool = False
 
-    def held_out(self) -> list[Chat]:
+    def held_out(self) -> list[Turns]:
         return [chat for number, chat in self.chats if is_held_out(number)]
 
 
@@ -67,7 +67,7 @@ class LessonReader:
         forms = [self.encoder.in_both_forms(one) for one in texts if self.encoder and by_token]
         return Lesson(forms, batches, [(number, chat) for number, own in enumerate(chats) for chat in own if chat])
 
-    def _chat(self, example: Example, finder: Finder) -> Chat:
+    def _chat(self, example: Example, finder: Finder) -> Turns:
         assert self.whole is not None
         if example.messages is None and self.whole.is_chat(example):
             return finder.in_ids(self.whole.chat(example).ids)
@@ -76,7 +76,7 @@ class LessonReader:
         return finder.in_messages(messages or pair, self.whole.tokenizer)
 
 
-def _rows(batch: Mapping[str, Any], finder: Finder) -> Iterator[list[Chat]]:
+def _rows(batch: Mapping[str, Any], finder: Finder) -> Iterator[list[Turns]]:
     """The chats of each row. In a text without a template's marks, the tokens that have labels are the answer."""
     if (prompts := prompts_of(batch)).is_floating_point():
         yield from [[]] * len(prompts)
@@ -94,7 +94,7 @@ def _rows(batch: Mapping[str, Any], finder: Finder) -> Iterator[list[Chat]]:
         yield [_of_ids(ids[a:b], labels[a:b], finder) for a, b in itertools.pairwise(starts)]
 
 
-def _of_ids(ids: numpy.ndarray, labels: numpy.ndarray, finder: Finder) -> Chat:
+def _of_ids(ids: numpy.ndarray, labels: numpy.ndarray, finder: Finder) -> Turns:
     start = int((labels != IGNORED_LABEL).argmax())
     if start < 2 or finder.has_marks(ids) or not (asked := finder.in_ids(ids[:start])):
         return finder.in_ids(ids)

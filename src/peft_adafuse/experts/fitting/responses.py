@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ...routing.choice import BASE
 from ...routing.router import normalise
-from ...tuner.balance import IGNORED_LABEL
-from ...tuner.layer import AdaFuseLinear
+from ...tuner.layers.linear import AdaFuseLinear
 from ...tuner.modes import evaluating
+from ...tuner.passes.balance import IGNORED_LABEL
 from ...tuner.state import State
 from ..examples import Tokens, in_batches
 

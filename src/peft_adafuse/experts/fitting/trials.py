@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ...turns.finding import Chat, Turn
+from ...turns.finding import Turn, Turns
 from ..examples import Encoder, Example, Tokens
 from ..judging import Judge
 from ..reports import AFTER_ANOTHER, UNDER_SYSTEM, Confusion, FitReport, Name
@@ -58,7 +58,7 @@ def _plain(turn: Turn) -> Tokens:
     return Tokens([*turn.question.tolist(), *turn.answer.tolist()], len(turn.question) * bool(len(turn.answer)))
 
 
-def _rendered(encoder: Encoder, chat: Chat, system: str | None = None) -> Tokens:
+def _rendered(encoder: Encoder, chat: Turns, system: str | None = None) -> Tokens:
     messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     for turn in chat:
         question, answer = (encoder.tokenizer.decode(ids.tolist()).strip() for ids in turn)

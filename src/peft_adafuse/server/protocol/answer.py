@@ -10,10 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from ..client import ModelClient
 from ..errors import Refusal
-from ..link import Row
+from ..link import Update
 from ..settings import AUTO, BASE
-from .choices import Choice
-from .planning import Plan
+from .choices import BaseChoice
+from .planning import PlannedRequest
 from .tally import Tally
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -29,12 +29,12 @@ class Envelope:
         events: The text of a stream that is ready to be sent.
     """
 
-    def __init__(self, plan: Plan, tally: Tally, id: str) -> None:
+    def __init__(self, plan: PlannedRequest, tally: Tally, id: str) -> None:
         self.plan, self.tally, self.id, self.streams = plan, tally, id, bool(plan.body.stream)
         self.model = plan.body.model or (AUTO if tally.is_routed else BASE)
         self.events: list[str] = []
 
-    def advance(self, choice: Choice) -> None:
+    def advance(self, choice: BaseChoice) -> None:
         """After each of a choice's tokens."""
         raise NotImplementedError
 
@@ -57,7 +57,7 @@ class Answer(Response):
         self._envelope, self._tally, self._client = envelope, envelope.tally, client
         self._changed = asyncio.Event()
         self._failure: Refusal | None = None
-        self._open: dict[int, Choice] = {}  # by their jobs' numbers
+        self._open: dict[int, BaseChoice] = {}  # by their jobs' numbers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         state, envelope, (_, jobs, choices) = scope["state"], self._envelope, self._envelope.plan
@@ -89,7 +89,7 @@ class Answer(Response):
         self._envelope.end_stream(self._failure)
         await send(ready())
 
-    def _take(self, row: Row) -> None:
+    def _take(self, row: Update) -> None:
         """It runs in the task that reads the link for all requests, so it must neither wait nor raise."""
         try:
             self._advance(row)
@@ -101,7 +101,7 @@ class Answer(Response):
         if self._envelope.streams or not self._open:
             self._changed.set()
 
-    def _advance(self, row: Row) -> None:
+    def _advance(self, row: Update) -> None:
         number, token, finish, route, logprobs, prompt_logprobs, cached = row
         if isinstance(finish, Refusal):
             raise finish

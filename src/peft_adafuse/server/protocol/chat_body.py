@@ -59,7 +59,7 @@ class AllowedTools(BaseModel):
     tools: list[Tool] | None = None
 
 
-class Message(BaseModel):
+class MessageBody(BaseModel):
     """An entry of `messages`. The chat template gets its other fields too."""
 
     model_config = ConfigDict(extra="allow")
@@ -92,7 +92,7 @@ class Message(BaseModel):
 class ChatBody(CompletionBody):
     """The body of `/v1/chat/completions`."""
 
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[list[MessageBody], Field(min_length=1)]
     logprobs: StrictBool | None = None
     top_logprobs: TopCount | None = None
     tools: list[Tool] | None = None

@@ -3,18 +3,18 @@
 import uuid
 from typing import Any, ClassVar, NamedTuple
 
-from ...batching.request import Logprobs
+from ...sampling.settings import Logprobs
 from ..reading.calls import ARGUMENTS, CALL
 from ..reading.markup import CALLS, CONTENT
 from ..reading.reader import Piece, Reader
-from ..reading.text import Decoder
+from ..reading.text import Detokenizer
 from ..vocabulary import Vocabulary
 
 LEAST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
 
 
-class Choice:
+class BaseChoice:
     """Takes one answer's tokens. `chunk` gives what has been added since it was last called, and `whole` gives all.
 
     Attributes:
@@ -27,7 +27,7 @@ class Choice:
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, index: int, vocabulary: Vocabulary, decoder: Decoder, reader: Reader, scored: bool) -> None:
+    def __init__(self, index: int, vocabulary: Vocabulary, decoder: Detokenizer, reader: Reader, scored: bool) -> None:
         self.index, self.tokens, self.reasoning_tokens = index, 0, 0
         self.finish: str | None = None
         self._vocabulary, self._decoder, self._reader, self._scored = vocabulary, decoder, reader, scored
@@ -95,13 +95,13 @@ class TextPrompt(NamedTuple):
     echo: bool
 
 
-class TextChoice(Choice):
+class TextChoice(BaseChoice):
     """A choice of `/v1/completions`. Its log-probabilities cover every token, and its offsets count the prompt."""
 
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(
-        self, index: int, vocabulary: Vocabulary, decoder: Decoder, reader: Reader, scored: bool, prompt: TextPrompt
+        self, index: int, vocabulary: Vocabulary, decoder: Detokenizer, reader: Reader, scored: bool, prompt: TextPrompt
     ) -> None:
         super().__init__(index, vocabulary, decoder, reader, scored)
         self._prompt, self._prompt_text, self._echo = prompt
@@ -111,7 +111,7 @@ class TextChoice(Choice):
         if self._echo:
             self._pieces.append((CONTENT, self._prompt_text))
         if self._echo and self._scored:
-            decoder, offset = Decoder(self._vocabulary, kept=self._vocabulary.special), 0
+            decoder, offset = Detokenizer(self._vocabulary, kept=self._vocabulary.special), 0
             for token, logprobs in zip(self._prompt, [None, *(prompt_logprobs or ())], strict=True):
                 text = decoder.add(token)
                 if not self._prompt_text.startswith(text, offset):  # the tokenizer added a token, or a space
@@ -141,7 +141,7 @@ class TextChoice(Choice):
         return {name: [entry[place] for entry in scores] for place, name in enumerate(columns)}
 
 
-class ChatChoice(Choice):
+class ChatChoice(BaseChoice):
     """A choice of `/v1/chat/completions`. Its log-probabilities cover every token but the end token."""
 
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"

@@ -7,15 +7,15 @@ from typing import Any
 from ..errors import Refusal
 from .answer import Envelope, to_json
 from .bodies import StreamOptions
-from .choices import Choice
-from .planning import Plan
+from .choices import BaseChoice
+from .planning import PlannedRequest
 from .tally import Tally
 
 
 class Completion(Envelope):
     """In a stream, each choice ends with a chunk that has only its `finish_reason`."""
 
-    def __init__(self, plan: Plan, tally: Tally) -> None:
+    def __init__(self, plan: PlannedRequest, tally: Tally) -> None:
         kind, options = type(plan.choices[0]), plan.body.stream_options or StreamOptions()
         super().__init__(plan, tally, f"{kind.ID_PREFIX}-{uuid.uuid4().hex}")
         name = kind.CHUNK_OBJECT if self.streams else kind.OBJECT
@@ -25,7 +25,7 @@ class Completion(Envelope):
         self._chunk_end = '],"usage":null}\n\n' if options.include_usage else "]}\n\n"
         self._unfinished = len(plan.choices)
 
-    def advance(self, choice: Choice) -> None:
+    def advance(self, choice: BaseChoice) -> None:
         if not self.streams:
             return
         if (chunk := choice.chunk()) is not None:

@@ -7,18 +7,18 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...batching.request import Sampling
+from ...sampling.settings import Sampling
 from ...turns.finding import READ_ROLES, shortened
 from ..errors import Refusal, bad_field
 from ..grammars.answers import json_grammar
-from ..link import Constraint, Job, Routing, Served
+from ..link import Constraint, Job, RoutingJob, Served
 from ..reading.reader import Reader
-from ..reading.text import Decoder
+from ..reading.text import Detokenizer
 from ..vocabulary import Vocabulary
 from .bodies import TextBody
 from .chat import ChatTemplate
 from .chat_body import ChatBody
-from .choices import ChatChoice, Choice, TextChoice, TextPrompt
+from .choices import BaseChoice, ChatChoice, TextChoice, TextPrompt
 from .expecting import Expectation
 
 MIN_TEMPERATURE = 0.01
@@ -28,12 +28,12 @@ MAX_LOGPROBS = 1 << 20
 _AS_GIVEN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 
 
-class Plan(NamedTuple):
+class PlannedRequest(NamedTuple):
     """A checked request: a job for each choice, with the `n` choices of a prompt next to each other."""
 
     body: TextBody | ChatBody
     jobs: list[Job]
-    choices: list[Choice]
+    choices: list[BaseChoice]
 
 
 class Speaker(NamedTuple):
@@ -50,16 +50,16 @@ class Planner:
         self._body, self._served, self._vocabulary = body, served, vocabulary
         self._stops = body.stop or []
         self._schema = body.answer_schema
-        self._plan, self._logprobs = Plan(body, [], []), 0
+        self._plan, self._logprobs = PlannedRequest(body, [], []), 0
         self._sampling = self._read_sampling()
 
-    def routing(self, among: list[str] | None) -> Routing:
+    def routing(self, among: list[str] | None) -> RoutingJob:
         """What the turn router needs of the request."""
         messages = self._body.messages if isinstance(self._body, ChatBody) else ()
         texts = [(one.role, shortened((one.content or "").strip())) for one in messages if one.role in READ_ROLES]
-        return Routing(self._prompts, texts, None if among is None else {*among}, self._body.salt)
+        return RoutingJob(self._prompts, texts, None if among is None else {*among}, self._body.salt)
 
-    def plan(self, speakers: list[Speaker]) -> Plan:
+    def plan(self, speakers: list[Speaker]) -> PlannedRequest:
         """There is one speaker for all prompts, or one for each."""
         if isinstance(self._body, ChatBody):
             self._turn_to(speakers[0])
@@ -94,7 +94,7 @@ class Planner:
             text = given if isinstance(given, str) else vocabulary.decode(tokens) if echo or scored else ""
             prompt = TextPrompt(tokens, text, echo)
             for _ in range(body.n or 1):
-                index, decoder = len(self._plan.jobs), Decoder(vocabulary, tokens, dropped=self._silent_ends)
+                index, decoder = len(self._plan.jobs), Detokenizer(vocabulary, tokens, dropped=self._silent_ends)
                 self._add(job, TextChoice(index, vocabulary, decoder, Reader(self._stops), scored, prompt))
 
     def _plan_chat(self, body: ChatBody) -> None:
@@ -108,10 +108,10 @@ class Planner:
             job.sampling = replace(job.sampling, logit_bias=bias)
         context = prompt.tokens if body.continue_final_message else ()
         for index in range(body.n or 1):
-            decoder = Decoder(vocabulary, context, expected.markers, self._silent_ends)
+            decoder = Detokenizer(vocabulary, context, expected.markers, self._silent_ends)
             self._add(job, ChatChoice(index, vocabulary, decoder, expected.reader(self._stops), bool(body.logprobs)))
 
-    def _add(self, job: Job, choice: Choice) -> None:
+    def _add(self, job: Job, choice: BaseChoice) -> None:
         """Each choice draws from a stream of its own, which the request's seed and the choice's index decide."""
         if job.logprobs is not None:
             self._logprobs += (len(job.prompt) * job.prompt_logprobs + job.max_new_tokens) * (1 + job.logprobs)

@@ -4,10 +4,10 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from ..link import Route
+from ..link import Shares
 from ..metrics import Metrics
-from .choices import Choice
-from .planning import Plan
+from .choices import BaseChoice
+from .planning import PlannedRequest
 
 
 class Usage(NamedTuple):
@@ -26,7 +26,7 @@ class Tally:
         candidates: The experts that a router could choose; `None` if the request named its own.
     """
 
-    def __init__(self, plan: Plan, metrics: Metrics, candidates: list[str] | None) -> None:
+    def __init__(self, plan: PlannedRequest, metrics: Metrics, candidates: list[str] | None) -> None:
         self._plan, self._metrics, self._candidates = plan, metrics, candidates
         self._began: dict[int, float] = {}  # by the choices' indices, as is the next
         self._cached: dict[int, int] = {}
@@ -36,7 +36,7 @@ class Tally:
     def is_routed(self) -> bool:
         return self._candidates is not None
 
-    def add(self, choice: Choice, route: Route | None, cached: int) -> bool:
+    def add(self, choice: BaseChoice, route: Shares | None, cached: int) -> bool:
         """Count a row. Returns whether it is its choice's first."""
         if is_first := choice.index not in self._began:
             self._began[choice.index], self._cached[choice.index] = time.monotonic(), cached
@@ -44,7 +44,7 @@ class Tally:
             self._routed[expert] += weight
         return is_first
 
-    def finish(self, choice: Choice) -> None:
+    def finish(self, choice: BaseChoice) -> None:
         if choice.tokens > 1:
             self._metrics.per_token.observe((time.monotonic() - self._began[choice.index]) / (choice.tokens - 1))
 

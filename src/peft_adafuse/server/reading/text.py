@@ -11,7 +11,7 @@ _CONTEXT_TOKENS = 4
 _LONGEST_CHARACTER = 4
 
 
-class Decoder:
+class Detokenizer:
     """Gives the text that each token adds to a prompt. A token that ends inside a character waits for the next.
 
     Special tokens add nothing, except those in `kept`. Those in `dropped` never do.

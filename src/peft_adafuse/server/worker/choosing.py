@@ -10,11 +10,11 @@ import torch
 
 from ...tuner.state import State
 from ...turns.pinning import choose, turn_router
-from ...turns.router import Mix, Question, TurnRouter
-from ..link import Routing
+from ...turns.router import NamedMix, Question, TurnRouter
+from ..link import RoutingJob
 
 
-class Chooser:
+class TurnChooser:
     """Has a thread of its own. The requests that have gathered during one reading share the next.
 
     Args:
@@ -23,14 +23,14 @@ class Chooser:
 
     def __init__(self, state: State, tokenizer: Any, answer: Callable[[int, Any], None]) -> None:
         self._state, self._tokenizer, self._answer = state, tokenizer, answer
-        self._waiting: queue.SimpleQueue[tuple[int, Routing]] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[int, RoutingJob]] = queue.SimpleQueue()
         if (router := turn_router(state)) is not None:
             router.check_base()
             ready: Future[None] = Future()
             threading.Thread(target=self._serve, args=(router, ready), name="adafuse-chooser", daemon=True).start()
             ready.result()
 
-    def submit(self, number: int, routing: Routing) -> None:
+    def submit(self, number: int, routing: RoutingJob) -> None:
         self._waiting.put((number, routing))
 
     def _serve(self, router: TurnRouter, ready: Future[None]) -> None:
@@ -57,7 +57,7 @@ class Chooser:
             for (number, _), result in zip(calls, results, strict=True):
                 self._answer(number, result)
 
-    def _choose(self, requests: list[Routing]) -> list[Mix]:
+    def _choose(self, requests: list[RoutingJob]) -> list[NamedMix]:
         router = turn_router(self._state)
         assert router is not None
         questions = [

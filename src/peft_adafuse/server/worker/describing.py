@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from ...batching.batcher import Batcher
-from ...batching.request import Sampling
-from ...batching.runner import model_context
 from ...loading import end_tokens
+from ...sampling.settings import Sampling
+from ...schedule.batcher import Batcher
+from ...schedule.runner import model_context
 from ...tuner.checks import some
 from ...tuner.state import find_state
 from ...turns.pinning import turn_router

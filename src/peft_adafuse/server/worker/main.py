@@ -14,21 +14,21 @@ from typing import Any
 
 import torch
 
-from ...batching.batcher import Batcher
-from ...batching.bias import Bias
-from ...batching.request import Output
+from ...experts.importing.sources import LoraError
 from ...experts.library import add_expert
-from ...experts.sources import LoraError
 from ...loading import Sources
 from ...pool.expert_pool import ExpertPool
+from ...sampling.bias import Bias
+from ...schedule.batcher import Batcher
+from ...schedule.request import Output
 from ...tuner.state import find_state
 from .. import link
 from ..errors import Refusal, bad_field, unusable_lora
-from ..link import Job, Row
+from ..link import Job, Update
 from ..log import start_logging
 from ..settings import Settings
 from ..vocabulary import Vocabulary
-from .choosing import Chooser
+from .choosing import TurnChooser
 from .describing import check_context, describe
 from .masks import STACK_BYTES, Grammars
 
@@ -85,7 +85,7 @@ class Worker:
         self._batcher = Batcher(model, settings.limits, self._deliver, weights_change=False)
         self._batcher.warm_up()
         # Only now, because sizing the cache drops the graphs that the turn router has captured.
-        self._chooser = Chooser(find_state(model), vocabulary.tokenizer, self._return)
+        self._chooser = TurnChooser(find_state(model), vocabulary.tokenizer, self._return)
         self._served = describe(model, self._batcher, settings, sources.base)
         self._grammars = Grammars(vocabulary, self._served.vocabulary_size)
 
@@ -180,7 +180,7 @@ class Worker:
                 self._batcher.cancel(job)
 
     def _deliver(self, outputs: list[Output]) -> None:
-        rows: list[Row] = []
+        rows: list[Update] = []
         for out in outputs:
             number = out.request.number  # type: ignore[attr-defined]
             finish = out.finish if out.error is None else self._refusal(out.error)

@@ -8,8 +8,8 @@ from ...errors import Refusal
 from ...reading.calls import ARGUMENTS, CALL
 from ...reading.markup import CONTENT, REASONING
 from ..answer import Envelope, to_json
-from ..choices import Choice, new_id
-from ..planning import Plan
+from ..choices import BaseChoice, new_id
+from ..planning import PlannedRequest
 from ..tally import Tally
 from .body import PACKED_REASONING, ResponsesBody
 from .items import pack_reasoning
@@ -18,7 +18,7 @@ from .items import pack_reasoning
 class ResponseEvents(Envelope):
     """Each run of reasoning or of text, and each call, is an item. One is open at a time."""
 
-    def __init__(self, body: ResponsesBody, plan: Plan, tally: Tally) -> None:
+    def __init__(self, body: ResponsesBody, plan: PlannedRequest, tally: Tally) -> None:
         super().__init__(plan, tally, new_id("resp"))
         self._body, self._numbers = body, itertools.count()
         self._summarizes = body.reasoning is not None and body.reasoning.summary is not None
@@ -30,7 +30,7 @@ class ResponseEvents(Envelope):
         self._send("created", response=self._response)
         self._send("in_progress", response=self._response)
 
-    def advance(self, choice: Choice) -> None:
+    def advance(self, choice: BaseChoice) -> None:
         pieces, scores = choice.take()
         self._unplaced += scores
         for field, text in pieces:

@@ -1,1 +1,0 @@
-"""Many requests at once: the scheduler, the sampler, and `generate_batch`."""

@@ -1,0 +1,1 @@
+"""Compares an engine with the stock model before it serves anyone."""

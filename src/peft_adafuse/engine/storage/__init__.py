@@ -1,0 +1,1 @@
+"""How base weights are stored, as the kernels need to know it."""

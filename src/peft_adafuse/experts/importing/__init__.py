@@ -1,0 +1,1 @@
+"""Reads existing LoRAs, and makes experts of them."""

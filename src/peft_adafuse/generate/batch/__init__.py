@@ -1,0 +1,1 @@
+"""`generate_batch` and Transformers' manager, as translators to the scheduler's requests."""

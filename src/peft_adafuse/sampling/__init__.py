@@ -1,0 +1,1 @@
+"""Picks tokens from logits, for a whole batch at once. It knows nothing of models."""

@@ -1,0 +1,1 @@
+"""An adapted linear layer, and what it holds for each adapter."""

@@ -1,0 +1,1 @@
+"""Where experts and the router go in a base model."""
