@@ -88,7 +88,7 @@ def _combine(
     return len(names), report
 
 
-def _abstains(config: Any) -> bool | None:
+def _abstains(config: AdaFuseConfig) -> bool | None:
     """What an earlier fit was asked for."""
     return True if config.abstains else None if config._turn_fit is None or config._turn_fit.abstains else False
 

@@ -162,7 +162,13 @@ class _Part:
     """
 
     def __init__(
-        self, layer: AdaFuseLinear, adapter: str, name: str, config: AdaFuseConfig, source: Any, dtype: torch.dtype
+        self,
+        layer: AdaFuseLinear,
+        adapter: str,
+        name: str,
+        config: AdaFuseConfig,
+        source: int | Lora,
+        dtype: torch.dtype,
     ) -> None:
         self.factors: list[Stacked]
         if isinstance(source, int) and layer.has_experts(adapter):

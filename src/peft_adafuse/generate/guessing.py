@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..engine.engine import Result
 from ..schedule.guesser import Guesser
 from .paged import PagedRows
 
@@ -23,7 +24,7 @@ class Guesses:
         self._guesser, self._vocabulary, self.kept = guesser, config.vocab_size, 0
         self._position_limit = getattr(config, "max_position_embeddings", None) or math.inf
         self._checked: deque[tuple[int, int]] = deque()  # a place in `_result`, and the guess there
-        self._result: Any = None
+        self._result: Result | None = None
 
     @property
     def needs_token(self) -> bool:
@@ -38,6 +39,7 @@ class Guesses:
     def step(self, rows: PagedRows, input_ids: Tensor) -> Tensor:
         """The logits after the last token, from an earlier step if that had guessed it."""
         if self._checked:
+            assert self._result is not None
             place, _ = self._checked.popleft()
             rows.skip(self._result.routes.starting_at(place))
             self.kept += 1

@@ -134,7 +134,7 @@ class Linears:
             fill(route, choose_by_row(routed[:, None], router.pick(router(x)), route))
         self._chained = False  # a chained kernel reads the route before the kernel ahead of it has ended
 
-    def _route_of(self, *layers: Any) -> Places:
+    def _route_of(self, *layers: nn.Module) -> Places:
         if self.early.intersection(layers):
             return self.routes.pinned
         if self.outputs is None or layers[0] not in self.operands or not layers[0].is_head:
@@ -240,7 +240,7 @@ def has_vectors(operand: Operand) -> bool:
     return operand.gains is not None or operand.biases is not None
 
 
-def _operand(layer: AdaFuseLinear, adapter: Any, ops: ModuleType) -> Operand:
+def _operand(layer: AdaFuseLinear, adapter: str | None, ops: ModuleType) -> Operand:
     """Without a weight if the base layer has to do its own product, as a transposed one does."""
     a, b = (bank.stack for bank in layer.banks(adapter))
     setup = layer.setup(adapter)

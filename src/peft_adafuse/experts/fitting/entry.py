@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -177,7 +177,7 @@ class _Course:
         lessons = {name: self._reader.read(own, finder, by_token) for name, own in taken.items()}
         lessons |= written_lessons(state, encoder, finder, missing)
         self.lessons: dict[Name, Lesson] = {name: lessons[name] for name in (*writers, *examples)}
-        self._trial: Any = None
+        self._trial: Callable[[], TurnFit] | None = None
 
     @property
     def has_chats(self) -> bool:
@@ -195,6 +195,7 @@ class _Course:
         """On the token router if that is given, and else on the turn router."""
 
         def turns() -> Judge:
+            assert self._trial is not None
             return by_turn(TurnRouter(self._state.trunk, self._trial(), replays=False))
 
         judge, route_by = (turns, "turn") if tokens is None else (tokens.trial, "token")

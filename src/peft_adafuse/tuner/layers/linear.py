@@ -160,8 +160,8 @@ class AdaFuseLinear(nn.Module, BaseTunerLayer):
         setup = self.setup(adapter)
         return setup.has_experts and not setup.dropped
 
-    def banks(self, adapter: Any) -> tuple[Bank, Bank]:
-        return self.adafuse_A[adapter], self.adafuse_B[adapter]  # type: ignore[return-value]
+    def banks(self, adapter: str | None) -> tuple[Bank, Bank]:
+        return self.adafuse_A[adapter], self.adafuse_B[adapter]  # type: ignore[index, return-value]
 
     def true_ranks(self, adapter: str) -> Sequence[int]:
         experts, rank, _ = self.banks(adapter)[0].stack.shape
