@@ -6,7 +6,7 @@ from typing import Any
 
 from peft.utils import CONFIG_NAME
 
-from ..config import ROUTERS
+from ..config import ROUTERS, AdaFuseConfig
 from ..experts.fitting.entry import fit_router
 from ..experts.importing.entry import from_loras
 from ..experts.library import add_expert, remove_expert
