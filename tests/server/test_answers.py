@@ -14,6 +14,7 @@ from peft_adafuse.server.loras import Conventions
 KINDS = ["byte level", "byte fallback"]
 OSLO = ("weather", {"city": "Oslo"})
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+IN_CODE = {"messages": [*HI, {"role": "assistant", "content": "```\na"}], "continue_final_message": True}
 TEXT = st.text("ab \né🦊\ufffd", min_size=1, max_size=12)
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -92,6 +93,15 @@ def test_log_probabilities_spell_the_text(kind):
         (f"It opens with <tool_call>.{END}", {}, ("It opens with <tool_call>.", None, [], "stop")),
         (f"So:\n```\n{CALL}\n```{END}", {}, (f"So:\n```\n{CALL}\n```", None, [], "stop")),
         (f"```\na\n```\n{CALL}{END}", {}, ("```\na\n```", None, [OSLO], "tool_calls")),
+        (f"~~~\n{CALL}\n~~~{END}", {}, (f"~~~\n{CALL}\n~~~", None, [], "stop")),
+        (f"````\n```\n{CALL}\n```\n````{END}", {}, (f"````\n```\n{CALL}\n```\n````", None, [], "stop")),
+        (f"So ``{CALL}``{END}", {}, (f"So ``{CALL}``", None, [], "stop")),
+        (f"So: ```sh\na```\n{CALL}{END}", {}, ("So: ```sh\na```", None, [OSLO], "tool_calls")),
+        (f"No ``` here.\n{CALL}{END}", {}, ("No ``` here.", None, [OSLO], "tool_calls")),
+        (f"A ` and `b`.{CALL}{END}", {}, ("A ` and `b`.", None, [OSLO], "tool_calls")),
+        (f"Run `ls`{CALL}{END}", {}, ("Run `ls`", None, [OSLO], "tool_calls")),
+        (f"\n```\n{CALL}{END}", IN_CODE, ("\n```", None, [OSLO], "tool_calls")),
+        (f"\n{CALL}{END}", IN_CODE, (f"\n{CALL}", None, [], "stop")),
         (CALL.replace("weather", "other") + END, {}, (CALL.replace("weather", "other"), None, [], "stop")),
         (f"{CALL} and <think>{END}", {}, ("and <think>", None, [OSLO], "tool_calls")),
         (f"{CALL[:-12]}{END}", {}, (None, None, [OSLO], "tool_calls")),

@@ -99,12 +99,46 @@ def test_no_value_is_lost_where_tags_are_missing_or_repeat(written, expected):
         ('{"name": "f", "parameters": {"b": 2}}', {"b": 2}),
         ('{"name": "f", "arguments": "{\\"b\\": 2}"}', {"b": 2}),
         ('{"name": "f"}', {}),
+        ('{"name": "f", "arguments": {"a": "x"}, "b": 2}', {"a": "x", "b": 2}),
+        ('{"name": "f", "arguments": {"a": "x"}, "id": "2"}', {"a": "x"}),
         ('{"name": "f", "arguments": {"a": "</tool_call>\n"}}', {"a": "</tool_call>\n"}),
         ("{'name': 'f', 'arguments': {'a': 'it\\'s', 'b': 2,}}", {"a": "it's", "b": 2}),
     ],
 )
 def test_json_calls_as_models_write_them(call, expected):
     assert arguments(f"<tool_call>\n{call}\n</tool_call>{END}", tools({"a": STRING, "b": INTEGER}), "qwen3") == expected
+
+
+FUNCTION = f"<function=f>\n{parameter('a', 'x')}</function>\n"
+
+
+@pytest.mark.parametrize(
+    ("written", "content", "count"),
+    [
+        (f"Well.\n\n{FUNCTION}</tool_call>", "Well.", 1),
+        (f"<tool_call>\n{FUNCTION}{FUNCTION}</tool_call>", None, 2),
+        (f"<tool_call>\n{FUNCTION}<tool_call>\n{FUNCTION}</tool_call>", None, 2),
+        (f"<tool_call>\n{FUNCTION}Done.", "Done.", 1),
+    ],
+)
+def test_qwens_calls_without_their_outer_tags(written, content, count):
+    found = reply(written + END, tools({"a": STRING}), model_type="qwen3_5")
+    assert found == (content, None, [("f", {"a": "x"})] * count, "tool_calls")
+
+
+def test_gemmas_keys_have_no_quotes_whatever_they_hold():
+    written = f'<|tool_call>call:f{{a:{{New York:1,dc:title:<|"|>x:1<|"|>,filter[id]:[2]}}}}<tool_call|>{END}'
+    expected = {"a": {"New York": 1, "dc:title": "x:1", "filter[id]": [2]}}
+    assert arguments(written, tools({"a": {"type": "object"}}), "gemma4") == expected
+
+
+def test_a_schema_of_countless_combinations_is_cut_short():
+    options = [{"properties": {f"k{at}": {"title": title} for at in range(400)}} for title in "ab"]
+    defined = {"$defs": {"B": {"allOf": [{"$ref": "#/$defs/C"}] * 30}, "C": {"anyOf": options}}}
+    members = {f"p{at}": {"$ref": "#/$defs/B"} for at in range(50)}
+    assert arguments(xml(parameter("p0", '{"k1": 1}')), tools(members, **defined)) == {"p0": {"k1": 1}}
+    with pytest.raises(Refusal, match="intricate"):
+        reply(END, tools(members, strict=True, **defined), model_type="qwen3_5")
 
 
 def test_malformed_arguments_go_out_whole_and_arent_json():
@@ -203,6 +237,43 @@ def test_a_strict_call_must_follow_its_tag(name, before):
 def test_llamas_json_answer_may_begin_like_the_name_of_a_strict_tool():
     body = {"tools": [{"type": "function", "function": {"name": "get_tide", "strict": True}}]}
     assert published("llama3_1").reply(f'{{"name": "gerda"}}{STOP}', body)[0] == '{"name": "gerda"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("qwen3", '<think>\nI need:\n<tool_call>\n{"name": "other"}</think>Hi'),
+        ("qwen3_thinking_2507", "I need:\n<tool_call>\nwith JSON</think>Hi"),
+        ("qwen3", 'So:\n```json\n<tool_call>\n{"name": "NAME"}\n```'),
+        ("qwen3", "The **<tool_call>** tag"),
+        ("gptoss", "<|channel|>analysis<|message|>Call to=functions.f now<|end|><|channel|>final<|message|>Hi"),
+    ],
+)
+def test_a_strict_tool_leaves_reasoning_and_code_free_but_not_what_follows(name, written):
+    server, body = published(name), tools({"a": INTEGER}, strict=True, required=["a"])
+    assert server.reply(written + STOP, body) == server.reply(written + STOP, tools({"a": INTEGER}))
+    call = " to=functions.f<|message|>{}" if name == "gptoss" else '\n<tool_call>{"name": "f", "arguments": {}}'
+    with pytest.raises(Refusal, match="grammar forbids"):
+        server.reply(written + call, body)
+
+
+@pytest.mark.parametrize(
+    ("other", "text", "expected"),
+    [
+        (INTEGER | {"minimum": 0}, "5", 5),
+        (INTEGER | {"minimum": 0}, "-5", "-5"),
+        (PLACE, '{"pier": 1}', {"pier": 1}),
+        (PLACE, "a {", "a {"),
+        (PLACE, '{"other": 1}', None),
+    ],
+)
+def test_a_strict_value_that_may_be_text_never_breaks_its_schema(other, text, expected):
+    written, body = xml(parameter("a", text)), tools({"a": {"anyOf": [STRING, other]}}, strict=True)
+    if expected is None:
+        with pytest.raises(Refusal, match="grammar forbids"):
+            arguments(written, body)
+    else:
+        assert arguments(written, body) == {"a": expected}
 
 
 def test_a_tool_that_isnt_strict_stays_free_beside_one_that_is():

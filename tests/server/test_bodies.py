@@ -66,6 +66,7 @@ def test_bodies_as_clients_send_them(stop):
         ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"echo": True}, "echo"),
+        ({"messages": HI * 2049}, "messages"),
         ({"stream_options": {"include_obfuscation": True}}, "stream_options.include_obfuscation"),
         ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages.0.images"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),

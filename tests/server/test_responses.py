@@ -104,6 +104,11 @@ def test_structured_output_and_tool_choice_are_enforced():
             respond(written + END, tools=strict, **body)
 
 
+def test_a_response_is_valid_though_its_request_left_out_a_name_or_a_description():
+    text, tools = {"format": {"type": "json_schema", "schema": {}}}, [{"type": "namespace", "name": "met"}]
+    assert respond(f"1{END}", text=text, tools=tools)["status"] == "completed"
+
+
 def test_a_function_in_a_namespace():
     tools = [{"type": "namespace", "name": "met", "description": "Forecasts.", "tools": FUNCTIONS}]
     (call,) = respond(CALL.replace("weather", "met.weather") + END, tools=tools)["output"]
@@ -145,6 +150,7 @@ def test_every_field_of_openais_client_is_read_ignored_or_refused():
         ({"tools": [{"type": "web_search"}]}, "tools.0"),
         ({"tools": [FUNCTIONS[0] | {"defer_loading": True}]}, "tools.0.defer_loading"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
+        ({"tool_choice": TOOLS[0], "tools": FUNCTIONS}, "tool_choice"),
         ({"include": ["file_search_call.results"]}, "include.0"),
         ({"reasoning": {"summary": "concise"}}, "reasoning.summary"),
         ({"text": {"verbosity": "low"}}, "text.verbosity"),

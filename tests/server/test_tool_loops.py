@@ -1,6 +1,7 @@
 """Whole tool loops on published chat templates. The reference for what a model writes is its own template."""
 
 import json
+import re
 
 import pytest
 
@@ -151,6 +152,40 @@ def test_llamas_json_answer_is_no_call(text):
     assert published("llama3_1").reply(text + STOP, {"messages": ASKED, "tools": TOOLS}) == (text, None, [], "stop")
 
 
+@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "mistral_nemo", "gemma4", "olmo3_instruct", "qwen3_coder"])
+def test_with_a_response_format_the_model_may_call_or_answer(name):
+    person = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+    for answer, schema in (('{"name": "tina"}', person), ('{"age": 3}', {"type": "object"})):
+        body = {"messages": ASKED, "tools": TOOLS}
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        assert published(name).reply(answer + STOP, body) == (answer, None, [], "stop")
+        assert published(name).reply(calling(name, SHORT), body) == (None, None, [("tide", SHORT)], "tool_calls")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "gemma4", "deepseekv3_v5", "mistral_nemo"])
+def test_each_result_follows_its_call_when_calls_are_messages_of_their_own(name):
+    functions = {city: {"name": "tide", "arguments": json.dumps({"harbour": city})} for city in ("Bergen", "Oslo")}
+    chat = [{"role": "assistant", "tool_calls": [{"id": id, "function": one}]} for id, one in functions.items()]
+    chat += [{"role": "tool", "tool_call_id": id, "content": f"Result {at}"} for at, id in enumerate(functions)]
+    (server := published(name)).reply(STOP, {"messages": [*ASKED, *chat], "tools": TOOLS})
+    assert re.findall(r"Bergen|Oslo|Result \d", server.prompt) == ["Bergen", "Result 0", "Oslo", "Result 1"]
+
+
+@pytest.mark.parametrize("name", ["mistral_nemo", "mistral_medium_3_5", "gemma3", "qwen3", "glm4_7", "deepseekv3"])
+def test_a_greeting_an_empty_answer_and_a_mentioned_tag_can_be_in_the_history(name):
+    texts = ["Welcome.", "Hello.", "", "Well?", "Before the `</think>` tag.", "Thanks."]
+    chat = [{"role": ("assistant", "user")[at % 2], "content": text} for at, text in enumerate(texts)]
+    (server := published(name)).reply(STOP, {"messages": [ASKED[0], *chat]})
+    assert all(text.partition("<")[0] in server.prompt for text in ("Be brief.", *texts))
+
+
+def test_gpt_oss_takes_any_default_of_an_enum():
+    parameters = {"properties": {"a": {"type": "integer", "enum": [1, 2], "default": 2}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    (server := published("gptoss")).reply(STOP, {"messages": ASKED, "tools": tools})
+    assert "default: 2" in server.prompt
+
+
 def test_granite_lists_its_calls():
     source = (
         "{% if tools %}{{ tools | tojson }} To use one, write <|tool_call|> and a JSON list.{% endif %}"
@@ -170,6 +205,8 @@ def test_granite_lists_its_calls():
         ("gemma4", "low", {"enable_thinking": True}),
         ("deepseekv3_v5", "high", {"thinking": True}),
         ("gptoss", "high", {"reasoning_effort": "high"}),
+        ("deepseekv4_1_flash", "none", {"enable_thinking": False}),
+        ("deepseekv4_1_flash", "minimal", None),
         ("gptoss", "none", None),
         ("qwen3_thinking_2507", "none", None),
         ("llama3_1", "high", None),

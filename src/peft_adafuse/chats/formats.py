@@ -50,6 +50,8 @@ class Calls:
             whose first brace is part of `opens` and `again`.
         written: For a template that leaves calls out: the text before a run, a call, what parts two, and the end.
         aside: How text before a call is written, for a chat template that leaves that out.
+        slip: The pattern of an opener that the model writes by mistake.
+        bare: For a call that is a JSON object with no tags: the pattern that may precede it, and its arguments' field.
     """
 
     opens: str
@@ -59,6 +61,12 @@ class Calls:
     again: str | None = None
     written: tuple[str, str, str, str] | None = None
     aside: str = "{}"
+    slip: str | None = None
+    bare: tuple[str, str] | None = None
+
+    @property
+    def any_opener(self) -> str:
+        return self.opens if self.slip is None else f"(?:{self.opens}|{self.slip})"
 
     def write(self, functions: list[dict[str, Any]]) -> str:
         assert self.written is not None
@@ -100,9 +108,10 @@ PLAIN = Calls(r"\{", "", written=("", "{object}", "\n", ""))
 HERMES = Calls(r"<tool_call>\s*\{", r"\s*</tool_call>", written=("", "<tool_call>\n{object}\n</tool_call>", "\n", ""))
 _QWEN_XML = Calls(
     r"<tool_call>\s*<function=",
-    r"\s*(?:</function>\s*)?</tool_call>",
+    r"\s*(?:</function>(?:\s*</tool_call>)?|</tool_call>)",
     NAME + ">",
     Tags(rf"\s*<parameter={KEY}>", "</parameter>", padded=True),
+    slip="<function=",
 )
 _GLM = Calls(
     "<tool_call>", r"\s*</tool_call>", NAME, Tags(rf"\s*<arg_key>{KEY}</arg_key>\s*<arg_value>", "</arg_value>")
@@ -110,9 +119,10 @@ _GLM = Calls(
 _GEMMA_4 = Calls(r"<\|tool_call>call:", r"\s*<tool_call\|>", NAME, Literals(quote='<|"|>'))
 _FUNCTION_GEMMA = Calls("<start_function_call>call:", r"\s*<end_function_call>", NAME, Literals(quote="<escape>"))
 _LLAMA = Calls(
-    r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"',
+    r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?"name"\s*:\s*"',
     r"\s*\};?",
-    NAME + r'",\s*"(?:parameters|arguments)":\s*',
+    NAME + r'"\s*,\s*"(?:parameters|arguments)"\s*:\s*',
+    bare=(r"<\|python_tag\|>", "parameters"),
 )
 _MISTRAL_LIST = Calls(r"\[TOOL_CALLS\]\s*\[\s*\{", r"\s*\]", again=r"\s*,\s*\{")
 _MISTRAL = Calls(r"\[TOOL_CALLS\]", "", NAME + r"(?:\[CALL_ID\][0-9A-Za-z]{1,32})?\[ARGS\]")

@@ -87,6 +87,11 @@ def _probes(calls: Calls | None, roles: tuple[str, ...]) -> Iterator[tuple[Chat,
     defined = {"type": "object", "properties": {"probeP": {"type": "string"}}}
     referring = {"type": "object", "properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": defined}}
     yield Chat([user], tool(parameters=referring)), [_inline_references]
+    listing = {"type": "object", "properties": {"probeP": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    yield Chat([user], tool(parameters=listing)), [_defaults_as_text]
+    yield Chat([system, said("assistant", "probeA"), user]), [_user_first]
+    yield Chat([said("user"), said("assistant", ""), user]), [_fill_empty_answers]
+    yield Chat([said("user"), said("assistant", "probeA </think> a"), user]), [_spell_mentioned_tags]
     yield Chat(used("a")), [*(functools.partial(_calls_as_text, own) for own in writable), _arguments_as_text]
     yield Chat(used("probeR")), [_results_from_environment]
     yield Chat(used("a", prefix="call_with_a_long_id")), [_short_ids]
@@ -186,6 +191,41 @@ def _inline_references(chat: Chat) -> Chat:
         return with_function(tool, parameters=inline(schema, schema)) if isinstance(schema, dict) else tool
 
     return chat._replace(tools=chat.tools and [*map(inlined, chat.tools)])
+
+
+def _defaults_as_text(chat: Chat) -> Chat:
+    """gpt-oss's template adds the default of an `enum` or a `oneOf` to a string."""
+
+    def changed(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return [*map(changed, node)] if isinstance(node, list) else node
+        if node.keys() & {"enum", "oneOf"} and not isinstance(node.get("default", ""), str):
+            node = node | {"default": as_json(node["default"])}
+        return {key: changed(value) for key, value in node.items()}
+
+    return chat._replace(tools=changed(chat.tools))
+
+
+def _user_first(chat: Chat) -> Chat:
+    """For a chat that opens with the assistant's greeting."""
+    at = next((index for index, one in enumerate(chat.messages) if one["role"] not in _INSTRUCTING), None)
+    if at is None or chat.messages[at]["role"] != "assistant":
+        return chat
+    return chat._replace(messages=[*chat.messages[:at], {"role": "user", "content": " "}, *chat.messages[at:]])
+
+
+@_each
+def _fill_empty_answers(message: Message) -> Message:
+    is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+    return message | {"content": " "} if is_empty else message
+
+
+@_each
+def _spell_mentioned_tags(message: Message) -> Message:
+    """A template takes all before `</think>` for old reasoning, and drops it. Within a line the tag is only text."""
+    if message["role"] != "assistant" or message["content"].lstrip().startswith("<think>"):
+        return message
+    return message | {"content": re.sub(r"""(?<=[ `'"(*])</think>(?!\n)""", "</think >", message["content"])}
 
 
 def _calls_as_text(calls: Calls, chat: Chat) -> Chat:

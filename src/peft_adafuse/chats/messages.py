@@ -79,20 +79,22 @@ def standard_message(message: Mapping[str, Any], field: str) -> Message:
 
 def results_in_order(messages: Messages) -> Messages:
     """Most templates show no ids, so a result's place is all that tells which call it answers. It gets its name too."""
-    places: dict[str, tuple[int, str]] = {}
+    unanswered: dict[str, list[tuple[int, int, str]]] = {}
     ranked, last_other = [], 0
     for index, message in enumerate(messages):
-        place = len(places)
+        rank = (last_other, len(messages))
         if message["role"] != "tool":
-            calls = enumerate(message.get("tool_calls", ()))
-            places, last_other, place = (
-                {str(call.get("id")): (at, call["function"]["name"]) for at, call in calls},
-                index,
-                -1,
-            )
-        elif "tool_call_id" in message and (found := places.get(str(message["tool_call_id"]))):
-            place, message = found[0], {"name": found[1], **message}
-        ranked.append(((last_other, place), message))
+            rank, last_other = (index, -1), index
+            if message["role"] != "assistant":
+                unanswered.clear()
+            made: dict[str, list[tuple[int, int, str]]] = {}
+            for at, call in reversed([*enumerate(message.get("tool_calls", ()))]):
+                made.setdefault(str(call.get("id")), []).append((index, at, call["function"]["name"]))
+            unanswered |= made
+        elif "tool_call_id" in message and (calls := unanswered.get(str(message["tool_call_id"]))):
+            caller, at, name = calls.pop()
+            rank, message = (caller, at), {"name": name, **message}
+        ranked.append((rank, message))
     return [message for _, message in sorted(ranked, key=lambda entry: entry[0])]
 
 

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -41,7 +42,8 @@ def make_app(client: ModelClient, models: Models, metrics: Metrics, loads_loras:
     async def plan(body: TextBody | ChatBody, size: int) -> tuple[PlannedRequest, Tally]:
         planner = Planner(body, models.served, models.vocabulary)
         speakers, candidates = await choose(body, planner, size)
-        planned = await _work(size, planner.plan, speakers)
+        has_tools = isinstance(body, ChatBody) and bool(body.tools)  # a small schema can make a large grammar
+        planned = await _work(math.inf if has_tools else size, planner.plan, speakers)
         return planned, Tally(planned, metrics, candidates)
 
     async def choose(body: TextBody | ChatBody, planner: Planner, size: int) -> tuple[list[Speaker], list[str] | None]:
@@ -134,7 +136,7 @@ def make_app(client: ModelClient, models: Models, metrics: Metrics, loads_loras:
     return app
 
 
-async def _work(size: int, function: Callable[..., _Result], *arguments: Any) -> _Result:
+async def _work(size: float, function: Callable[..., _Result], *arguments: Any) -> _Result:
     """For a body of this size."""
     return function(*arguments) if size <= INLINE_BYTES else await asyncio.to_thread(function, *arguments)
 

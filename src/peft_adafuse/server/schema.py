@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import itertools
+import json
 from collections.abc import Iterator
+from operator import ge, gt, le, lt
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,6 +19,8 @@ INEXACT = "inexact"
 """A keyword of our own, in an alternative that allows more than the schema does."""
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _MOST_NODES = 128
+_WORK_PER_BYTE, _MOST_WORK = 8, 1 << 17
+"""In keywords and members that are copied. A few references to combinations could otherwise take minutes."""
 _PYTHON_NAMES = {
     "str": "string",
     "int": "integer",
@@ -26,16 +30,33 @@ _PYTHON_NAMES = {
     "dict": "object",
 }
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_BOUNDS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 
 Node = dict[str, Any]
 
 
-class Schema:
-    """A node, and the whole schema that its `$ref`s point into."""
+class _Whole:
+    """What the parts of one schema share."""
 
-    def __init__(self, node: Any, root: Any = None) -> None:
-        self.node, self.root = node, node if root is None else root
+    def __init__(self, root: Any) -> None:
+        self.root, self.known = root, dict[tuple[int, ...], "Schema"]()
+        self.work_left = min(_MOST_NODES + _WORK_PER_BYTE * len(json.dumps(root)), _MOST_WORK)
+
+
+class Schema:
+    """A whole schema, or a part of one. Where it is too intricate, it allows anything."""
+
+    def __init__(self, node: Any, whole: _Whole | None = None) -> None:
+        self.node, self._whole = node, whole or _Whole(node)
+
+    @property
+    def root(self) -> Any:
+        """What a `$ref` points into."""
+        return self._whole.root
+
+    def part(self, node: Any) -> "Schema":
+        return Schema(node, self._whole)
 
     @functools.cached_property
     def alternatives(self) -> list[Node]:
@@ -55,6 +76,21 @@ class Schema:
     def takes_any_text(self) -> bool:
         return any("string" in types_of(one) and one.keys() <= NOTES | {"type"} for one in self.alternatives)
 
+    def surely_allows(self, scalar: Any) -> bool:
+        """Whether an alternative allows a value that is no string, object or array, as far as we can check it."""
+
+        def holds(key: str, limit: Any) -> bool:
+            if key in _BOUNDS and type(scalar) in (int, float):
+                return type(limit) in (int, float) and _BOUNDS[key](scalar, limit)
+            return key not in ("multipleOf", INEXACT, "not", "if")
+
+        def is_listed(node: Node) -> bool:
+            return any(type_of(one) == kind and one == scalar for one in listed_values(node) or [scalar])
+
+        kind = type_of(scalar)
+        fitting = (one for one in self.alternatives if kind in types_of(one) and is_listed(one))
+        return any(all(itertools.starmap(holds, one.items())) for one in fitting)
+
     def lists(self, text: str) -> bool:
         """Whether this string is among its `enum` or `const` values."""
         return any(text in (listed_values(one) or ()) for one in self.alternatives)
@@ -62,7 +98,8 @@ class Schema:
     def member(self, name: str) -> "Schema":
         found = [own[name] for one in self.alternatives if name in (own := _as(dict, one.get("properties")))]
         for one in () if found else self.alternatives:
-            others = [*_as(dict, one.get("patternProperties")).values(), one.get("additionalProperties")]
+            patterned = itertools.islice(_as(dict, one.get("patternProperties")).values(), _MOST_NODES)
+            others = [*patterned, one.get("additionalProperties")]
             found += [other for other in others if isinstance(other, dict)]
         return self._any_of(found)
 
@@ -74,12 +111,16 @@ class Schema:
         return self._any_of([one for one in found if isinstance(one, dict)])
 
     def _any_of(self, nodes: list[Any]) -> "Schema":
-        return Schema(nodes[0] if len(nodes) == 1 else {"anyOf": nodes} if nodes else {}, self.root)
+        nodes, known = [*{id(node): node for node in nodes}.values()][:_MOST_NODES], self._whole.known
+        if (key := tuple(map(id, nodes))) not in known:
+            known[key] = self.part(nodes[0] if len(nodes) == 1 else {"anyOf": nodes} if nodes else {})
+        return known[key]
 
     def _expand(self, node: Any, budget: Iterator[int]) -> list[Node]:
         if not isinstance(node, dict):
             return [] if node is False else [{}]
-        if next(budget, None) is None:
+        self._whole.work_left -= 1 + len(node)
+        if next(budget, None) is None or self._whole.work_left < 0:
             return [{INEXACT: True}]
         found = [{key: value for key, value in node.items() if key not in _COMBINING}]
         groups = [[one] for one in _as(list, node.get("allOf"))] + [
@@ -87,7 +128,11 @@ class Schema:
         ]
         for group in filter(None, [[self._target(node["$ref"])] if "$ref" in node else [], *groups][:_MOST_NODES]):
             options = [option for one in group[:_MOST_NODES] for option in self._expand(one, budget)]
-            found = [*itertools.islice(itertools.starmap(_both, itertools.product(found, options)), _MOST_NODES)]
+            pairs = [*itertools.islice(itertools.product(found, options), _MOST_NODES)]
+            self._whole.work_left -= sum(map(_merging_work, pairs))
+            if self._whole.work_left < 0:
+                return [{INEXACT: True}]
+            found = [*itertools.starmap(_both, pairs)]
         return found
 
     def _target(self, reference: Any) -> Any:
@@ -117,6 +162,11 @@ def types_of(node: Node) -> frozenset[str]:
     )
     extra = ["integer"] * ("number" in found) + ["null"] * (node.get("nullable") is True)
     return frozenset(found.union(extra)) if found else TYPES
+
+
+def _merging_work(pair: tuple[Node, Node]) -> int:
+    members = [len(_as(dict, node.get("properties"))) for node in pair]
+    return sum(map(len, pair)) + sum(members) * all(members)
 
 
 def _both(first: Node, second: Node) -> Node:

@@ -8,8 +8,8 @@ import regex
 from ...chats.formats import JSON, KEY, Literals, Tags, as_json
 from ..reading.tags import TAG_KEY
 from ..reading.values import BARE_KEY
-from ..schema import NOTES, Node, Schema, listed_values, types_of
-from .rules import SPACE, Inexpressible, Rules, either, escaped, pattern
+from ..schema import NOTES, TYPES, Node, Schema, listed_values, types_of
+from .rules import ANYTHING, SPACE, Inexpressible, Rules, either, escaped, pattern
 from .strings import string_patterns, without
 
 MAX_MEMBERS = 64
@@ -17,6 +17,7 @@ MAX_MEMBERS = 64
 _OBJECT = NOTES | {"type", "properties", "required", "additionalProperties"}
 _ARRAY = NOTES | {"type", "items"}
 _PYTHON_WORDS = {"boolean": "/True|False/", "null": '"None"'}
+_BRACKETS = {"object": r"\{", "array": r"[\[(]"}
 _COMMA = pattern(r",\s*")
 
 Member = Callable[[str | None, Schema], str]
@@ -31,8 +32,8 @@ def arguments_rule(rules: Rules, syntax: Literals | Tags, schema: Schema) -> str
             "several alternatives" if len(schema.alternatives) != 1 else f"`{min(unknown):.40}` at its top"
         )
     if isinstance(syntax, Tags):
-        return _members(rules, Schema(schema.alternatives[0], schema.root), _Tagged(rules, syntax).member, "")
-    return _Dialect(rules, syntax).object(Schema(schema.alternatives[0], schema.root), syntax.brackets, syntax.assign)
+        return _members(rules, schema.part(schema.alternatives[0]), _Tagged(rules, syntax).member, "")
+    return _Dialect(rules, syntax).object(schema.part(schema.alternatives[0]), syntax.brackets, syntax.assign)
 
 
 def _json_object(rules: Rules, schema: Schema) -> str:
@@ -45,7 +46,7 @@ def _json_object(rules: Rules, schema: Schema) -> str:
     if others or top.keys() - _OBJECT or top.get("additionalProperties") or not schema.names:
         return rules.json(schema)
     try:
-        members = _members(rules, Schema(top, schema.root), member, pattern(r"\s*,\s*"))
+        members = _members(rules, schema.part(top), member, pattern(r"\s*,\s*"))
     except Inexpressible:
         return rules.json(schema)
     return rf"/\{{{SPACE}/ {members} /{SPACE}\}}/"
@@ -74,10 +75,10 @@ def _members(rules: Rules, schema: Schema, member: Member, separator: str) -> st
     return either(*(f"{one} {rest}::{1 << bit:#x}" for bit, one in enumerate(each))) + "?" * (not required)
 
 
-def _scalars(rules: Rules, node: Node, root: Node, types: frozenset[str]) -> list[str]:
+def _scalars(rules: Rules, node: Node, schema: Schema, types: frozenset[str]) -> list[str]:
     """In JSON, or as Python writes them, which many templates do."""
     words = [word for kind, word in _PYTHON_WORDS.items() if kind in types and listed_values(node) is None]
-    return [rules.json(Schema({"allOf": [node], "type": sorted(types)}, root)), *words] if types else []
+    return [rules.json(schema.part({"allOf": [node], "type": sorted(types)})), *words] if types else []
 
 
 def _texts(node: Node) -> str | None:
@@ -103,16 +104,23 @@ class _Tagged:
         return f"{pattern(key)} {self._value(schema)}"
 
     def _value(self, schema: Schema) -> str:
+        """The reader takes what begins like an object or an array for one, so a string may not begin so."""
         rules, close = self._rules, escaped(self._syntax.close)
         end, options = f"{self._pad} /{close}/", []
+        is_free = any(_allows_text(node) and _texts(node) is None for node in schema.alternatives)
+        containers = {*_BRACKETS} & schema.types if schema.types != TYPES else set()
+        if is_free and not containers:
+            return rules.up_to(close)
+        unlike = "".join(f" & ~/\\s*{_BRACKETS[kind]}{ANYTHING}/" for kind in sorted(containers))
         for node in schema.alternatives:
             if _allows_text(node):
                 if (texts := _texts(node)) is None:
-                    return rules.up_to(close)
-                unpadded = r" & ~/\n(?s:.*)|(?s:.*)\n/" * self._syntax.padded
-                options.append(rules.terminal(f"({texts} & {without(self._syntax.close)}{unpadded}) {end}"))
-            others = types_of(node) - {"string"}
-            options += [f"{one} {rules.terminal(end)}" for one in _scalars(rules, node, schema.root, others)]
+                    options.append(rules.shortest(f"/{ANYTHING}{close}/{unlike}"))
+                else:
+                    unpadded = r" & ~/\n(?s:.*)|(?s:.*)\n/" * self._syntax.padded
+                    options.append(rules.terminal(f"({texts} & {without(self._syntax.close)}{unpadded}{unlike}) {end}"))
+            others = types_of(node) & containers if is_free else types_of(node) - {"string"}
+            options += [f"{one} {rules.terminal(end)}" for one in _scalars(rules, node, schema, others)]
         if not options:
             raise Inexpressible("a value that can't exist")
         return f"{self._pad} {either(*options)}"
@@ -137,12 +145,12 @@ class _Dialect:
             words = [
                 word
                 for node in schema.alternatives
-                for word in _scalars(self._rules, node, schema.root, types_of(node) & _PYTHON_WORDS.keys())[1:]
+                for word in _scalars(self._rules, node, schema, types_of(node) & _PYTHON_WORDS.keys())[1:]
             ]
             return either(self._rules.json(schema), *words)
         if (name := self._values.get(key := json.dumps(schema.node))) is None:
             name = self._values[key] = self._rules.name()
-            options = [one for node in schema.alternatives for one in self._options(Schema(node, schema.root), depth)]
+            options = [one for node in schema.alternatives for one in self._options(schema.part(node), depth)]
             self._rules.define(name, either(*options) if options else self._rules.json(schema))
         return name
 
@@ -164,7 +172,7 @@ class _Dialect:
             and not isinstance(node.get("items"), list | bool)
         ):
             options, left = [*options, self._array(schema, depth)], left - {"array"}
-        return options + _scalars(rules, node, schema.root, left)
+        return options + _scalars(rules, node, schema, left)
 
     def _array(self, schema: Schema, depth: int) -> str:
         least, most = schema.node.get("minItems", 0), schema.node.get("maxItems")

@@ -34,9 +34,7 @@ class Rules:
 
     def define(self, name: str, body: str) -> None:
         self._lines.append(f"{name}: {body}\n")
-        self._bytes += len(body)
-        if self._bytes > MAX_GRAMMAR_BYTES:
-            raise bad_field("tools", f"The size of their grammar is limited to {MAX_GRAMMAR_BYTES} bytes.")
+        self._spend(len(body))
 
     def rule(self, body: str) -> str:
         return self._once(body, "")
@@ -45,9 +43,13 @@ class Rules:
         """Only here may patterns be combined with `&` and `~`."""
         return self._once(body, "terminal")
 
-    def up_to(self, end: str, before: str = ANYTHING) -> str:
-        """Any text that matches `before`, with the first match of the pattern `end`."""
-        return self._once(f"/{before}{_slashes(end)}/", "[lazy]")
+    def up_to(self, end: str) -> str:
+        """Any text, with the first match of this pattern."""
+        return self.shortest(f"/{ANYTHING}(?:{slashes(end)})/")
+
+    def shortest(self, body: str) -> str:
+        """A terminal that ends as soon as it matches."""
+        return self._once(self.terminal(body), "[lazy]")
 
     def json(self, schema: Schema) -> str:
         """A part of a schema takes the whole along, if it refers to that."""
@@ -55,10 +57,16 @@ class Rules:
         if schema.node is not schema.root and '"$ref": "#' in text:
             whole = {"allOf": [schema.node], "$defs": {"root": schema.root}}
             text = json.dumps(whole).replace('"$ref": "#', '"$ref": "#/$defs/root')
+        self._spend(len(text))  # also if the rule exists, as writing it took the time
         return self.rule(f"%json {json.dumps(json.loads(text) | _JSON_OPTIONS)}")
 
     def text(self, start: str) -> str:
         return "".join([f"start: {start}\n", *self._lines])
+
+    def _spend(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes > MAX_GRAMMAR_BYTES:
+            raise bad_field("tools", f"The size of their grammar is limited to {MAX_GRAMMAR_BYTES} bytes.")
 
     def _once(self, body: str, kind: str) -> str:
         if (name := self._names.get((body, kind))) is None:
@@ -70,7 +78,7 @@ class Rules:
 def pattern(source: str) -> str:
     """One of a format's, with a bound on its white space."""
     bounded = source.replace(r"\s*", SPACE)
-    return f"/{_slashes(bounded)}/" if source else ""
+    return f"/{slashes(bounded)}/" if source else ""
 
 
 def escaped(text: str) -> str:
@@ -81,7 +89,7 @@ def either(*options: Any) -> str:
     return f"({' | '.join(options)})"
 
 
-def _slashes(source: str) -> str:
+def slashes(source: str) -> str:
     return re.sub(
         r"\\.|[/\n\r]", lambda found: found[0] if found[0][1:] else escaped(found[0]), source, flags=re.DOTALL
     )

@@ -2,7 +2,7 @@
 
 import re
 
-from ..schema import NOTES, Node
+from ..schema import INEXACT, NOTES, Node
 from .rules import ANYTHING, Inexpressible, escaped, pattern
 
 _LEAP_DAY = "[0-9]{2}(?:0[48]|[2468][048]|[13579][26])-02-29"
@@ -43,6 +43,8 @@ def string_patterns(node: Node) -> list[str]:
             found.append(pattern(_whole_match(value)))
         elif key == "format" and isinstance(value, str) and value in _FORMATS:
             found.append(pattern(_FORMATS[value]))
+        elif key == INEXACT:
+            raise Inexpressible("so intricate a combination of schemas")
         elif key != "type" and key not in NOTES | _OTHER_TYPES and not key.startswith("x-"):
             raise Inexpressible(f"`{key:.40}` on a string")
     return found

@@ -88,13 +88,17 @@ class ChatTemplate:
 def _render(renderer: Renderer, body: ChatBody, tools: Tools | None, instruction: str) -> Rendering:
     variables: dict[str, Any] = {}
     if (effort := body.reasoning_effort) is not None:
-        variables = {"reasoning_effort": effort, **dict.fromkeys(renderer.reasoning_switches, effort != "none")}
+        variables = dict.fromkeys(renderer.reasoning_switches, effort != "none")
+        if effort != "none" or not variables:  # a template with a switch may know no such level
+            variables["reasoning_effort"] = effort
     variables |= body.chat_template_kwargs or {}
     messages = [message.model_dump() for message in body.messages]
     try:
         return renderer.render(messages, tools, variables, body.ending, instruction)
     except ChatError as error:
-        raise bad_field(error.field, error.reason) from error
+        if effort is not None:
+            _render(renderer, body.model_copy(update={"reasoning_effort": None}), tools, instruction)
+        raise bad_field(error.field if effort is None else "reasoning_effort", error.reason) from error
 
 
 def _check_messages(body: ChatBody, renderer: Renderer) -> None:

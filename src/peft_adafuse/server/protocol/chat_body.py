@@ -19,6 +19,8 @@ from ...chats.rendering import Ending
 from ..errors import bad_field
 from .bodies import CompletionBody, TopCount
 
+MAX_MESSAGES = 2048
+"""Some chat templates take a time that grows with the square of their number."""
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _NOT_TEMPLATE_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
 
@@ -92,7 +94,7 @@ class MessageBody(BaseModel):
 class ChatBody(CompletionBody):
     """The body of `/v1/chat/completions`."""
 
-    messages: Annotated[list[MessageBody], Field(min_length=1)]
+    messages: Annotated[list[MessageBody], Field(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: StrictBool | None = None
     top_logprobs: TopCount | None = None
     tools: list[Tool] | None = None

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ...chats.formats import PLAIN
 from ..errors import bad_field
-from ..grammars.answers import answer_grammar, strict_grammar
+from ..grammars.answers import answer_grammar
+from ..grammars.strict import strict_grammar
 from ..link import Constraint
 from ..reading.calls import Signature
 from ..reading.markup import Markup
@@ -34,7 +35,7 @@ class Expectation:
         continued = body.messages[-1].content if body.continue_final_message else None
         self._expected = expected = Expected(
             prefix=markup.prefix(opening, continued),
-            continues=bool(continued),
+            continued=continued or "",
             functions=functions,
             syntaxes=[] if own_calls or not functions else [markup.calls, *[PLAIN] * body.must_call],
             own_calls=own_calls,
@@ -54,7 +55,7 @@ class Expectation:
                     "This model's calls have a format of its own, for which `strict` needs `tool_choice: required`."
                 )
                 raise bad_field("tools", reason)
-            self.constraint = Constraint(strict_grammar(expected), self.markers)
+            self.constraint = Constraint(strict_grammar(expected, markup.format), self.markers)
 
     def reader(self, stops: Sequence[str]) -> Reader:
         return MarkupReader(self._markup, self._expected, stops) if self._is_marked else Reader(stops)

@@ -8,14 +8,14 @@ from ..errors import bad_field
 from ..vocabulary import Vocabulary
 from .bodies import Body, Token
 from .chat import ChatTemplate
-from .chat_body import ChatBody, MessageBody
+from .chat_body import MAX_MESSAGES, ChatBody, MessageBody
 
 
 class TokenizeBody(ChatBody):
     """A `prompt`, or else a chat. It may have all of a chat's fields, since several of them change the prompt."""
 
     prompt: str | None = None
-    messages: list[MessageBody] = Field(default_factory=list)
+    messages: list[MessageBody] = Field(default_factory=list, max_length=MAX_MESSAGES)
     add_special_tokens: StrictBool | None = None
     return_token_strs: StrictBool | None = None
 

@@ -121,7 +121,7 @@ class CallRun:
         try:
             yield from arguments
         except Malformed:
-            end = rf"{syntax.closes}\s*(?:{syntax.opens}|\Z)"
+            end = rf"{syntax.closes}\s*(?:{syntax.any_opener}|\Z)"
             while not (yield from scanner.look(end)) and scanner.rest:
                 scanner.pass_on(1, self._write_arguments)
         self.complete += 1

@@ -85,7 +85,11 @@ class Markup:
                     fields[name] = rest | {"open_pattern": rf"\A\s*(?:{opener})"}
         for index, syntax in enumerate(syntaxes):
             transform = {"opener": "{opener}", "rest": "{content}"}
-            fields[str(index)] = {"open_pattern": f"(?P<opener>{syntax.opens})", "transform": transform, **_VERBATIM}
+            fields[str(index)] = {
+                "open_pattern": f"(?P<opener>{syntax.any_opener})",
+                "transform": transform,
+                **_VERBATIM,
+            }
         template = {"start_anchor_pattern": r"\A", "fields": fields}
         return self._vocabulary.tokenizer.get_response_parser(template, prefix=prefix)
 
@@ -95,7 +99,7 @@ class Markup:
     def _known_fields(self, syntaxes: Sequence[Calls]) -> dict[str, Field]:
         fields: dict[str, Field] = {CONTENT: {}}
         if self.format.channels is not None:  # closing the content skips a header, and more content may follow
-            calls = "".join(f"(?!{syntax.opens})" for syntax in syntaxes)
+            calls = "".join(f"(?!{syntax.any_opener})" for syntax in syntaxes)
             fields[CONTENT]["close_pattern"] = f"{calls}(?:{self.format.channels})"
         if self.format.reasoning is not None:
             fields[REASONING] = dict(zip(("open", "close"), self.format.reasoning, strict=True))

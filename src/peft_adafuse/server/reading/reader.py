@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from ...chats.formats import Calls, as_json
 from .calls import ARGUMENTS, CALL, CallRun, Signature
+from .code import ends_in_code
 from .markup import CALLS, CONTENT, FIELDS, REASONING, Markup
 from .text import Content
 from .values import Malformed, whole_arguments
 
 Piece = tuple[str, str]
 """`CONTENT`, `REASONING` or `ARGUMENTS` with text to add, or `CALL` with the name of a call that begins."""
-_FENCE = "```"
 
 
 class Reader:
@@ -67,12 +67,13 @@ class Expected(NamedTuple):
 
     Attributes:
         prefix: From `Markup.prefix`.
+        continued: The text that it goes on from.
         syntaxes: In which it may call `functions`. With `own_calls`, the tokenizer's response template reads calls.
         is_either: Whether it is calls or else content, so that its content is never searched for calls.
     """
 
     prefix: str
-    continues: bool
+    continued: str
     functions: Mapping[str, Signature]
     syntaxes: list[Calls]
     own_calls: bool
@@ -87,12 +88,12 @@ class MarkupReader(Reader):
     """
 
     def __init__(self, markup: Markup, expected: Expected, stops: Sequence[str]) -> None:
-        super().__init__(stops, markup.strips, expected.continues)
+        super().__init__(stops, markup.strips, bool(expected.continued))
         self._markup, self._expected = markup, expected
         self._most = 1 if expected.one_call else math.inf
         self._parser = markup.parser(expected.prefix, expected.syntaxes, expected.own_calls)
         self._run: CallRun | None = None
-        self._opener, self._complete, self._said = "", 0, list[str]()
+        self._opener, self._complete, self._said = "", 0, [expected.continued]
         self._unread = ""  # what a tokenizer's own template has got, and hasn't yet given back as a piece
         for event in self._parser.initial_events:
             self._note(event)
@@ -149,8 +150,7 @@ class MarkupReader(Reader):
     def _open(self, syntax: Calls, opener: str, rest: str) -> str:
         said, expected = "".join(self._said), self._expected
         self._parser, self._field = self._markup.parser("", expected.syntaxes, False, reasons=False), ""
-        in_code = said.count(_FENCE) % 2 or said.rpartition(_FENCE)[2].rpartition("\n")[2].count("`") % 2
-        if in_code or (expected.is_either and said.strip()):
+        if ends_in_code(said) or (expected.is_either and said.strip()):
             self._say(opener)
         else:
             self._opener = opener

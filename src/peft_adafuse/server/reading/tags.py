@@ -25,7 +25,7 @@ class TaggedArguments:
         self._scanner, self._write, self._schema, self._is_exact = scanner, write, schema, is_exact
         self._pad, self._unseen = r"\n?" * tags.padded, {*schema.names}
         self._key, self._close = tags.key.replace(KEY, f"(?P<key>{TAG_KEY})"), self._pad + regex.escape(tags.close)
-        self._end, self._opens = "|".join(filter(None, (syntax.closes, syntax.again))), syntax.opens
+        self._end, self._opens = "|".join(filter(None, (syntax.closes, syntax.again))), syntax.any_opener
 
     def begin(self) -> Reading[bool]:
         """Whether the text at the scanner's place is such arguments, or the end of a call that has none."""
@@ -51,6 +51,8 @@ class TaggedArguments:
             return self._write('"')
         texts = [(yield from self._whole_value())]
         found = typed(texts[0], schema)
+        if self._is_exact and schema.takes_any_text and found[0] not in '"{[':  # which the grammar took for any text
+            found = found if schema.surely_allows(json.loads(found)) else as_json(texts[0])
         if "array" in schema.types and "string" not in schema.types and isinstance(json.loads(found), str):
             while (key := (yield from self._scanner.look(self._key))) and key["key"].strip() == name:  # a tag an item
                 yield from self._scanner.take(self._key + self._pad)

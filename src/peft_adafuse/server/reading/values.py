@@ -18,6 +18,7 @@ _NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 _WORDS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _SCALAR = rf"(?:{_NUMBER}|{'|'.join(_WORDS)})(?![\w.])"
 _ESCAPE = r"""\\(?:(?P<json>["\\/bfnrt]|u[0-9a-fA-F]{4})|x(?P<byte>[0-9a-fA-F]{2})|(?P<apostrophe>'))?"""
+_SPILL = r"""\s*,\s*(?=["'](?!(?:id|type|name)["'])\w)"""
 _ANY = Schema({})
 
 
@@ -36,11 +37,9 @@ class Values:
         """A call's. Some models write them as a string of JSON, or as `null` if there are none."""
         opener, closer = tuple(self._syntax.brackets)
         if (yield from self._scanner.take(rf"\s*\{opener}")):
-            return (yield from self._members(schema, closer, self._syntax.assign, 1))
+            return (yield from self._members(schema, closer, self._syntax.assign, 1, spills=self._syntax == JSON))
         if (text := (yield from self.whole(_ANY))).startswith('"'):
-            text = typed(
-                json.loads(text).strip() or "{}", Schema({"allOf": [schema.node], "type": "object"}, schema.root)
-            )
+            text = typed(json.loads(text).strip() or "{}", schema.part({"allOf": [schema.node], "type": "object"}))
         self._write("{}" if text == "null" else text)
 
     def whole(self, schema: Schema, depth: int = 0) -> Reading[str]:
@@ -77,23 +76,33 @@ class Values:
         else:
             raise Malformed
 
-    def _members(self, schema: Schema, closer: str, assign: str, depth: int) -> Reading[None]:
+    def _members(self, schema: Schema, closer: str, assign: str, depth: int, spills: bool = False) -> Reading[None]:
         self._write("{")
         count = 0
-        while (yield from self._goes_on(closer, count)):
-            if (yield from self._scanner.look(self._quotes)):
-                name = json.loads((yield from self.whole(_ANY)))
-            elif bare := (yield from self._scanner.take(rf"{BARE_KEY}(?=\s*{assign})")):
-                name = bare[0]
-            else:
-                raise Malformed
-            self._write(as_json(name))
+        while (yield from self._goes_on(closer, count)) or (spills and (yield from self._spills(count))):
+            self._write(as_json(name := (yield from self._key(assign))))
             if not (yield from self._scanner.take(rf"\s*{assign}")):
                 raise Malformed
             self._write(": ")
             yield from self.value(schema.member(name), depth)
             count += 1
         self._write("}")
+
+    def _key(self, assign: str) -> Reading[str]:
+        """Gemma writes any key without quotes, so one may end only at a colon that a value follows."""
+        if (yield from self._scanner.look(self._quotes)):
+            return json.loads((yield from self.whole(_ANY)))
+        before_value = rf"[^,{{}}<\n]{{1,256}}?(?=\s*:\s*(?:{self._quotes}|[{{\[]|{_SCALAR}\s*[,}}]))"
+        for key in [*[before_value] * bool(self._syntax.quote), rf"{BARE_KEY}(?=\s*{assign})"]:
+            if found := (yield from self._scanner.take(key)):
+                return found[0]
+        raise Malformed
+
+    def _spills(self, count: int) -> Reading[bool]:
+        """Whether more arguments follow a brace that closed them too early."""
+        if found := (yield from self._scanner.take(_SPILL)):
+            self._write(", " if count else "")
+        return bool(found)
 
     def _items(self, schema: Schema, closer: str, depth: int) -> Reading[None]:
         self._write("[")

@@ -43,7 +43,7 @@ class FlatTool(Body):
     def _only_functions(cls, tool: Any) -> Any:
         if isinstance(tool, dict) and (kind := tool.get("type")) not in ("function", "namespace"):
             raise ValueError(f"this server hosts no tools, and only functions can be called, not {kind!r:.80}")
-        return tool
+        return {"description": "", "tools": [], **tool} if isinstance(tool, dict) and kind == "namespace" else tool
 
 
 class ReasoningOptions(Body):
@@ -98,6 +98,13 @@ class ResponsesBody(GenerationBody):
     @classmethod
     def _text_is_a_message(cls, items: Any) -> Any:
         return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _only_flat(cls, choice: Any) -> Any:
+        if isinstance(choice, dict) and (nested := choice.keys() & {"function", "allowed_tools"}):
+            raise ValueError(f"in this API the fields of `{min(nested)}` stand beside `type`")
+        return choice
 
     @functools.cached_property
     def functions(self) -> dict[str, tuple[FlatTool | None, FlatTool]]:
@@ -156,6 +163,7 @@ class ResponsesBody(GenerationBody):
             return {"type": given.type}
         if given.definition is None:
             raise bad_field("text.format.schema", "Field required.")
+        given.name = given.name or "answer"  # which the response must repeat
         return {"type": given.type, "json_schema": {"schema": given.definition, "description": given.description}}
 
 
