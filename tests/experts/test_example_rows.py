@@ -209,7 +209,7 @@ def test_the_answer_is_found_where_a_template_drops_the_system_message_of_an_ans
         ({"prompt": "Q", "completion": "A", "answer": "B"}, None, "left out: `answer`"),
         ({"prompt": "Q", "response": None}, None, "nothing in `response`"),
         (USING, None, "no chat template, so `tools`"),
-        ({**CHAT, "tools": TOOLS}, "{% for m in messages %}{{ m.content }}{{ m.tools }}{% endfor %}", "`tools`"),
+        ({**CHAT, "tools": TOOLS}, "{% for m in messages %}{{ m.content }}{% endfor %}", "`tools`"),
         ("<s>[INST] Q [/INST] A</s>", TEMPLATES["a default system prompt"], "another model's chat template"),
     ],
 )

@@ -143,7 +143,7 @@ def test_a_step_and_a_cancellation_run_the_same_lines_however_many_wait():
 
         def trace(frame, event, argument):
             count[event] += 1
-            return trace if "batching" in frame.f_code.co_filename else None
+            return trace if frame.f_globals["__name__"].startswith("peft_adafuse.schedule") else None
 
         before = sys.gettrace()
         sys.settrace(trace)

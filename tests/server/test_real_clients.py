@@ -64,7 +64,11 @@ def test_a_tool_calls_round_trip(server):
     result = {"role": "tool", "tool_call_id": call.id, "content": "12 degrees"}
     told = server.client.chat.completions.create(messages=[*HI, message, result], max_tokens=1, **options)
     function = {"name": "Weather", "arguments": json.loads(call.function.arguments)}
-    chat = [*HI, {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}, result]
+    chat = [
+        *HI,
+        {"role": "assistant", "content": "", "tool_calls": [{"function": function}]},
+        result | {"name": "Weather"},
+    ]
     expected = chat_tokenizer().apply_chat_template(chat, tools=tools, cue="<think></think>")["input_ids"]
     assert told.usage.prompt_tokens == len(expected)
 

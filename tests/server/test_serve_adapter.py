@@ -197,7 +197,7 @@ def test_every_route_but_health_needs_the_key(server):
     ):
         assert [server.post(body, path, key)[0] for key in ("", KEY[:-1], "é")] == [401] * 3
     assert server.post(None, "/health", "")[0] == 200
-    for path in ("/load_model", "/reset", "/v1/responses", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+    for path in ("/load_model", "/reset", "/v1/embeddings", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
         assert server.post({"model": "org/repo"}, path)[0] == 404
 
 

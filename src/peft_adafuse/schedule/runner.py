@@ -37,7 +37,7 @@ class Runner(Protocol):
     def report(self, reasons: list[str]) -> DecodeReport: ...
 
 
-class Setup(NamedTuple):
+class Equipment(NamedTuple):
     """A runner, and a builder of steps that fits its cache.
 
     Attributes:
@@ -64,14 +64,14 @@ def _find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
     return plan.reasons[-1] if (path := plan.path(rows=1)) is None else (plan, path)
 
 
-def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: int | None) -> Setup:
+def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: int | None) -> Equipment:
     """`most_tokens` is what all requests together will need, if that is known."""
     context = limits.context or model_context(state.model)
     if isinstance(found := _find_path(state, inspection), str):
         running = min(limits.running, MOST_UNPAGED)
         reasons = [f"{found}, so the requests of a step run one by one{', and nothing is guessed' * limits.speculates}"]
         builder = StepBuilder(Pages(2 * running, context), running * context, running)
-        return Setup(UnpagedRunner(state), builder, context, False, reasons)
+        return Equipment(UnpagedRunner(state), builder, context, False, reasons)
     plan, path = found
     layout = plan.layout
     assert layout is not None
@@ -91,7 +91,7 @@ def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: in
     slides_for_ever = sliding is None or sizes.sliding_pages >= sliding.least(context) + 1
     capacity = min(context, size * (sizes.pages if slides_for_ever else min(sizes[:2])))
     shares = limits.reuses_prefixes and not layout.is_recurrent
-    return Setup(engine, builder, capacity, shares, plan.reasons, limits.speculates)
+    return Equipment(engine, builder, capacity, shares, plan.reasons, limits.speculates)
 
 
 def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_tokens: int) -> Sizes:
@@ -112,7 +112,7 @@ def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_t
     return Sizes(min(most, (budget - sliding * unit.sliding_pages) // (unit.pages or 1)), sliding, running)
 
 
-def warm_up(setup: Setup) -> None:
+def warm_up(setup: Equipment) -> None:
     """Capture every graph, the largest first so that the others fit into its memory. All pages stay as they are."""
     if not isinstance(engine := setup.runner, Engine) or engine.graphs is None:
         return

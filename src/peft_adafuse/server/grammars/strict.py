@@ -18,12 +18,13 @@ from .rules import ANYTHING, Inexpressible, Rules, either, escaped, pattern, sla
 from .strings import without
 
 _LEADING_TAG = regex.compile(r"<[^>]*>|\\\[\w+\\\]")
-_MENTIONING = escaped(" `'\"([*_")
+_BEFORE_A_CALL = r"\n>"
+"""Few letters, since a token that ends in one costs two new masks, of most of a millisecond each."""
 _TELLING_LETTERS = 8
 
 
 def strict_grammar(expected: Expected, format: Format) -> str:
-    """A call must follow its opening tag, unless the tag is only mentioned, as after a space or a quote.
+    """A call must follow its opening tag at a line's start, or after another tag. Elsewhere it may only be mentioned.
 
     There the grammar waits for the whole opener, and lets the text go on if no function's name follows.
     """
@@ -35,10 +36,10 @@ def strict_grammar(expected: Expected, format: Format) -> str:
         raise bad_field("tools", f"{error} Send it without `strict`.") from None
     named = run if syntax.head is None else either(run, _no_name(expected.functions))
     tag = _LEADING_TAG.match(syntax.opens)
-    openers = filter(None, (f"[{_MENTIONING}]{syntax.opens}" if tag else syntax.opens, syntax.slip))
+    openers = filter(None, (f"[^{_BEFORE_A_CALL}]{syntax.opens}" if tag else syntax.opens, syntax.slip))
     triggers = {f"{ANYTHING}(?:{'|'.join(openers)})": named}
     if tag:
-        triggers[f"(?:{ANYTHING}[^{_MENTIONING}])?{tag[0]}"] = f"{pattern(syntax.opens[tag.end() :])} {run}"
+        triggers[f"(?:{ANYTHING}[{_BEFORE_A_CALL}])?{tag[0]}"] = f"{pattern(syntax.opens[tag.end() :])} {run}"
 
     def text_and_calls(exceptions: str) -> str:
         return either(
