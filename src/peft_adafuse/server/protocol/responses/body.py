@@ -41,9 +41,11 @@ class FlatTool(Body):
     @model_validator(mode="before")
     @classmethod
     def _only_functions(cls, tool: Any) -> Any:
-        if isinstance(tool, dict) and (kind := tool.get("type")) not in ("function", "namespace"):
+        if not isinstance(tool, dict) or (kind := tool.get("type")) == "function":
+            return tool
+        if kind != "namespace":
             raise ValueError(f"this server hosts no tools, and only functions can be called, not {kind!r:.80}")
-        return {"description": "", "tools": [], **tool} if isinstance(tool, dict) and kind == "namespace" else tool
+        return tool | {"description": tool.get("description") or "", "tools": tool.get("tools") or []}
 
 
 class ReasoningOptions(Body):
