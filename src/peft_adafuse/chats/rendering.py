@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 import regex
 
 from .formats import Calls
-from .mending import ASIDE, Mend, find_mends, mended, with_instruction
+from .mending import find_mends, mended
 from .messages import Chat, ChatError, Messages, Tools, results_in_order, standard_message, with_function
+from .rewrites import ASIDE, Mend, with_instruction
 
 Ending = Literal["ask", "close", "continue"]
 """Whether a prompt opens an answer, ends with its last message, or leaves that open."""

@@ -7,9 +7,9 @@ from typing import Any
 import transformers
 
 from ...chats.formats import PLAIN, as_json, find_format
-from ...chats.mending import describe_tools
 from ...chats.messages import REASONING_NAMES, ChatError, Tools, join_texts
 from ...chats.rendering import Renderer, Renderers, Rendering, named_templates
+from ...chats.rewrites import describe_tools
 from ..errors import bad_field
 from ..link import Served
 from ..loras import Conventions
