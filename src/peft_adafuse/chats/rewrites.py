@@ -195,13 +195,12 @@ def one_call_each(chat: Chat) -> Chat:
     waiting: Messages = []
     for message in chat.messages:
         if message["role"] != "tool":
-            messages, waiting = messages + waiting[::-1] if waiting else messages, []
+            messages += waiting[::-1]
+            waiting = []
         if calls := message.get("tool_calls"):
             later = _without(message, *REASONING_NAMES) | {"content": ""}
-            message, waiting = (
-                message | {"tool_calls": calls[:1]},
-                [later | {"tool_calls": [one]} for one in calls[:0:-1]],
-            )
+            waiting = [later | {"tool_calls": [one]} for one in calls[:0:-1]]
+            message = message | {"tool_calls": calls[:1]}
         elif waiting and messages[-1]["role"] == "tool":
             messages.append(waiting.pop())
         messages.append(message)

@@ -22,7 +22,7 @@ from ..tuner.state import find_state
 
 ADAPTER = "pool"
 MAX_NORM = 1e5
-"""Of a layer's ‖A‖·‖B‖. PackedLora requests share one attention, where one's NaN would reach all the others."""
+"""Of a layer's ‖A‖·‖B‖. Packed requests share one attention, where one's NaN would reach all the others."""
 
 
 class _SlotsConfig(AdaFuseConfig):

@@ -21,15 +21,8 @@ _COMBINING = ("$ref", "allOf", "anyOf", "oneOf")
 _MOST_NODES = 128
 _WORK_PER_BYTE, _MOST_WORK = 8, 1 << 17
 """In keywords and members that are copied. A few references to combinations could otherwise take minutes."""
-_PYTHON_NAMES = {
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
-    "list": "array",
-    "dict": "object",
-}
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_PYTHON_NAMES = {kind.__name__: name for kind, name in _TYPE_OF.items()}
 _BOUNDS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 
@@ -41,7 +34,11 @@ class _Whole:
 
     def __init__(self, root: Any) -> None:
         self.root, self.known = root, dict[tuple[int, ...], "Schema"]()
-        self.work_left = min(_MOST_NODES + _WORK_PER_BYTE * len(json.dumps(root)), _MOST_WORK)
+
+    @functools.cached_property
+    def work_left(self) -> int:
+        """Worked out on first use, as most of a request's tools are never called."""
+        return min(_MOST_NODES + _WORK_PER_BYTE * len(json.dumps(self.root)), _MOST_WORK)
 
 
 class Schema:

@@ -77,8 +77,15 @@ def _members(rules: Rules, schema: Schema, member: Member, separator: str) -> st
 
 def _scalars(rules: Rules, node: Node, schema: Schema, types: frozenset[str]) -> list[str]:
     """In JSON, or as Python writes them, which many templates do."""
-    words = [word for kind, word in _PYTHON_WORDS.items() if kind in types and listed_values(node) is None]
-    return [rules.json(schema.part({"allOf": [node], "type": sorted(types)})), *words] if types else []
+    return (
+        [rules.json(schema.part({"allOf": [node], "type": sorted(types)})), *_python_words(node, types)]
+        if types
+        else []
+    )
+
+
+def _python_words(node: Node, types: frozenset[str]) -> list[str]:
+    return [word for kind, word in _PYTHON_WORDS.items() if kind in types and listed_values(node) is None]
 
 
 def _texts(node: Node) -> str | None:
@@ -142,11 +149,7 @@ class _Dialect:
 
     def _value(self, schema: Schema, depth: int) -> str:
         if self._quote is None or depth > 8:
-            words = [
-                word
-                for node in schema.alternatives
-                for word in _scalars(self._rules, node, schema, types_of(node) & _PYTHON_WORDS.keys())[1:]
-            ]
+            words = [word for node in schema.alternatives for word in _python_words(node, types_of(node))]
             return either(self._rules.json(schema), *words)
         if (name := self._values.get(key := json.dumps(schema.node))) is None:
             name = self._values[key] = self._rules.name()

@@ -1,5 +1,6 @@
 """A request's fields, checked. Whatever would change the answer is honoured or refused by name."""
 
+import functools
 import hashlib
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -65,10 +66,9 @@ class Body(BaseModel):
         for name, value in vars(self).items():
             if isinstance(value, Body):
                 value._check_fields(f"{place}{name}.")
-            elif isinstance(value, list):
+            elif isinstance(value, list) and value and isinstance(value[0], Body):
                 for index, entry in enumerate(value):
-                    if isinstance(entry, Body):
-                        entry._check_fields(f"{place}{name}.{index}.")
+                    entry._check_fields(f"{place}{name}.{index}.")
 
     def _is_neutral(self, name: str, value: Any) -> bool:
         return value == self.NEUTRAL.get(name)
@@ -163,7 +163,7 @@ class GenerationBody(Body):
     def _name_or_mix(cls, experts: Any) -> Any:
         return {experts: 1.0} if isinstance(experts, str) else experts
 
-    @property
+    @functools.cached_property
     def salt(self) -> str | None:
         """Requests share prefixes, guesses and the router's readings only if they name the same end user alike."""
         names = [
@@ -194,6 +194,11 @@ class CompletionBody(GenerationBody):
     @property
     def answer_schema(self) -> dict[str, Any] | None:
         return None if self.response_format is None else self.response_format.definition()
+
+    @property
+    def is_shaped(self) -> bool:
+        """Whether a grammar holds the whole answer."""
+        return self.answer_schema is not None
 
     def _is_neutral(self, name: str, value: Any) -> bool:
         return value == (self.n or 1) if name == "best_of" else super()._is_neutral(name, value)

@@ -58,12 +58,9 @@ class ChatTemplate:
             raise bad_field("messages", "This model has no chat template. Send a `prompt` to `/v1/completions`.")
         _check_messages(body, renderer)
         prompt = _render(renderer, body, tools, _describe_answer(body))
-        if tools and any(part.field == "tools" for part in prompt.dropped):
+        if tools and (unseen := [part for part in prompt.dropped if part.field == "tools"]):
             if not body.must_call:
-                reason = (
-                    "This model's chat template doesn't show it any. It can only be made to call, with `tool_choice`."
-                )
-                raise bad_field("tools", reason)
+                raise bad_field("tools", f"{unseen[0].reason} It can only be made to call, with `tool_choice`.")
             prompt = _render(renderer, body, None, describe_tools(PLAIN, tools))
         for part in prompt.dropped:
             raise bad_field(part.field, part.reason)
@@ -96,7 +93,7 @@ def _render(renderer: Renderer, body: ChatBody, tools: Tools | None, instruction
     try:
         return renderer.render(messages, tools, variables, body.ending, instruction)
     except ChatError as error:
-        if effort is not None:
+        if effort is not None:  # this raises unless the effort is what the template refuses
             _render(renderer, body.model_copy(update={"reasoning_effort": None}), tools, instruction)
         raise bad_field(error.field if effort is None else "reasoning_effort", error.reason) from error
 

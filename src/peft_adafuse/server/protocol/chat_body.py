@@ -135,6 +135,10 @@ class ChatBody(CompletionBody):
     def must_call(self) -> bool:
         return self.tool_mode in ("required", "one")
 
+    @property
+    def is_shaped(self) -> bool:
+        return self.must_call or super().is_shaped
+
     def callable_tools(self) -> list[Tool]:
         """Those that `tool_choice` leaves."""
         if self.tool_choice is None or self.tool_choice.tools is None:
@@ -157,7 +161,7 @@ class ChatBody(CompletionBody):
     def _check_continuing(self) -> None:
         if self.add_generation_prompt:
             raise bad_field("continue_final_message", "It doesn't go with `add_generation_prompt: true`.")
-        if self.must_call or self.answer_schema is not None:
+        if self.is_shaped:
             raise bad_field("continue_final_message", "A `response_format` or a required call needs a whole answer.")
         if self.messages[-1].tool_calls or self.messages[-1].content is None:
             raise bad_field("continue_final_message", "The last message must have `content`, and no `tool_calls`.")

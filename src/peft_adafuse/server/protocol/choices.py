@@ -1,6 +1,9 @@
 """One entry of a response's `choices`, in the shape of each route, whole or as the chunks of a stream."""
 
+import itertools
+import operator
 import uuid
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 from ...sampling.settings import Logprobs
@@ -162,7 +165,7 @@ class ChatChoice(BaseChoice):
     def _fields(self, pieces: list[Piece], streamed: bool) -> dict[str, Any]:
         message: dict[str, Any] = {}
         calls: dict[int, dict[str, Any]] = {}
-        for field, text in pieces:
+        for field, text in pieces if streamed else _joined(pieces):
             if field == CALL:
                 self._last_call += 1
                 function = {"name": text, ARGUMENTS: ""}
@@ -183,6 +186,13 @@ class ChatChoice(BaseChoice):
 
 def new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex[:24]}"
+
+
+def _joined(pieces: list[Piece]) -> Iterator[Piece]:
+    """Each run of one text as one piece. Adding a whole answer's up one by one would copy it for every token."""
+    for field, run in itertools.groupby(pieces, operator.itemgetter(0)):
+        texts = [text for _, text in run]
+        yield from ((field, text) for text in (texts if field == CALL else ["".join(texts)]))
 
 
 def _legacy_name(spelling: bytes) -> str:

@@ -28,7 +28,7 @@ class Expectation:
 
     def __init__(self, body: ChatBody, markup: Markup, opening: str, vocabulary: Vocabulary) -> None:
         schema = None if body.must_call else body.answer_schema
-        is_shaped = body.must_call or schema is not None
+        is_shaped = body.is_shaped
         self._markup = markup = markup.known if is_shaped else markup
         functions = {tool.function.name: _signature(tool.function, is_shaped) for tool in body.callable_tools()}
         own_calls = bool(functions) and markup.own_calls

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...sampling.settings import Sampling
 from ...turns.finding import READ_ROLES, shortened
+from ...turns.router import NamedMix
 from ..errors import Refusal, bad_field
 from ..grammars.answers import json_grammar
 from ..link import Constraint, Job, RoutingJob, Served
@@ -39,7 +40,7 @@ class PlannedRequest(NamedTuple):
 class Speaker(NamedTuple):
     """Who answers a prompt: a value of `experts=`, and the chat template that goes with it."""
 
-    mix: dict[str, float] | None
+    mix: NamedMix | None
     template: ChatTemplate
 
 
@@ -79,7 +80,7 @@ class Planner:
 
     def _turn_to(self, speaker: Speaker) -> None:
         self._mix, self._template = speaker
-        constrained = self._schema is not None or (isinstance(self._body, ChatBody) and self._body.must_call)
+        constrained = self._body.is_shaped
         self._ends = self._read_end_tokens(constrained)
         # An ordinary word that ends an answer is part of its text, as in Transformers, unless it follows JSON.
         self._silent_ends = self._ends if constrained else self._ends.intersection(self._vocabulary.added.values())

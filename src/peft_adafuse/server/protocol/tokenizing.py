@@ -1,5 +1,6 @@
 """The bodies of vLLM's `/tokenize` and `/detokenize`, and their answers."""
 
+import functools
 from typing import Any
 
 from pydantic import Field, StrictBool
@@ -21,9 +22,12 @@ class TokenizeBody(ChatBody):
 
     def answer(self, vocabulary: Vocabulary, template: ChatTemplate, context: int) -> dict[str, Any]:
         """A chat template writes its own special tokens, so by default only a `prompt` gets the tokenizer's."""
-        text = template.render(self).text if self.prompt is None else self.prompt
-        special = self.prompt is not None if self.add_special_tokens is None else self.add_special_tokens
-        tokens = vocabulary.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        encode = functools.partial(vocabulary.tokenizer, verbose=False)
+        if self.prompt is not None:
+            tokens = encode(self.prompt, add_special_tokens=self.add_special_tokens is not False)["input_ids"]
+        else:
+            chat = template.render(self)
+            tokens = encode(chat.text)["input_ids"] if self.add_special_tokens else chat.tokens
         names = vocabulary.tokenizer.convert_ids_to_tokens(tokens) if self.return_token_strs else None
         return {"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": names}
 

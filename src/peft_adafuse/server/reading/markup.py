@@ -13,10 +13,11 @@ from typing import Any
 import regex
 
 from ...chats.formats import HERMES, Calls, Format
+from ...chats.messages import REASONING_NAMES
 from ..vocabulary import Vocabulary
 
 CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
-FIELDS = {CONTENT: CONTENT, CALLS: CALLS, REASONING: REASONING, "thinking": REASONING, "reasoning": REASONING}
+FIELDS = {CONTENT: CONTENT, CALLS: CALLS, **dict.fromkeys(REASONING_NAMES, REASONING)}
 """Our name for each field of a response template."""
 _TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 _VERBATIM = {"content": "text", "content_args": {"strip": False}}

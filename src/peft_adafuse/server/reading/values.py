@@ -165,15 +165,10 @@ def whole_arguments(text: str, schema: Schema) -> str:
 def _scalar(word: str, types: frozenset[str]) -> str:
     text = _WORDS.get(word, word)
     whole, _, fraction = text.partition(".")
-    kind = (
-        "null"
-        if text == "null"
-        else "boolean"
-        if word in _WORDS
-        else "integer"
-        if text.lstrip("-").isdigit()
-        else "number"
-    )
+    if word in _WORDS:
+        kind = "null" if text == "null" else "boolean"
+    else:
+        kind = "integer" if text.lstrip("-").isdigit() else "number"
     if kind in types or kind == "null":
         return text
     if "integer" in types and set(fraction) == {"0"}:

@@ -65,7 +65,7 @@ class ResponseEvents(Envelope):
             self._close("incomplete")
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
             return
-        if self._field in ("", REASONING) and all(item["type"] == "reasoning" for item in self._items):
+        if all(item["type"] == "reasoning" for item in self._items):
             self._close("completed")
             self._open(CONTENT, "")
         self._close("completed")

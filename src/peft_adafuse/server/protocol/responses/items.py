@@ -15,9 +15,9 @@ def pack_reasoning(text: str) -> str:
     return _PACKED + base64.b64encode(text.encode()).decode()
 
 
-def full_name(namespace: Any, name: Any) -> Any:
+def full_name(namespace: Any, name: str) -> str:
     """A function in a namespace, as the model sees it. Chat templates know none."""
-    return f"{namespace}.{name}" if namespace and isinstance(name, str) else name
+    return f"{namespace}.{name}" if namespace else name
 
 
 def read_items(items: list[dict[str, Any]]) -> tuple[Messages, list[int]]:
@@ -45,10 +45,9 @@ def _continues(last: Message, message: Message) -> bool:
 def _message(item: dict[str, Any], place: str) -> Message:
     match item.get("type") or ("message" if "role" in item or "id" not in item else "item_reference"):
         case "message":
-            others = {name: value for name, value in item.items() if name not in ("tool_calls", "reasoning_content")}
-            if len(others) < len(item):
+            if item.keys() & {"tool_calls", "reasoning_content"}:
                 raise bad_field(place, "Calls and reasoning are items of their own in this API.")
-            return others | {"role": _string(item, "role", place), "content": _text(item, "content", place)}
+            return item | {"role": _string(item, "role", place), "content": _text(item, "content", place)}
         case "reasoning":
             return {"role": "assistant", "reasoning_content": _reasoning(item, place)}
         case "function_call":
