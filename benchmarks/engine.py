@@ -1,10 +1,13 @@
 """The engine on prompts, large batches, sampling and many requests, with random bf16 weights of real shapes."""
 
+import dataclasses
 import functools
 import itertools
 import math
 import random
 import statistics
+import tempfile
+import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -12,8 +15,11 @@ from unittest import mock
 import adapters
 import harness
 from harness import LONG, PROMPT, SHORT, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
-from transformers import ContinuousBatchingConfig, GenerationConfig
+from peft import LoraConfig
+from safetensors.torch import load_file, save_file
+from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
+from peft_adafuse._compat.generation import CACHE
 from peft_adafuse.schedule.guesser import Guesser
 
 REQUESTS, LENGTHS = (6, (4, 12)) if TINY else (128, (100, 500))
@@ -56,6 +62,43 @@ def sampling() -> dict[str, Any]:
             figures[count] = {"greedy": _step_ms(model, texts, {}), "sampled": _step_ms(model, texts, SAMPLED | own)}
             harness.require(model, "fused")
     return figures
+
+
+def beams() -> dict[str, Any]:
+    """Milliseconds for a step of four beams, and for one of four rows, on the Qwen3-8B shape."""
+    with adapted(base_model("Qwen3-8B")) as model:
+        return {
+            "rows": our_ms_per_token(model, rows=4, repeats=3),
+            "beams": our_ms_per_token(model, repeats=3, num_beams=4),
+        }
+
+
+def returned_cache() -> dict[str, Any]:
+    """Milliseconds to the first token on the Qwen3-8B shape: of a short prompt, and of 50 tokens after a cache."""
+    held, new = (40, 5) if TINY else (4000, 50)
+    with adapted(base_model("Qwen3-8B")) as model:
+        cache, times = DynamicCache(config=model.config), []
+        generator(model, prompt=held, **{CACHE: cache})(1)
+        for _ in range(8):
+            times.append(harness.seconds(functools.partial(generator(model, prompt=held + new, **{CACHE: cache}), 1)))
+            cache.crop(-new)
+        harness.require(model, "fused")
+        return {
+            "after a cache": 1e3 * statistics.median(times[1:]),
+            "prompt": median_ms(functools.partial(generator(model), 1), 7),
+        }
+
+
+def own_head() -> dict[str, Any]:
+    """New tokens per second for 32 clients on 32 pooled LoRAs of the Qwen3-8B shape, if one has its own `lm_head`."""
+    base, names = base_model("Qwen3-8B"), adapters.NAMES
+    with adapters.pooled(base, len(names)) as (pool, folder), tempfile.TemporaryDirectory() as other:
+        weights = load_file(f"{folder}/adapter_model.safetensors")
+        weights["base_model.model.lm_head.weight"] = -base.lm_head.weight.detach().cpu()
+        save_file(weights, f"{other}/adapter_model.safetensors")
+        dataclasses.replace(LoraConfig.from_pretrained(folder), modules_to_save=["lm_head"]).save_pretrained(other)
+        pool.register("head", other)
+        return {"without": _sustained(base, names), "with": _sustained(base, ["head", *names[1:]])}
 
 
 def guessing() -> dict[str, Any]:
@@ -130,6 +173,33 @@ def _random_prompts(lengths: list[int]) -> list[list[int]]:
     return [[random.randrange(5, 500) for _ in range(length)] for length in lengths]
 
 
+def _sustained(model: Any, names: list[str]) -> float:
+    """Each client asks again as soon as it has its answer. The clock runs for the last four of six rounds."""
+    config, draw = GenerationConfig(do_sample=False, eos_token_id=-1), random.Random(0)
+    batching, ends = (
+        ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=512, max_requests_per_batch=len(names)),
+        [],
+    )
+    with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
+
+        def ask(name: str) -> None:
+            new = draw.randint(3 * PROMPT // 4, 5 * PROMPT // 4)
+            manager.add_request(*_random_prompts([PROMPT]), f"{name} {len(ends)}", max_new_tokens=new, experts=name)
+
+        for name in names:
+            ask(name)
+        while len(ends) <= 6 * len(names):
+            if (result := manager.get_result()).error is not None:
+                raise RuntimeError(result.error)
+            ends.append((time.perf_counter(), manager.batcher.stats().new_tokens))
+            ask(result.request_id.split()[0])
+        if not TINY and not (manager.report.fused and manager.report.graph):
+            raise RuntimeError(f"The wrong path ran: {manager.report}")
+        manager.stop(hard_stop=True)
+    (start, before), (end, after) = ends[2 * len(names)], ends[-1]
+    return (after - before) / (end - start)
+
+
 def _tokens_per_second(model: Any, experts: list[Any] | None) -> float:
     """The graphs are captured before the clock starts."""
     draw = random.Random(0)
@@ -154,5 +224,5 @@ def _tokens_per_second(model: Any, experts: list[Any] | None) -> float:
 
 
 if __name__ == "__main__":
-    sections = (prompts, rows, sampling, guessing, profile, requests, stock_requests)
+    sections = (prompts, rows, sampling, beams, returned_cache, own_head, guessing, profile, requests, stock_requests)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "engine.json")

@@ -9,6 +9,7 @@ import tasks
 import torch
 
 from peft_adafuse.engine import graphs
+from peft_adafuse.engine.engine import Engine
 from peft_adafuse.ops import loader
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -39,6 +40,14 @@ def seeded():
 def task_loras(tmp_path_factory):
     """A folder for each of `tasks.NAMES`."""
     return tasks.train_loras(tmp_path_factory)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Every step that an engine has run."""
+    seen, run = [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda self, step, **options: seen.append(step) or run(self, step, **options))
+    return seen
 
 
 @pytest.fixture

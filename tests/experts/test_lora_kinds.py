@@ -141,7 +141,8 @@ def test_in_a_pool_whose_slot_is_reused(case, kind):
     ours = generate(pool, batch(), 3, experts="x")
     assert distance(logits_of(ours), logits_of(generate(stock(sources["x"], build()), batch(), 3))) < 1e-4
     report = last_decode(pool)
-    assert report.strategy == "gather" if kind in ON_STEPS else "an imported LoRA changes" in report.reason
+    on_steps = kind in ON_STEPS or kind in ("whole ends", "whole tied ends", "token rows", "rows of the head")
+    assert report.strategy == "gather" if on_steps else "an imported LoRA changes" in report.reason
     for experts in ("plain", ["plain", "again"]):  # beside it, and in its slot
         assert distance(logits_of(generate(pool, batch(), 3, experts=experts)), before) < 1e-5
         assert last_decode(pool).strategy == "gather"

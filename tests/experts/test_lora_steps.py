@@ -22,10 +22,11 @@ KINDS = {
     "biases": {"lora_bias": True, "bias": "all", "target_modules": ["o_proj", "gate_proj"]},
     "head": {"target_modules": ["lm_head"]},
 }
-EDITING = {
-    "whole": {"modules_to_save": ["lm_head", "input_layernorm"]},
-    "embedding": {"target_modules": ["embed_tokens"]},
+REPLACING = {
+    "whole": {"modules_to_save": ["lm_head", "embed_tokens", "norm"]},
+    "rows": {"trainable_token_indices": list(range(3, 90, 2))},
 }
+EDITING = REPLACING | {"embedding": {"target_modules": ["embed_tokens"]}}
 PAGE = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
 
 
@@ -117,7 +118,7 @@ def test_a_batcher_frees_its_cache_before_it_makes_one_for_a_grown_pool(sources,
 
 @pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("pooled", [True, False])
-@pytest.mark.parametrize("kinds", [KINDS, KINDS | EDITING], ids=["on steps", "editing"])
+@pytest.mark.parametrize("kinds", [KINDS | REPLACING, KINDS | EDITING], ids=["on steps", "editing"])
 def test_generate_batch(sources, kinds, pooled, graph_device):
     base, own = build(device=graph_device), {name: sources[name] for name in kinds}
     model = ExpertPool(base, own, max_resident=2) if pooled else from_loras(base, own).eval()
@@ -134,6 +135,7 @@ def test_generate_batch(sources, kinds, pooled, graph_device):
             use_cuda_graph=base.device.type == "cuda",
         ),
     )
+    assert pooled or (last_decode(model).strategy == "gather") == ("embedding" not in kinds)
     for name, result in zip(names, results.values(), strict=True):
         assert result.error is None
         tokens = torch.tensor([result.prompt_ids + result.generated_tokens])

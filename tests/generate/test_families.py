@@ -18,9 +18,11 @@ from tiny import VOCAB, adapt, batch, distance
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from peft_adafuse import last_decode, release_caches
+from peft_adafuse._compat import generation
 from peft_adafuse._compat.generation import CACHE
 from peft_adafuse.engine.families.catalogue import FAMILIES
 from peft_adafuse.generate import paged
+from peft_adafuse.schedule import lockstep
 
 FUSED = ("gather", True, True, True)
 COMMON = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.1}
@@ -80,7 +82,7 @@ def test_every_family_has_a_row():
 @pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ROWS)
 def test_the_fused_step_agrees_with_the_stock_one(device, monkeypatch, family):
-    monkeypatch.setattr(paged, "CHUNK_TOKENS", 23)
+    monkeypatch.setattr(lockstep, "CHUNK_TOKENS", 23)
     model = model_of(family, device)
     assert_as_exact_as_stock(model, batch(2, length=18, device=device, padded=True), FUSED, new=5, flips=0.2)
     assert last_decode(model).reason is None
@@ -119,7 +121,7 @@ def test_mixed_batches(device, family):
 
 @pytest.mark.slow(oldest=True)
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
-def test_caches_go_out_and_come_back_in(device, family):
+def test_caches_go_out_and_come_back_in(device, monkeypatch, family):
     model, options = model_of(family, device), {"experts": "1", "suppress_tokens": [*range(7), *range(8, VOCAB)]}
 
     def chat(strategy):
@@ -128,7 +130,9 @@ def test_caches_go_out_and_come_back_in(device, family):
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), CACHE: cache_of(first)}
         return generate(model, inputs, 3, adafuse_strategy=strategy, **options)
 
-    stock, ours = chat("off"), chat("auto")
+    stock = chat("off")
+    monkeypatch.setattr(generation, "prefill", None)
+    ours = chat("auto")
     assert ran(model) == FUSED and distance(logits_of(ours), logits_of(stock)) < 0.05
     assert cache_of(ours).get_seq_length() == cache_of(stock).get_seq_length()
 
@@ -157,6 +161,6 @@ def test_blocks_that_see_only_the_last_tokens_use_their_routes(kept):
 def test_a_sliding_layer_reuses_its_pages_in_a_long_answer(graph_device, monkeypatch):
     monkeypatch.setattr(paged, "HEADROOM", 40)
     model = model_of("gemma3_text", graph_device).float()
-    assert_equals_stock(model, batch(2, 9, graph_device, padded=True), new=150)
+    assert_equals_stock(model, batch(2, 9, graph_device, padded=True), new=250)
     (engine,) = idle_engines(model)
-    assert engine.cache.sizes.sliding_pages <= 8 < 20 <= engine.cache.sizes.pages
+    assert engine.cache.sizes.sliding_pages <= 16 < 32 <= engine.cache.sizes.pages

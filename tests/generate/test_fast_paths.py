@@ -11,8 +11,8 @@ from peft_adafuse._compat import generation
 from peft_adafuse.engine import plan
 from peft_adafuse.engine.checking import rounding
 from peft_adafuse.engine.executors import linears
-from peft_adafuse.generate import paged
 from peft_adafuse.ops import loader
+from peft_adafuse.schedule import lockstep
 from peft_adafuse.tuner.state import find_state
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -224,7 +224,7 @@ def test_large_batches_read_the_weights_once(sgmm, device, monkeypatch, family, 
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "path"), [("mistral", FUSED), ("gemma2", GENERIC)])
 def test_prompts_run_on_the_engine_in_chunks(device, monkeypatch, family, path):
-    monkeypatch.setattr(paged, "CHUNK_TOKENS", 23)
+    monkeypatch.setattr(lockstep, "CHUNK_TOKENS", 23)
     model, inputs = model_on(device, family), batch(3, length=20, device=device, padded=True)
     assert_as_exact_as_stock(model, inputs, path, new=2, experts=["1", None, {}])
     monkeypatch.setattr(generation, "prefill", None)

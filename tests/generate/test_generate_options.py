@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import DynamicCache, PreTrainedTokenizerFast, StoppingCriteria
 
 from peft_adafuse import last_decode, record_routing
+from peft_adafuse._compat import generation
 from peft_adafuse._compat.generation import CACHE
 from peft_adafuse.generate import paged
 
@@ -139,7 +140,8 @@ def test_embeddings_as_the_prompt(model, inputs):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_cache_from_the_last_turn_stays_on_the_fast_path(graph_device, inputs, family):
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_cache_from_the_last_turn_continues_on_the_engine(graph_device, inputs, monkeypatch, family, padded):
     model = adapt(base_model(family, device=graph_device))
 
     def chat(strategy):
@@ -147,7 +149,7 @@ def test_a_cache_from_the_last_turn_stays_on_the_fast_path(graph_device, inputs,
         for _ in range(3):
             output = generate(model, turn, 4, adafuse_strategy=strategy, **{CACHE: cache})
             assert cache_of(output) is cache
-            reply = batch(3, length=3, device=graph_device, padded=True)
+            reply = batch(3, length=9, device=graph_device, padded=padded)
             mask = torch.nn.functional.pad(turn["attention_mask"], (0, 4), value=1)
             turn = {
                 "input_ids": torch.cat([output.sequences, reply["input_ids"]], 1),
@@ -155,7 +157,11 @@ def test_a_cache_from_the_last_turn_stays_on_the_fast_path(graph_device, inputs,
             }
         return output, cache
 
-    (stock, stock_cache), (ours, our_cache) = chat("off"), chat("auto")
+    stock, stock_cache = chat("off")
+    if family == "llama" or not padded:  # a window would count the padding between the turns
+        monkeypatch.setattr(generation, "prefill", None)
+    ours, our_cache = chat("auto")
+    assert distance(logits_of(ours), logits_of(stock)) < 1e-4
     assert ran(model) == GRAPH and torch.equal(ours.sequences, stock.sequences)
     assert our_cache.get_seq_length() == stock_cache.get_seq_length()
     for mine, theirs in zip(our_cache.layers, stock_cache.layers, strict=True):
@@ -179,7 +185,6 @@ def test_the_cache_grows_in_the_middle_of_a_call(model, graph_device, monkeypatc
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"num_beams": 3}, "beam search"),
         ({"use_cache": False}, "no key-value cache"),
         ({"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         ({"output_hidden_states": True}, "output_hidden_states"),
@@ -190,8 +195,7 @@ def test_what_the_fast_loop_cannot_serve_goes_to_the_stock_loop(model, graph_dev
     inputs = batch(1, device=graph_device)
     output = generate(model, inputs, experts=["2"], **options)
     assert ran(model) == ("off", False, False, False) and reason in last_decode(model).reason
-    if "num_beams" not in options:
-        assert distance(logits_of(output), logits_of(generate(model, inputs, experts="2"))) < 1e-4
+    assert distance(logits_of(output), logits_of(generate(model, inputs, experts="2"))) < 1e-4
     with pytest.raises(ValueError, match=reason):
         generate(model, inputs, adafuse_strategy="gather", **options)
 
@@ -216,14 +220,6 @@ def test_offloaded_weights_go_to_the_stock_loop():
     cpu_offload(model.get_decoder().layers[1].input_layernorm, torch.device("cpu"))
     assert torch.equal(generate(model, inputs).sequences, expected)
     assert ran(model)[0] == "off" and "offloaded weights" in last_decode(model).reason
-
-
-def test_beams_follow_each_rows_experts(model, graph_device):
-    inputs = batch(2, device=graph_device)
-    together = model.generate(**inputs, max_new_tokens=5, num_beams=3, experts=["0", "3"])
-    for row, expert in enumerate("03"):
-        alone = model.generate(inputs["input_ids"][row : row + 1], max_new_tokens=5, num_beams=3, experts=expert)
-        assert torch.equal(together[row], alone[0])
 
 
 @pytest.mark.parametrize(

@@ -145,9 +145,9 @@ def test_what_is_kept_is_capped_and_can_be_freed(graph_device, monkeypatch):
         find_state(model).layers[-1].set_up("default", scale=scale)
         generate(model, batch(2, device=graph_device), new=2)
     assert len(idle_engines(model)) == kept.MAX_IDLE
-    monkeypatch.setattr(kept, "memory_budget", lambda device: 80_000)
+    monkeypatch.setattr(kept, "memory_budget", lambda device: 300_000)
     generate(model, batch(2, device=graph_device), new=2)
-    assert 0 < sum(engine.nbytes for engine in idle_engines(model)) <= 80_000
+    assert 0 < sum(engine.nbytes for engine in idle_engines(model)) <= 300_000
 
     keys = weakref.ref(idle_engines(model)[0].cache.layers[0])
     release_caches(model)
@@ -172,8 +172,8 @@ def test_gpu_memory_is_flat_over_200_calls():
 
 
 @pytest.mark.parametrize("growths", [0, 1])
-def test_out_of_memory_falls_back_and_is_not_held_against_later_calls(model, graph_device, monkeypatch, growths):
-    inputs, grow = batch(2, length=490, device=graph_device, padded=True), cache.PagedCache.grow
+def test_out_of_memory_falls_back_and_is_not_held_against_later_calls(model, graph_device, monkeypatch, steps, growths):
+    inputs, grow = batch(2, length=424, device=graph_device, padded=True), cache.PagedCache.grow
     with monkeypatch.context() as patch:
 
         def grow_until_full(self, sizes):
@@ -183,10 +183,10 @@ def test_out_of_memory_falls_back_and_is_not_held_against_later_calls(model, gra
 
         patch.setattr(paged, "HEADROOM", 1)
         patch.setattr(cache.PagedCache, "grow", grow_until_full)
-        expected = model.generate(**inputs, max_new_tokens=12, adafuse_strategy="off")
+        expected = model.generate(**inputs, max_new_tokens=50, adafuse_strategy="off")
         with pytest.warns(UserWarning, match="no memory left"):
-            assert torch.equal(model.generate(**inputs, max_new_tokens=12), expected)
-        assert ran(model) == EAGER
+            assert torch.equal(model.generate(**inputs, max_new_tokens=50), expected)
+        assert ran(model) == EAGER and len(steps) > 20 * growths
     generate(model, inputs)
     assert ran(model) == GRAPH
 

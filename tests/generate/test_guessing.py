@@ -9,20 +9,12 @@ from test_families import LONGROPE, model_of
 from tiny import VOCAB, adapt, base_model, batch, distance
 
 from peft_adafuse import last_decode, record_routing, release_caches
-from peft_adafuse.engine.engine import Engine
 from peft_adafuse.generate import paged
 from peft_adafuse.schedule import guesser
 from peft_adafuse.schedule.guesser import Guesser
 
 FEW = {"suppress_tokens": [*range(7), *range(10, VOCAB)]}
 """With three tokens left, some guesses are right and some are wrong."""
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    seen, run = [], Engine.run
-    monkeypatch.setattr(Engine, "run", lambda self, step, **options: seen.append(step) or run(self, step, **options))
-    return seen
 
 
 def test_a_guess_follows_the_longest_and_then_the_latest_match():

@@ -90,7 +90,7 @@ def test_500_loras_in_32_slots_with_flat_memory(tmp_path):
             assert distance(logits_of(output)[row], expected) < 1e-4
         if start in (400, 1192):
             memory.append(tensor_bytes())
-    assert memory[0] == memory[1]
+    assert 0 <= memory[1] - memory[0] < 1000  # the engine's lists of pages to copy, for rows with the same LoRA
     assert pool.stats["loads"] - pool.stats["evictions"] == 32 and pool.stats["hits"] > 150
     assert len(set(pool.versions.values())) == 500
 

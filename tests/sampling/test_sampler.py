@@ -41,7 +41,7 @@ def draws_for(sampling, **changes):
 def pick(logits, rows):
     picks = Picks(logits.repeat(len(rows), 1) if logits.ndim == 1 else logits.clone(), rows)
     picks.tokens.cpu()  # waits for the device
-    return picks.read()
+    return [picks.at(row)[:2] for row in range(len(picks.tokens))]
 
 
 def expected_probabilities(logits, own):
@@ -127,4 +127,4 @@ def test_a_row_that_is_not_finite_gives_no_token_and_spoils_no_other(logits, bad
     rows = [Row(draws_for(sampling, seed=0)) for sampling in SETTINGS for _ in range(2)]
     picks = sampler.Picks(batch, rows)
     assert 0 <= picks.tokens.min() <= picks.tokens.max() < VOCABULARY
-    assert [token is None for token, _ in picks.read()] == [True, False] * len(SETTINGS)
+    assert [picks.at(row).token is None for row in range(len(picks.tokens))] == [True, False] * len(SETTINGS)

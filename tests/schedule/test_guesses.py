@@ -8,7 +8,7 @@ import torch
 from test_batcher import Client
 from tiny import VOCAB, adapt, base_model, text
 
-from peft_adafuse.sampling.settings import Sampling
+from peft_adafuse.sampling.settings import Pick, Sampling
 from peft_adafuse.schedule import flight
 from peft_adafuse.schedule.guesser import Guesser
 from peft_adafuse.schedule.request import Request
@@ -69,8 +69,8 @@ def test_sampling_keeps_its_distribution(monkeypatch, always_accepts):
     model, prompt, count = adapt(base_model()), KEPT * 3, 400
     monkeypatch.setattr(Guesser, "_successor", lambda guesser, last: 7)
     if always_accepts:
-        read = flight.Picks.read
-        monkeypatch.setattr(flight.Picks, "read", lambda picks: [(7, None), *read(picks)[1:]])
+        at = flight.Picks.at
+        monkeypatch.setattr(flight.Picks, "at", lambda picks, row: at(picks, row) if row else Pick(7))
     client = Client(model, speculates=True, running=4)
     requests = [Request(prompt, 3, sampling=Sampling(1, 0, 0, FEW, 1, seed=seed)) for seed in range(count)]
     seen = collections.Counter(tuple(tokens[1:]) for tokens in client.run(*requests))

@@ -5,6 +5,7 @@ import functools
 import random
 import sys
 import threading
+import types
 
 import numpy
 import pytest
@@ -71,7 +72,7 @@ class Odd:
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def overlaps(request, monkeypatch):
     """As on a GPU, a step may still be in flight while the next is made."""
-    monkeypatch.setattr(scheduling, "available", lambda device: request.param)
+    monkeypatch.setattr(scheduling.runner, "graphs", types.SimpleNamespace(available=lambda device: request.param))
     return request.param
 
 
@@ -198,7 +199,7 @@ def test_a_large_bias_goes_to_the_device_once_for_all_its_requests(monkeypatch):
     assert all(driver.tokens[one] == alone(model, one, **biased) != alone(model, one) for one in requests[1:])
 
 
-@pytest.mark.parametrize("options", [{"modules_to_save": ["lm_head"]}, {"use_dora": True}], ids=["head", "dora"])
+@pytest.mark.parametrize("options", [{"modules_to_save": ["mlp"]}, {"use_dora": True}], ids=["mlp", "dora"])
 @pytest.mark.parametrize("ran", [False, True])
 def test_a_cancelled_request_that_changed_the_pool_holds_up_no_other(tmp_path, options, ran, overlaps):
     sources = {"plain": save_lora(tmp_path / "a"), "odd": save_trained(tmp_path / "b", base_model(), **options)}

@@ -6,7 +6,8 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -64,14 +65,63 @@ def has_own_sampling_loop(model: Any) -> bool:
 
 
 def unserved_mode(generation_config: Any, assistant: Any) -> str | None:
-    """The name of the decoding method, unless it is greedy search or sampling, with or without prompt lookup."""
+    """The name of the decoding method, unless it is beam search, greedy search or sampling."""
     if generation_config.prompt_lookup_num_tokens is not None:
         generation_config = copy.copy(generation_config)
         generation_config.prompt_lookup_num_tokens = None
     mode = generation_config.get_generation_mode(assistant)
     if generation_config.is_assistant:
         mode = GenerationMode.ASSISTED_GENERATION
-    return None if mode in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) else mode.value.replace("_", " ")
+    served = GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE
+    return None if mode in served else mode.value.replace("_", " ")
+
+
+def searches_beams(generation_config: Any) -> bool:
+    return (generation_config.num_beams or 1) > 1
+
+
+def has_own_beam_search(model: Any) -> bool:
+    return type(model)._beam_search is not GenerationMixin._beam_search or hasattr(model, "_reorder_cache")
+
+
+class BeamModel(Protocol):
+    """What beam search asks of a model."""
+
+    def logits_after(self, input_ids: Tensor) -> Tensor:
+        """`[rows, vocabulary]`."""
+
+    def reorder(self, parents: Tensor) -> Any:
+        """Have each row go on from the text of the row with that index. Returns Transformers' cache."""
+
+
+class _StandIn:
+    """A model with some methods replaced, for Transformers' own code to call."""
+
+    def __init__(self, model: Any, forward: Callable[..., Any], **methods: Callable[..., Any]) -> None:
+        vars(self).update(methods, _model=model, _forward=forward)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, *args: Any, return_dict: bool = True, **kwargs: Any) -> Any:
+        return self._forward(*args, **kwargs)
+
+
+def search_beams(stock_loop: Any, input_ids: Tensor, arguments: dict[str, Any], beams: BeamModel) -> Any:
+    """Transformers' own search, which `diverted` handed over as `stock_loop`, on other logits than the model's."""
+
+    def forward(input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return SimpleNamespace(logits=beams.logits_after(input_ids)[:, None])
+
+    stand_in = _StandIn(
+        stock_loop.args[0],
+        forward,
+        _prefill=forward,
+        prepare_inputs_for_generation=lambda input_ids, **_: {"input_ids": input_ids},
+        _update_model_kwargs_for_generation=lambda outputs, model_kwargs, **_: model_kwargs,
+        _reorder_cache=lambda cache, parents: beams.reorder(parents),
+    )
+    return stock_loop.func(stand_in, input_ids, **arguments)
 
 
 def pad_token(generation_config: Any) -> Tensor:
@@ -80,6 +130,14 @@ def pad_token(generation_config: Any) -> Tensor:
 
 def prefill(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
     return model._prefill(input_ids, generation_config, model_kwargs)
+
+
+def prompt_inputs(model: Any, input_ids: Tensor, generation_config: Any, model_kwargs: dict[str, Any]) -> Any:
+    """What `prefill` would give the model, were it in one piece: without the tokens that the cache holds."""
+    if generation_config.prefill_chunk_size is not None:
+        generation_config = copy.copy(generation_config)
+        generation_config.prefill_chunk_size = None
+    return type(model)._prefill(_StandIn(model, dict), input_ids, generation_config, dict(model_kwargs))
 
 
 def takes(model: Any, argument: str) -> bool:
@@ -172,10 +230,13 @@ def is_offloaded(module: nn.Module) -> bool:
 def replaced_forward(module: nn.Module) -> Any:
     """The `forward` set on this instance, if any, looking through Accelerate's and compressed-tensors' wrappers.
 
-    A Hub kernel's doesn't count: it computes what the class does, and `from_pretrained` puts them in by default.
+    A Hub kernel's doesn't count: it computes what the class does, and `from_pretrained` puts them in by default. Nor
+    does ours for the edits that steps know of.
     """
     attributes = vars(module)
-    if "forward" not in attributes:
+    if getattr(attributes.get("forward"), "fits_steps", False):
+        attributes = attributes | {"forward": attributes["forward"].replaced}
+    if attributes.get("forward") is None:
         return None
     wrapped = attributes.get("_old_forward") if "_hf_hook" in attributes else attributes.get("_original_forward")
     if (unbound := attributes.get("_original_forward_func")) is not None:

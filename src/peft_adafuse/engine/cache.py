@@ -9,6 +9,8 @@ from torch import Tensor
 
 PAGE_MULTIPLE = 16
 """The kernels read 16 keys at a time, from one page."""
+HEADROOM = 256
+"""Tokens that `generate` reserves beyond a prompt. The cache grows from there, so a huge `max_length` costs nothing."""
 
 
 class PagedLayer(NamedTuple):
@@ -64,6 +66,14 @@ class Sizes(NamedTuple):
     states: int = 0
 
 
+class Copies(NamedTuple):
+    """Pairs of a source and its target, for each kind of layer as in `Sizes`."""
+
+    pages: list[tuple[int, int]]
+    sliding_pages: list[tuple[int, int]]
+    states: list[tuple[int, int]]
+
+
 def kind_of(layer: PagedLayer | RecurrentLayer) -> int:
     """Its index in `Sizes`."""
     return 2 if isinstance(layer, RecurrentLayer) else int(layer.window is not None)
@@ -113,6 +123,16 @@ class PagedCache:
             assert counts == {self.sizes[kind_of(layer)]}, "a layer has another size than the cache"
             assert highest[kind_of(layer)] < self.sizes[kind_of(layer)], "a page or a state lies outside the cache"
 
+    def copy(self, pairs: Tensor) -> None:
+        """`pairs` is `[kinds, 2, count]`: sources and their targets. All are read before any is written."""
+        for layer, held in zip(self.layout, self.layers, strict=True):
+            sources, targets = pairs[kind_of(layer)]
+            dim, parts = (
+                (0, held) if isinstance(layer, RecurrentLayer) else (2, [held.unflatten(2, (-1, self.page_size))])
+            )
+            for part in parts:
+                part.index_copy_(dim, targets, part.index_select(dim, sources))
+
     def read(self, layer: int, locations: Tensor) -> Tensor:
         """Keys and values `[2, rows, key_heads, tokens, dim]` at `locations`, `[rows, tokens]`."""
         return self.layers[layer][:, :, locations].transpose(1, 2)
@@ -120,7 +140,7 @@ class PagedCache:
     def write(self, layer: int, locations: Tensor, keys: Tensor, values: Tensor) -> None:
         """The reverse of `read`."""
         target = self.layers[layer]
-        target[:, :, locations] = torch.stack([keys, values]).transpose(1, 2).to(target.dtype)
+        target[0][:, locations], target[1][:, locations] = (part.transpose(0, 1).to(target) for part in (keys, values))
 
     def read_states(self, layer: int, states: slice) -> tuple[Tensor, Tensor]:
         """As Transformers keeps them: `[rows, channels, taps]`, and `[rows, heads, key_dim, value_dim]`."""

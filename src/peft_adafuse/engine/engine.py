@@ -1,15 +1,17 @@
 """Runs steps on one executor and one cache, from a CUDA graph where there can be one."""
 
 import functools
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..tuner.kept import Kept
 from ..tuner.report import DecodeReport, joined
-from .cache import PagedCache, Sizes
+from .cache import Copies, PagedCache, Sizes
 from .executors.linears import SMALL_STEP, Linears
 from .graphs import CaptureError, Graphs, lasting_tensors, uncached_autocast
 from .routes import Routes, weight_dtype, width_for
@@ -18,6 +20,9 @@ from .step import Shape, Step, StepBuffer, StepTensors
 LEAST_CHUNKED = 32
 """A smaller step with a prompt would take no less time, so it gets no graph of its own."""
 LEAST_GUESSING = 8
+EAGER_EDITED, MOST_EDITED = 2, 256
+"""A step with LoRAs that edit modules has a graph for just those LoRAs. It is captured after so many such steps, since
+in a busy pool most sets never come again. Past so many of them, all graphs start anew."""
 
 
 class Executor(Protocol):
@@ -35,11 +40,11 @@ class Result(NamedTuple):
 
     Attributes:
         logits: fp32 `[outputs, vocabulary]`, in the order of the tokens.
-        routes: Of all tokens, and of the padding after them.
+        routes: Of all tokens, and of the padding after them. `None` after an ordinary pass, which records its own.
     """
 
     logits: Tensor
-    routes: Routes
+    routes: Routes | None
 
 
 def bucket(tokens: int) -> int:
@@ -68,6 +73,8 @@ class Engine:
         self._logits: dict[int, Tensor] = {}
         self._uncapturable: dict[int, str] = {}  # why, by the bucket of a step without prompts; 0 for those with
         self._decodes_in_graph = True
+        self._edited_steps: Counter[Hashable] = Counter()
+        self._pairs: dict[int, Tensor] = {}
 
     @property
     def nbytes(self) -> int:
@@ -98,36 +105,45 @@ class Engine:
         with lasting_tensors():
             if self._buffer.write(step, shape):
                 self._forget_graphs()
-            self.linears.before_step()
-            if graphs is None:
+            self.linears.before_step({id(run.choice): run.choice for run in step.runs}.values())
+            if graphs is None or not self._pays(key := (shape, self.linears.edited)):
                 tensors = self._buffer.tensors(shape)
                 return Result(self._execute(shape, tensors)[:outputs].float(), tensors.routes)
             if shape not in self._views:
                 self._views[shape] = self._buffer.tensors(shape)
             try:
-                graphs.run(shape, functools.partial(self._execute_in_place, shape, self._views[shape]))
+                graphs.run(key, functools.partial(self._execute_in_place, shape, self._views[shape]))
             except CaptureError as error:
                 self._decodes_in_graph &= chunked
                 self._uncapturable[kind] = reason = failure("captured", error.__cause__)
                 self._kept.warn_once(reason)
         return Result(self._logits[shape.outputs][:outputs], self._views[shape].routes)
 
-    def replay(self, step: Step) -> Result | None:
-        """Like `run` for a step with a prompt, but only if it has a graph, so that none of the model's code runs."""
-        tokens, outputs = sum(len(run.tokens) for run in step.runs), sum(run.outputs for run in step.runs)
-        shape = self._shape(step, tokens, outputs, chunked=True, padded=True)
-        if self.graphs is None or (graph := self.graphs.get(shape)) is None:
-            return None
+    def copy(self, copies: Copies) -> None:
+        """Launch copies of pages and states. Those that fill the bucket copy the spare one to itself."""
+        pairs = numpy.zeros((len(copies), 2, count := bucket(max(map(len, copies)))), numpy.int64)
+        for kind, own in enumerate(copies):
+            pairs[kind, :, : len(own)] = numpy.transpose(own)
         with lasting_tensors():
-            if self._buffer.write(step, shape):
-                self._forget_graphs()
-                return None
-        graph.replay()
-        return Result(self._logits[shape.outputs][:outputs], self._views[shape].routes)
+            if count not in self._pairs:
+                self._pairs[count] = torch.empty(pairs.shape, dtype=torch.long, device=self.linears.device)
+            work = functools.partial(
+                self.cache.copy, self._pairs[count].copy_(torch.from_numpy(pairs), non_blocking=True)
+            )
+            work() if self.graphs is None else self.graphs.run(count, work)
 
     def keep(self, key: Hashable) -> None:
         """Leave the engine for a later call, once the device has done its steps."""
         self._kept.keep(key, self, self.nbytes, None if self.graphs is None else self.graphs.last, self.linears.device)
+
+    def _pays(self, key: tuple[Shape, Hashable]) -> bool:
+        """Whether a step is worth a graph."""
+        if not key[1]:
+            return True
+        if len(self._edited_steps) > MOST_EDITED:
+            self._forget_graphs()
+        self._edited_steps[key] += 1
+        return self._edited_steps[key] > EAGER_EDITED
 
     def _shape(self, step: Step, tokens: int, outputs: int, chunked: bool, padded: bool) -> Shape:
         choices = {id(run.choice): run.choice for run in step.runs}.values()
@@ -156,6 +172,7 @@ class Engine:
 
     def _forget_graphs(self) -> None:
         self._views.clear()
+        self._edited_steps.clear()
         if self.graphs is not None:
             self.graphs.clear()
 

@@ -43,9 +43,6 @@ class Graphs:
                 self.last = None  # a failed capture may leave its pool unusable
                 raise CaptureError from error
 
-    def get(self, key: Hashable) -> Graph | None:
-        return self._graphs.get(key)
-
     def clear(self) -> None:
         """For when those tensors have moved."""
         self._graphs.clear()

@@ -40,7 +40,7 @@ class Inspection(NamedTuple):
 
 def inspect_model(state: State) -> Inspection:
     """It also drops what `state` keeps from before the model's tensors moved."""
-    if objection := state.why_ordinary_passes():
+    if objection := state.why_ordinary_passes:
         return Inspection(all_modules(state.model), objection, 0, None)
     if not isinstance(watch := state.kept.watch, _Watch) or not watch.is_current():
         modules = all_modules(state.model)
@@ -54,11 +54,6 @@ def inspect_model(state: State) -> Inspection:
         objection="a global forward hook is registered" if has_global_hooks() else None,
         settings=(watch.found.settings, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)),
     )
-
-
-def tensors_are_in_place(state: State) -> bool:
-    """Whether the idle engines' graphs still read live memory. Anything else about the model may have changed."""
-    return isinstance(watch := state.kept.watch, _Watch) and watch.tensors_are_in_place()
 
 
 class _Watch:
@@ -84,10 +79,7 @@ class _Watch:
     def is_current(self) -> bool:
         """No loop here runs Python code, which makes it ten times as quick as a walk."""
         same = map(operator.is_, map(dict.get, self._tables, self._keys), self._values)
-        return self.tensors_are_in_place() and self._summarise() == self._summary and all(same)
-
-    def tensors_are_in_place(self) -> bool:
-        return self._locate() == self._places
+        return self._locate() == self._places and self._summarise() == self._summary and all(same)
 
     def _summarise(self) -> list[list[Any]]:
         return [list(map(len, self._sized)), list(map(type, self.found.modules))]

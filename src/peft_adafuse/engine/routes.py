@@ -56,10 +56,6 @@ class Routes(NamedTuple):
         fill(self.route, places)
         self.routed.zero_()
 
-    def starting_at(self, token: int) -> "Routes":
-        route, pinned, *stacked = ((ids[token:], w[token:]) for ids, w in (self.route, self.pinned, *self.stacked))
-        return Routes(route, pinned, stacked, self.routed[token:])
-
     def joined(self) -> Places:
         """A copy of the route, with the stacked experts beside it, as a record keeps them."""
         ids, weights = (torch.cat(parts, -1) for parts in zip(self.route, *self.stacked, strict=True))

@@ -6,7 +6,6 @@ from ..engine.inspection import Inspection
 from ..routing.choice import Choice
 from ..tuner.report import DecodeReport
 from ..tuner.state import State
-from .head_start import HeadStart
 
 STRATEGIES = ("auto", "gather", "merge", "merge_inplace", "off")
 
@@ -26,7 +25,6 @@ class GenerateCall:
     adapter: str | None
     strategy: str
     choice: Choice
-    head_start: HeadStart
     speculates: bool = False
     report: DecodeReport | None = None
     stock_reason: str | None = None

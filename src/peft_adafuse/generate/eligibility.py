@@ -24,6 +24,10 @@ def why_stock_loop(call: GenerateCall, arguments: dict[str, Any]) -> str | None:
         return 'the call asked for `adafuse_strategy="off"`'
     if mode := generation.unserved_mode(config, arguments.get("assistant_model")):
         return f"it uses {mode}"
+    if generation.searches_beams(config) and call.speculates:
+        return "beam search guesses nothing"
+    if generation.searches_beams(config) and generation.has_own_beam_search(call.state.model):
+        return "the model has a beam search of its own"
     if arguments.get("synced_gpus"):
         return "it uses `synced_gpus`"
     for option in ("output_attentions", "output_hidden_states"):
@@ -82,7 +86,7 @@ def as_text(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs
 
 
-def why_not_plain_inputs(inputs: dict[str, Any]) -> str | None:
+def _why_not_plain_inputs(inputs: dict[str, Any]) -> str | None:
     """`inputs` are those that the stock loop would give the model."""
     if extra := sorted(k for k, v in inputs.items() if k not in _PLAIN_INPUTS and v is not None and v is not False):
         return f"each step takes `{extra[0]}`"
@@ -92,14 +96,14 @@ def why_not_plain_inputs(inputs: dict[str, Any]) -> str | None:
     return _why_not_dynamic(inputs.get(generation.CACHE))
 
 
-def why_own_cache(inputs: dict[str, Any]) -> str | None:
-    """Why the steps after the stock model's prompt must stay on Transformers' cache. `inputs` are the first step's."""
-    if objection := why_not_plain_inputs(inputs):
+def why_own_cache(inputs: dict[str, Any], decoding: bool) -> str | None:
+    """Why the step with these `inputs` must stay on Transformers' cache. Unless it is `decoding`, it has the prompt."""
+    if objection := _why_not_plain_inputs(inputs):
         return objection
-    cache, mask = inputs[generation.CACHE], inputs.get("attention_mask")
+    cache, mask, new = inputs[generation.CACHE], inputs.get("attention_mask"), inputs["input_ids"].shape[1]
     lengths = {layer.get_seq_length() for layer in held_layers(cache) if hasattr(layer, "keys")}
-    lengths |= set() if mask is None else {mask.shape[1] - 1}
-    if len(lengths) != 1 or not cache.get_seq_length() or inputs["input_ids"].shape[1] != 1:
+    lengths |= {int(cache.get_seq_length()), *(() if mask is None else (mask.shape[1] - new,))}
+    if len(lengths) != 1 or not new or (decoding and (new > 1 or 0 in lengths)):
         return "its layers don't all cache every token"
     return None
 
@@ -108,7 +112,10 @@ def why_not_paged(layout: Layout, inputs: dict[str, Any]) -> str | None:
     """A caller's cache may keep every token of a layer whose attention slides anyway."""
     if inputs.get("position_ids") is None:
         return "its steps take no positions"
-    windows = windows_of(inputs[generation.CACHE]) or [None] * len(layout.layers)
+    cache, new = inputs[generation.CACHE], inputs["input_ids"].shape[1]
+    if layout.prompt_limit and new > 1 and cache.get_seq_length() + new > layout.prompt_limit:
+        return _STRAY_WINDOW
+    windows = windows_of(cache) or [None] * len(layout.layers)
     if windows != [layer.window for layer in layout.layers] and (any(windows) or layout.prompt_limit):
         return "its cache was made for another configuration"
     return None

@@ -13,6 +13,7 @@ from .._compat import generation
 from .._compat.patches import FAST_DECODING
 from ..engine.inspection import inspect_model
 from ..routing.choice import Choice
+from ..sampling.stock import LatePicks, StockSampler
 from ..tuner.report import DecodeReport
 from ..tuner.state import State, find_state
 from ..turns.pinning import install_trunk, pinned, unpadded
@@ -20,8 +21,9 @@ from .by_turn import can_route_by_turn, empty_if_stale, label_caches
 from .call import STRATEGIES, GenerateCall
 from .decoder import Decoder
 from .eligibility import check_mergeable, why_stock_loop
-from .head_start import HeadStart
-from .loop import decode
+
+_LOOP_ARGUMENTS = {"generation_config", "streamer", "logits_processor", "stopping_criteria", "synced_gpus", "tokenizer"}
+_LOOP_ARGUMENTS |= {"assistant_tokenizer", "assistant_model", "inputs_tensor"}
 
 
 class Generate:
@@ -59,10 +61,8 @@ class Generate:
             with state.guard.hold(exclusive), state.lease(selection) as choice:
                 if choice is not outer:
                     choice.check_rows(1 if prompts is None else len(prompts))
-                with contextlib.closing(HeadStart(state, adafuse_strategy, choice, prompts, kwargs)) as head_start:
-                    head_start.launch()
-                    call = self._check(adafuse_strategy, adafuse_speculate, choice, head_start, kwargs)
-                    result = self._run(call, functools.partial(stock_generate, *args, **kwargs))
+                call = self._check(adafuse_strategy, adafuse_speculate, choice, kwargs)
+                result = self._run(call, functools.partial(stock_generate, *args, **kwargs))
             label_caches(selection, result, kwargs)
             if by_turn and isinstance(sequences := getattr(result, "sequences", result), Tensor):
                 state.kept.note_sampled((row, prompts.shape[1]) for row in sequences)
@@ -72,15 +72,13 @@ class Generate:
                 streamer.end()  # or its reader would wait for ever
             raise
 
-    def _check(
-        self, strategy: str, speculates: bool, choice: Choice, head_start: HeadStart, kwargs: dict[str, Any]
-    ) -> GenerateCall:
+    def _check(self, strategy: str, speculates: bool, choice: Choice, kwargs: dict[str, Any]) -> GenerateCall:
         if strategy not in STRATEGIES:
             raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
         if not isinstance(speculates, bool):
             raise TypeError(f"`adafuse_speculate` must be True or False; got {speculates!r}.")
         adapter = self.state.active_adapter()
-        call = GenerateCall(self.state, inspect_model(self.state), adapter, strategy, choice, head_start, speculates)
+        call = GenerateCall(self.state, inspect_model(self.state), adapter, strategy, choice, speculates)
         if call.adapter is not None and choice.needs_router:
             self.state.require_ready_router(call.adapter)
         if call.merges:
@@ -112,19 +110,23 @@ class Generate:
         """Takes the place of the stock loop, with its arguments."""
         if reason := call.stock_reason or why_stock_loop(call, arguments):
             call.use_stock_loop(reason)
-            call.head_start.close()
             return stock_loop(input_ids, **arguments)
-        config, streamer = arguments.pop("generation_config"), arguments.pop("streamer", None)
-        processors, criteria = arguments.pop("logits_processor"), arguments.pop("stopping_criteria")
-        for name in ("synced_gpus", "tokenizer", "assistant_tokenizer", "assistant_model", "inputs_tensor"):
-            arguments.pop(name, None)
-        with contextlib.closing(Decoder(call, config, input_ids, arguments)) as decoder:
-            sequences, scores, logits = decode(decoder, input_ids, processors, criteria, config, streamer)
+        config, streamer = arguments["generation_config"], arguments.get("streamer")
+        model_kwargs = {name: value for name, value in arguments.items() if name not in _LOOP_ARGUMENTS}
+        if generation.searches_beams(config):
+            with contextlib.closing(Decoder(call, config, late := LatePicks(input_ids), model_kwargs)) as decoder:
+                return generation.search_beams(stock_loop, input_ids, arguments, _Beams(decoder, late))
+        sampler = StockSampler(
+            input_ids, arguments["logits_processor"], arguments["stopping_criteria"], config, streamer
+        )
+        with contextlib.closing(Decoder(call, config, sampler, model_kwargs)) as decoder:
+            while not sampler.done:
+                decoder.advance()
         if streamer is not None:
             streamer.end()
         if config.return_dict_in_generate:
-            return generation.result(sequences, scores, logits, decoder.cache)
-        return sequences
+            return generation.result(sampler.input_ids, sampler.scores, sampler.logits, decoder.cache)
+        return sampler.input_ids
 
     @contextlib.contextmanager
     def _evaluating(self, modules: list[nn.Module]) -> Iterator[None]:
@@ -141,6 +143,23 @@ class Generate:
                 self._callers -= 1
                 while self._training and not self._callers:
                     self._training.pop().training = True
+
+
+class _Beams:
+    """The model, as Transformers' beam search needs it."""
+
+    def __init__(self, decoder: Decoder, picks: LatePicks) -> None:
+        self._decoder, self._picks = decoder, picks
+
+    def logits_after(self, input_ids: Tensor) -> Tensor:
+        self._picks.ask(input_ids)
+        while self._picks.logits is None:
+            self._decoder.advance()
+        return self._picks.logits
+
+    def reorder(self, parents: Tensor) -> Any:
+        self._decoder.reorder(parents)
+        return self._decoder.cache
 
 
 def _prompts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The paper's strategies: add the routed experts into the weights with one launch, then run plain linears."""
 
 import functools
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -108,7 +109,8 @@ class MergeInPlace(Merge):
         self.state.guard.switches += 1
         super().begin(choice)
 
-    def before_step(self) -> None:
+    def before_step(self, choices: Iterable[Choice]) -> None:
+        super().before_step(choices)
         if self._every_step and self._switches == self._interval:
             self._anchor()
         self._switches += 1

@@ -1,6 +1,6 @@
 """The arithmetic of edits: what an imported LoRA changes in a base model where no bank can hold it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +25,11 @@ class Edit(NamedTuple):
     module: str
     parameter: str | None
     tensors: dict[str, Tensor]
+
+    @property
+    def stamp(self) -> Hashable:
+        """All that a CUDA graph bakes in when it applies the edit."""
+        return *self[:3], *((tensor.data_ptr(), tensor.shape) for tensor in self.tensors.values())
 
 
 def edited(original: Tensor, edits: Sequence[tuple[Edit, float]]) -> Tensor:

@@ -16,9 +16,9 @@ from ..experts.importing.sources import LoraError
 from ..ops.edits import Edit
 from ..tuner.checks import is_finite, some
 from ..tuner.layers.bank import Bank
-from ..tuner.layers.edits import Owned, set_edits
+from ..tuner.layers.edits import set_edits
 from ..tuner.layers.linear import AdaFuseLinear
-from ..tuner.state import find_state
+from ..tuner.state import Owned, find_state
 
 ADAPTER = "pool"
 MAX_NORM = 1e5
@@ -75,6 +75,7 @@ class _SlotEdits:
 
     def __init__(self, by_slot: dict[int, list[Edit]]) -> None:
         self.edited_modules: dict[str, list[tuple[int, Edit]]] = {}
+        self.stamps = {slot: tuple(edit.stamp for edit in edits) for slot, edits in by_slot.items()}
         for slot, edits in by_slot.items():
             for edit in edits:
                 self.edited_modules.setdefault(edit.module, []).append((slot, edit))
@@ -196,12 +197,13 @@ class Slots:
         self.synchronize()
 
     def apply_edits_of(self, slots: Iterable[int]) -> None:
-        """Edits keep the whole pool off the engine, so only those of the slots in use are on the model."""
+        """Some edits keep the whole pool off the engine, so only those of the slots in use are on the model."""
         if self._edits or ADAPTER in self.state.edits:
             used = {slot: self._edits[slot] for slot in slots if slot in self._edits}
-            first = ADAPTER not in self.state.edits
+            first = self.state.why_ordinary_passes is None
             set_edits(self.state, ADAPTER, _SlotEdits(used) if used else None)
-            self._edits_revision = self.state.revision if first else self._edits_revision
+            if first and self.state.why_ordinary_passes is not None:
+                self._edits_revision = self.state.revision
 
     def revision_for(self, slot: int) -> int:
         """The first `State.revision` that had all that the LoRA in `slot` needs. It must be in use."""

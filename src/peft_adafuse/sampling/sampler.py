@@ -1,6 +1,7 @@
 """Picks a token from each row of logits, on the device, by the settings and the random stream of that row's request."""
 
 import copy
+import functools
 import random
 from array import array
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .bias import Bias
-from .settings import Logprobs, Sampled
+from .settings import Logprobs, Pick, Sampled
 
 SMALL_TOP_K = 256
 """Up to here a row's cut-off comes from `topk`. A nucleus over more tokens needs the whole row sorted."""
@@ -104,11 +105,7 @@ class Row(NamedTuple):
 
 
 class Picks:
-    """The outcome for every row. `tokens` is on the device at once, and `read` waits for the rest.
-
-    Attributes:
-        errors: By row, what its processors raised. Such a row picks no token.
-    """
+    """The outcome for every row. `tokens` is on the device at once."""
 
     def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:
         """`logits` is fp32 `[rows, vocabulary]`, and is overwritten."""
@@ -118,7 +115,7 @@ class Picks:
         wanted = [(index, row.draws) for index, row in enumerate(rows) if row.draws is not None]
         _apply_changes(logits, wanted)
         _add_biases(logits, wanted)
-        self.errors = _apply_processors(logits, wanted)
+        self._errors = _apply_processors(logits, wanted)
         _apply_masks(logits, rows)
         best, self.tokens = logits.max(-1)
         drawing = [index for index, draws in wanted if draws.settings.temperature]
@@ -127,8 +124,12 @@ class Picks:
         results = [self.tokens, best, *(() if own is None or scored is None else self._score(own, logits, scored))]
         self._results = [result.to("cpu", non_blocking=result.is_cuda) for result in results]
 
-    def read(self) -> list[tuple[int | None, Logprobs | None]]:
-        """Each row's token, or `None` if it had no finite logit to pick. The device must have caught up."""
+    def at(self, row: int) -> Pick:
+        """The device must have caught up."""
+        return Pick(*self._read[row], self._errors.get(row))
+
+    @functools.cached_property
+    def _read(self) -> list[tuple[int | None, Logprobs | None]]:
         tokens, best, *scores = self._results
         picked = [
             token if finite else None for token, finite in zip(tokens.tolist(), best.isfinite().tolist(), strict=True)

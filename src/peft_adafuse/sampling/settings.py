@@ -52,3 +52,28 @@ class Logprobs(NamedTuple):
     own: float
     top: list[tuple[int, float]]
     sampled: float
+
+
+class Pick(NamedTuple):
+    """What came of one row of logits.
+
+    Attributes:
+        token: `None` if the row had no finite logit to pick, or if its processors raised `error`.
+        ends: Whether the sampler has found that the answer ends with it.
+    """
+
+    token: int | None
+    logprobs: Logprobs | None = None
+    error: Exception | None = None
+    ends: bool = False
+
+
+class Picked(Protocol):
+    """The picks of a step."""
+
+    @property
+    def tokens(self) -> Tensor:
+        """For each row of logits, on the device."""
+
+    def at(self, row: int) -> Pick:
+        """Once the device has caught up. Rows are asked for in order."""

@@ -30,7 +30,7 @@ class StepBuilder:
     ) -> None:
         self.sliding, self._rotary_limit, self._free_states = sliding, rotary_limit, list(range(most_running, 0, -1))
         self.pages, self.step_tokens, self.most_running = pages, step_tokens, min(most_running, step_tokens)
-        self.waiting = Line()
+        self.waiting, self.guessing_tokens = Line(), GUESSING_TOKENS
         self._short_of_pages: Sequence | None = None
         self.running: dict[Sequence, None] = {}
         self.counts: Counter[str] = Counter()
@@ -38,9 +38,8 @@ class StepBuilder:
     @property
     def wants_guesses(self) -> bool:
         """Guesses follow a sequence's last token, so the step in flight should then land before the next is made."""
-        return 2 * len(self.running) <= GUESSING_TOKENS and any(
-            one.guesser and one.guesser.pays for one in self.running
-        )
+        few = 2 * len(self.running) <= self.guessing_tokens
+        return few and any(one.guesser and one.guesser.pays for one in self.running)
 
     def add(self, sequence: Sequence) -> None:
         """Its prompt and answer must fit the pages when it has them all."""
@@ -72,11 +71,7 @@ class StepBuilder:
         while tokens and outputs and (sequence := next(queue, None) or self._admit()):
             parts.append(part := self._advance(sequence, tokens, outputs))
             tokens, outputs = tokens - len(part.run.tokens), outputs - part.run.outputs
-        if self.wants_guesses and all(len(part.run.tokens) == part.sequence.pending == 1 for part in parts):
-            parts = [
-                self._with_guesses(part, min(GUESSING_TOKENS, self.step_tokens) // len(parts) - 1) for part in parts
-            ]
-        return parts
+        return self._guessing(parts)
 
     def complete(self, part: Portion, token: int) -> None:
         """Hear the token that `part` picked. Its logits were finite, so the pages that led to it are fit to share."""
@@ -137,7 +132,7 @@ class StepBuilder:
         for sequence in list(self.running):
             if sequence not in self.running or sequence.written >= max(1, sequence.request.max_new_tokens):
                 continue
-            if sequence.long != self._is_long(sequence):  # its keys were rotated by other frequencies
+            if self._turns_long(sequence):  # its keys were rotated by other frequencies
                 self._set_aside(sequence)
                 continue
             if sliding is not None and not sequence.pending:
@@ -155,7 +150,7 @@ class StepBuilder:
             return None
         if sequence.pending or not sequence.ready:
             return None
-        if sequence.long != self._is_long(sequence):
+        if self._turns_long(sequence):
             sequence.long, sequence.keys = True, []
         pages, sliding, length, shared, window = self.pages, self.sliding, len(sequence.tokens), [], Window()
         if sequence.origin is not None and not sequence.scores_prompt:
@@ -174,12 +169,11 @@ class StepBuilder:
         if any(source.available - source.count_idle(held) < more + len(self.running) for source, held, more in needs):
             self._short_of_pages = sequence  # each running sequence may soon need one more page
             return None
-        self.waiting.start(sequence)
-        self.running[sequence] = None
+        self._start(sequence)
         for source, held, _ in needs:
             source.share(held)
         sequence.pages.extend([*shared, *(pages.take() for _ in range(needs[0][2]))])
-        sequence.window, sequence.state = window, self._free_states.pop()
+        sequence.window = window
         sequence.published, sequence.cached = len(shared), len(shared) * pages.size
         if sequence.reused is None:
             sequence.reused = sequence.cached
@@ -199,6 +193,13 @@ class StepBuilder:
         own = {"sliding_pages": sliding_pages, "state": sequence.state, "long": sequence.long, "owner": sequence}
         return Portion(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, **own), picks)  # type: ignore
 
+    def _guessing(self, parts: list[Portion]) -> list[Portion]:
+        if not self.wants_guesses or not all(len(part.run.tokens) == part.sequence.pending == 1 for part in parts):
+            return parts
+        return [
+            self._with_guesses(part, min(self.guessing_tokens, self.step_tokens) // len(parts) - 1) for part in parts
+        ]
+
     def _with_guesses(self, part: Portion, most: int) -> Portion:
         """Guesses take only pages that no running sequence needs for its next token."""
         sequence, pages, sliding, spared = part.sequence, self.pages, self.sliding, len(self.running)
@@ -215,8 +216,9 @@ class StepBuilder:
             sliding.grow(sequence.window, end)
         return part._replace(guesses=guesses)
 
-    def _is_long(self, sequence: Sequence) -> bool:
-        return self._rotary_limit is not None and len(sequence.tokens) + sequence.pending > self._rotary_limit
+    def _turns_long(self, sequence: Sequence) -> bool:
+        limit = self._rotary_limit
+        return limit is not None and not sequence.long and len(sequence.tokens) + sequence.pending > limit
 
     def _set_aside(self, sequence: Sequence) -> None:
         self._stop(sequence)
@@ -227,11 +229,18 @@ class StepBuilder:
         """Whether a running request is about to publish this page, which is then worth the wait of a step or two."""
         return any(one.published <= index < len(one.keys) and one.keys[index] == key for one in self.running)
 
-    def _stop(self, sequence: Sequence) -> None:
-        del self.running[sequence]
-        self.waiting.stop(sequence)
+    def _start(self, sequence: Sequence) -> None:
+        self.waiting.start(sequence)
+        self.running[sequence], sequence.state = None, self._free_states.pop()
+
+    def _release(self, sequence: Sequence) -> None:
         self.pages.release(sequence.pages)
         if self.sliding is not None:
             self.sliding.pages.release(sequence.window.pages[sequence.window.dropped :])
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self.running[sequence]
+        self.waiting.stop(sequence)
+        self._release(sequence)
         self._free_states.append(sequence.state)
         sequence.pages, sequence.window = array("i"), Window()

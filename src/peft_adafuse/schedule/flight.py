@@ -1,7 +1,7 @@
 """A step between its launch and the moment when the host has read its results."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..engine.engine import Result
 from ..sampling.sampler import Draws, Picks, Row, send
-from ..sampling.settings import Logprobs
+from ..sampling.settings import Logprobs, Picked
 from .request import Output
 from .sequence import Portion, Sequence
 
@@ -18,6 +18,8 @@ NO_FINITE_LOGIT = (
     "The model gave no finite logit for a token that the request allows. Its activations may have overflowed, which is "
     "likelier in fp16 than in bf16."
 )
+
+Sampler = Callable[[list[Portion], Result], Picked]
 
 
 @dataclass
@@ -39,16 +41,22 @@ class Flight:
 
     Args:
         answers: Of the sequences that are still wanted. It is read again in `land`.
+        sampler: Picks for the whole step, in place of each request's own settings.
     """
 
-    def __init__(self, parts: list[Portion], result: Result, answers: Mapping[Sequence, Progress]) -> None:
+    def __init__(
+        self, parts: list[Portion], result: Result, answers: Mapping[Sequence, Progress], sampler: Sampler | None
+    ) -> None:
         self._parts, self._answers = parts, answers
         self._ends = list(itertools.accumulate(part.run.outputs + len(part.guesses) for part in parts))
-        rows = [row for part in parts for row in self._rows_of(part)]
-        self._picks = Picks(result.logits, rows) if rows else None
+        self._picks: Picked | None = None
+        if sampler is not None:
+            self._picks = sampler(parts, result)
+        elif rows := [row for part in parts for row in self._rows_of(part)]:
+            self._picks = Picks(result.logits, rows)
         self.guesses = any(part.guesses for part in parts)
         self._routes = None
-        if any(part.sequence.request.counts_experts for part in parts):
+        if result.routes is not None and any(part.sequence.request.counts_experts for part in parts):
             self._routes = [part.to("cpu", non_blocking=part.is_cuda) for part in result.routes.joined()]
         self._done = torch.cuda.Event() if result.logits.is_cuda else None
         if self._done is not None:
@@ -67,7 +75,8 @@ class Flight:
         """Wait for the step, and give an output for each token that a wanted sequence picked."""
         if self._done is not None:
             self._done.synchronize()
-        picks = [] if self._picks is None else self._picks.read()
+        if (picks := self._picks) is None:
+            return
         ids, weights = (None, None) if self._routes is None else (part.numpy() for part in self._routes)
         tokens = 0
         for part, end in zip(self._parts, self._ends, strict=True):
@@ -75,18 +84,19 @@ class Flight:
             end -= len(part.guesses)
             if (answer := self._answers.get(part.sequence)) is None:
                 continue
-            request, own = part.sequence.request, picks[end - part.run.outputs : end]
+            request = part.sequence.request
             if first := len(part.sequence.tokens) == len(request.prompt):
-                inside = [report for _, report in own[: len(own) - part.picks] if report is not None]
-                answer.prompt_logprobs[part.run.start :] = inside
+                inside = (picks.at(row).logprobs for row in range(end - part.run.outputs, end - part.picks))
+                answer.prompt_logprobs[part.run.start :] = filter(None, inside)
             if not part.picks:
                 continue
-            for index, (token, logprobs) in enumerate(picks[end - 1 : end + len(part.guesses)]):
+            for index in range(1 + len(part.guesses)):
+                token, logprobs, error, ends = picks.at(end - 1 + index)
                 output = Output(request, token, logprobs, cached_tokens=part.sequence.reused or 0)
+                output.finish = "stop" if ends else None
                 if first and not index and request.prompt_logprobs:
                     output.prompt_logprobs = answer.prompt_logprobs
                 if token is None:
-                    error = self._picks and self._picks.errors.get(end - 1 + index)
                     output = Output(request, finish="error", error=error or FloatingPointError(NO_FINITE_LOGIT))
                 elif request.counts_experts and ids is not None and weights is not None:
                     at = tokens - 1 - len(part.guesses) + index

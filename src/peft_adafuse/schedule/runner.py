@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from .._compat.patches import FAST_DECODING
+from ..engine import graphs
 from ..engine.cache import PAGE_MULTIPLE, Sizes, unit_bytes
 from ..engine.engine import LEAST_CHUNKED, LEAST_GUESSING, Engine, Result, bucket
 from ..engine.executors.unpaged import UnpagedRunner
@@ -18,6 +19,7 @@ from ..routing.choice import BASE
 from ..tuner.report import DecodeReport
 from ..tuner.state import State
 from .builder import GUESSING_TOKENS, StepBuilder
+from .flight import Sampler
 from .pages import Pages
 from .request import Limits
 from .sliding import SlidingPages
@@ -30,7 +32,7 @@ MOST_UNPAGED = 8
 
 
 class Runner(Protocol):
-    """An `Engine`, or an `UnpagedRunner`."""
+    """An `Engine`, or an executor with a cache of the model's own."""
 
     def run(self, step: Step) -> Result: ...
 
@@ -44,6 +46,8 @@ class Equipment(NamedTuple):
         capacity: The most tokens of one request.
         shares: Whether requests can share prefixes.
         reasons: Why there is no faster runner.
+        overlaps: Whether a step is launched before the host has the tokens of the one before it.
+        sampler: Picks for all requests together, in place of their own settings.
     """
 
     runner: Runner
@@ -52,6 +56,8 @@ class Equipment(NamedTuple):
     shares: bool
     reasons: list[str]
     speculates: bool = False
+    overlaps: bool = False
+    sampler: Sampler | None = None
 
 
 def _find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
@@ -66,12 +72,12 @@ def _find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
 
 def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: int | None) -> Equipment:
     """`most_tokens` is what all requests together will need, if that is known."""
-    context = limits.context or model_context(state.model)
+    context, overlaps = limits.context or model_context(state.model), graphs.available(state.model.device)
     if isinstance(found := _find_path(state, inspection), str):
         running = min(limits.running, MOST_UNPAGED)
         reasons = [f"{found}, so the requests of a step run one by one{', and nothing is guessed' * limits.speculates}"]
         builder = StepBuilder(Pages(2 * running, context), running * context, running)
-        return Equipment(UnpagedRunner(state), builder, context, False, reasons)
+        return Equipment(UnpagedRunner(state), builder, context, False, reasons, False, overlaps)
     plan, path = found
     layout = plan.layout
     assert layout is not None
@@ -91,7 +97,7 @@ def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: in
     slides_for_ever = sliding is None or sizes.sliding_pages >= sliding.least(context) + 1
     capacity = min(context, size * (sizes.pages if slides_for_ever else min(sizes[:2])))
     shares = limits.reuses_prefixes and not layout.is_recurrent
-    return Equipment(engine, builder, capacity, shares, plan.reasons, limits.speculates)
+    return Equipment(engine, builder, capacity, shares, plan.reasons, limits.speculates, overlaps)
 
 
 def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_tokens: int) -> Sizes:

@@ -10,7 +10,6 @@ import torch
 from ..engine.cache import Sizes
 from ..engine.engine import Engine, Result
 from ..engine.executors.unpaged import UnpagedRunner
-from ..engine.graphs import available
 from ..engine.inspection import inspect_model
 from ..engine.step import Step
 from ..routing.choice import Choice
@@ -33,6 +32,7 @@ class Scheduler:
     """Requests join and leave at every `step`. It owns their pages, prefixes and slots. One thread at a time uses it.
 
     Args:
+        source: The sizes to set a runner up for. Or one that is ready, for a caller that will `seat` its own sequences.
         weights_change: Whether to look for changes to the model whenever work arrives at an idle scheduler.
         most_tokens: What all requests together will need, if that is known. The cache is then no larger.
         wake: With it, other threads load LoRAs and compute the masks of groups, and call it each time they finish.
@@ -46,22 +46,22 @@ class Scheduler:
     def __init__(
         self,
         state: State,
-        limits: Limits,
+        source: Limits | runner.Equipment,
         *,
         weights_change: bool = True,
         most_tokens: int | None = None,
         wake: Callable[[], None] | None = None,
     ) -> None:
-        check_limits(limits)
-        self._state, self._limits, self._most_tokens, self._wake = state, limits, most_tokens, wake
-        self._weights_change, self._adapter = weights_change, state.active_adapter()
-        self._vocabulary, self._overlaps = (
-            state.model.config.get_text_config().vocab_size,
-            available(state.model.device),
-        )
-        self._set_up()
+        self._state, self._most_tokens, self._wake, self._weights_change = state, most_tokens, wake, weights_change
+        if isinstance(source, Limits):
+            check_limits(source)
+            self._limits, self._adapter = source, state.active_adapter()
+            self._vocabulary = state.model.config.get_text_config().vocab_size
+            self._set_up()
+        else:
+            self._setup, self._builder = source, source.builder
         self.capacity, self.stalled = self._setup.capacity, False
-        self._admission = Admission(state, limits.reuses_prefixes, wake)
+        self._admission = Admission(state, isinstance(source, Limits) and source.reuses_prefixes, wake)
         self._new: dict[Request, Choice | Selection] = {}  # they hold nothing yet
         self._held: dict[Request, Sequence] = {}  # until there is a runner that can serve their LoRAs
         self._held_left = False
@@ -83,6 +83,11 @@ class Scheduler:
 
     def add(self, request: Request, selection: Choice | Selection) -> None:
         self._new[request] = selection
+
+    def seat(self, sequence: Sequence) -> None:
+        """Like `add`, for a request that is checked and has its experts."""
+        self._answers[sequence] = Progress(Draws(sequence.request))
+        self._seat(sequence)
 
     def cancel(self, request: Request) -> None:
         """Its pages and slots are free at once, and it gets no more outputs."""
@@ -108,9 +113,9 @@ class Scheduler:
         parts = self._builder.build()
         result = self._run(parts) if parts else None
         self._retire()
-        if result is not None:
+        if result is not None and any(part.sequence in self._answers for part in parts):
             self._sample(parts, result)
-        if not self._overlaps:
+        if not self._setup.overlaps:
             self._retire()
         self.stalled = not (flew or parts or self._outputs)
         return self._hand_over()
@@ -211,9 +216,8 @@ class Scheduler:
             return None
         if not (self._seated or self.follow_model()) or self._has_other_experts(outcome.choice):
             return self._fail(request, ValueError(MODEL_CHANGED))
-        self._answers[outcome] = Progress(Draws(request))
         del self._held[request]
-        self._seat(outcome)
+        self.seat(outcome)
         if self._setup.speculates and request.mask is None and request.processors is None:  # neither can go back
             memory = None if outcome.origin is None else self._successors
             outcome.guesser = Guesser(request.prompt, memory=memory, origin=outcome.origin)
@@ -277,7 +281,7 @@ class Scheduler:
                 if answer.allowed is None:
                     self._take_mask(sequence, _next_mask(sequence))
                 sequence.ready = sequence.request.group is None
-        self._flight = Flight(parts, result, self._answers)
+        self._flight = Flight(parts, result, self._answers, self._setup.sampler)
         self._builder.counts["steps"] += 1
 
     def _retire(self) -> None:
@@ -297,7 +301,7 @@ class Scheduler:
             output.token, output.logprobs, output.experts, output.finish = None, None, None, "length"
             return
         self._builder.counts["new_tokens"] += 1
-        if output.token in request.end_tokens:
+        if output.finish or output.token in request.end_tokens:
             output.finish = "stop"
         elif len(sequence.tokens) - len(request.prompt) == request.max_new_tokens:
             output.finish = "length"

@@ -36,6 +36,12 @@ class SlidingPages:
         dropped = self._first_needed(length * self.pages.size)
         return Window(array("i", [SPARE_PAGE] * dropped + held[dropped:length]), dropped)
 
+    def after(self, cached: int) -> Window:
+        """New pages for what the token after the first `cached` sees."""
+        dropped = self._first_needed(cached)
+        self.grow(window := Window(array("i", [SPARE_PAGE] * dropped), dropped), cached)
+        return window
+
     def room(self, window: Window, spared: int) -> int:
         """How long the sequence can grow, if `spared` pages are left for others."""
         return (len(window.pages) + max(0, self.pages.available - spared)) * self.pages.size

@@ -32,7 +32,6 @@ class Kept:
         findings: Layouts, passed checks and failed captures, so that no call has to repeat them.
         memory: Stands for the places of the tensors that the idle engines read.
         watch: The last inspection of the model.
-        precedent: What the last `generate` call lets the next one expect.
         successors: What the guessers of `generate` have learned from earlier answers.
         trunk: The graphs that read messages for the turn router.
         sampled_by_turn: For some rows of the last call that was routed by turn, the tokens around the answer's start.
@@ -46,7 +45,6 @@ class Kept:
         self.findings: dict[Hashable, Any] = {}
         self.memory: int | None = None
         self.watch: object = None
-        self.precedent: object = None
         self.successors: dict[tuple[int, ...], int] = {}
         self.trunk: object = None
         self.sampled_by_turn: list[Any] = []

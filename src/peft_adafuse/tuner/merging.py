@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ..ops.mixing import Factors
 from ..routing.choice import Mix
-from .layers.edits import edited_parameters, own_module, parameter_edits
+from .layers.edited import edited_parameters, own_module, parameter_edits
 from .layers.linear import AdaFuseLinear, is_plain_linear
 from .state import State
 

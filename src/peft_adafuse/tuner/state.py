@@ -1,7 +1,7 @@
 """What AdaFuse keeps on a base model."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
@@ -50,11 +50,17 @@ class Edits(Protocol):
     @property
     def edited_modules(self) -> Collection[str]: ...
 
+    @property
+    def stamps(self) -> Mapping[int, Hashable]:
+        """For each expert that has edits. While its stamp stays the same, a graph that applies them stays right."""
+
     def at(self, module: str) -> Owned: ...
 
 
 class EditedModule(Protocol):
     """What applies the edits of one module."""
+
+    fits_steps: bool
 
     def owned(self, adapter: str | None) -> Owned: ...
 
@@ -124,8 +130,9 @@ class State:
         trunk: Runs its first blocks for the turn router.
         edits: Of the adapters that have any.
         edited: The modules that those change, by name.
-        revision: Rises when a pool gains vectors or a head, and when the first edit comes or the last one goes. Steps
-            that were set up before can't serve the LoRAs that come after.
+        why_ordinary_passes: Why no step can serve the model, if an edit is the cause.
+        revision: Rises when a pool gains vectors or a head, and when ordinary passes start or cease to be needed.
+            Steps that were set up before can't serve the LoRAs that come after.
     """
 
     def __init__(self, model: Any, decoder: nn.Module, blocks: nn.ModuleList) -> None:
@@ -140,6 +147,7 @@ class State:
         self.trunk: Any = None
         self.edits: dict[str, Edits] = {}
         self.edited: dict[str, EditedModule] = {}
+        self.why_ordinary_passes: str | None = None
         self.warned_of_edits = False
         self.revision = 0
         self.in_training_run = False
@@ -148,11 +156,6 @@ class State:
     def revise(self) -> None:
         self.revision += 1
         self.kept.watch = None
-
-    def why_ordinary_passes(self) -> str | None:
-        """Why no step can serve the model, if an expert is the cause."""
-        name = next(iter(self.edited.copy()), None)
-        return name and f"an imported LoRA changes `{name}`, which only ordinary passes can apply"
 
     def active_adapter(self) -> str | None:
         """The adapter that a forward pass would use; `None` for the base model."""

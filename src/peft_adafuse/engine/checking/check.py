@@ -72,4 +72,6 @@ def _some_choice(state: State) -> Choice:
     """A pool's slots may be written at any time, so none of them is used."""
     if state.residency is not None or (adapter := state.active_adapter()) is None:
         return BASE
+    if edited := adapter in state.edits and list(state.edits[adapter].stamps):
+        return state.choose(state.config(adapter)._names[edited[0]])
     return state.choose(None if state.router_is_ready(adapter) else state.config(adapter)._names[0])

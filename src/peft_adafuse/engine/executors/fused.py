@@ -55,18 +55,46 @@ class FusedExecutor:
         for index, block in enumerate(decoder.blocks):
             for part in block.parts:
                 scalar = block.scalar if part is block.parts[-1] else None
+                read, norm = self._unless_edited(x, part.before)
                 if isinstance(part.body, Mixture):
-                    x = self._mixture(part.body, part.before, x)
+                    x = self._mixture(part.body, norm, read, x)
                     continue
-                inner, last = self._inner(part, x, step, index, for_blocks, frequencies)
+                inner, last = self._inner(part._replace(before=norm), read, step, index, for_blocks, frequencies)
                 if part.after is None:
                     x = linears.fused(inner, last, residual=x, factor=part.factor)
+                    continue
+                added, norm = self._unless_edited(linears.fused(inner, last), part.after)
+                if norm is None:
+                    x = x.add(added, alpha=part.factor) * (1 if scalar is None else scalar)
                 else:
-                    added = linears.fused(inner, last)
-                    x = linears.normalised(added, part.after, residual=x, factor=part.factor, scalar=scalar)
+                    x = linears.normalised(added, norm, residual=x, factor=part.factor, scalar=scalar)
+        x, norm = self._unless_edited(x, decoder.norm)
         linears.outputs = step.outputs
-        logits = self._head(x if step.outputs is None else torch.index_select(x, 0, step.outputs))
+        logits = self._head(x if step.outputs is None else torch.index_select(x, 0, step.outputs), norm)
         return logits if not decoder.logit_cap else (logits / decoder.logit_cap).tanh_().mul_(decoder.logit_cap)
+
+    def _unless_edited(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
+        """The kernels take one gain for all tokens. So a norm that some LoRA edits is applied here, by its module."""
+        if norm is None or not self._linears.edits(module := self._decoder.norms[norm.gain]):
+            return x, norm
+        return module(x).to(x.dtype), None
+
+    def _with_head_norms(self, qkv: Tensor, options: dict[str, Any], layer: Any) -> Tensor:
+        """The same for the norms of the attention's heads. It takes them out of `options`."""
+        modules = [self._decoder.norms[gain] for gain in (options.get("head_norm") or ())[:2]]
+        if not any(map(self._linears.edits, modules)):
+            return qkv
+        size, parts = layer.key_heads * layer.dim, options["cached_parts"]
+        if parts == 1:  # the values are the keys before their norm
+            qkv, parts = torch.cat([qkv, qkv[:, -size:]], 1), 2
+        queries, *cached = qkv.split([qkv.shape[1] - parts * size, *[size] * parts], 1)
+        queries = queries.unflatten(1, (-1, layer.dim * (1 + options["gated"])))[..., : layer.dim]
+        for module, heads in zip(
+            modules, [queries, *(one.unflatten(1, (-1, layer.dim)) for one in cached)], strict=False
+        ):
+            heads.copy_(module(heads))
+        options.update(head_norm=None, cached_parts=parts)
+        return qkv
 
     def _inner(
         self, part: Part, x: Tensor, step: StepTensors, index: int, for_blocks: Tensor | None, frequencies: dict
@@ -89,7 +117,10 @@ class FusedExecutor:
     def _attend(self, body: Attention, qkv: Tensor, step: StepTensors, index: int, frequencies: dict) -> Tensor:
         start, options, source = 0, dict(body.options), self._layout.sources[index]
         for norm in body.wide_norms or ():
-            self._linears.normalised(qkv[:, start : (start := start + len(norm.gain))], norm, in_place=True)
+            own = qkv[:, start : (start := start + len(norm.gain))]
+            normed, left = self._unless_edited(own, norm)
+            own.copy_(normed) if left is None else self._linears.normalised(own, norm, in_place=True)
+        qkv = self._with_head_norms(qkv, options, self._layout.layers[source]) if self._linears.edited else qkv
         if (rotary := options["rotary"]) is not None:
             options |= {
                 "rotary": (frequencies[rotary[0]], rotary[1]),
@@ -99,13 +130,14 @@ class FusedExecutor:
         cache: Any = self._cache.layers[source]
         return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=True, **options)
 
-    def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor) -> Tensor:
+    def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor, residual: Tensor) -> Tensor:
         """The kernels read an expert once for each token that chose it. The stock module groups tokens by expert."""
         linears, shared = self._linears, None
-        if (widened := body.down.dtype != x.dtype) or linears.large or len(x) * body.top_k > len(body.down):
+        widened, crowded = body.down.dtype != x.dtype, len(x) * body.top_k > len(body.down)
+        if widened or crowded or linears.large or x is not residual:
             mode = generation.decoding_mode(linears.state.model) if widened and not linears.large else nullcontext()
             with mode, self._constants:
-                return x + body.module(linears.normalised(x, norm)[None].to(body.down.dtype))[0].to(x.dtype)
+                return residual + body.module(linears.normalised(x, norm)[None].to(body.down.dtype))[0].to(x.dtype)
         if body.shared is not None:
             gated = linears.fused(x, body.shared.gate_and_up, norm=norm, glu=body.shared.activation)
             shared = linears.fused(gated, (body.shared.down,))
@@ -115,12 +147,12 @@ class FusedExecutor:
         options = {"norm": norm, "top_k": body.top_k, "normalised": body.normalised, "shared": shared}
         return linears.ops.mixture(x, logits, body.gate_up, body.down, chained=True, **options)
 
-    def _head(self, x: Tensor) -> Tensor:
+    def _head(self, x: Tensor, norm: Norm | None) -> Tensor:
         decoder, linears = self._decoder, self._linears
         head = decoder.head.base_layer if isinstance(decoder.head, AdaFuseLinear) else decoder.head
-        if is_kernel_linear(head, linears.ops, x.dtype):
-            return linears.fused(x, (decoder.head,), norm=decoder.norm, factor=decoder.logit_factor)
-        x = linears.normalised(x, decoder.norm)[:, None]
+        if is_kernel_linear(head, linears.ops, x.dtype) and not linears.edits(head):
+            return linears.fused(x, (decoder.head,), norm=norm, factor=decoder.logit_factor)
+        x = linears.normalised(x, norm)[:, None]
         with self._constants:
             logits = decoder.head(x if decoder.copies is None else x.float())[:, 0]
         return logits if decoder.logit_factor == 1 else logits * decoder.logit_factor

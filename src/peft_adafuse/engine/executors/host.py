@@ -34,7 +34,7 @@ class HostLinears(Linears):
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         operand = self.operands.get(layer)
-        if self._chosen is None or operand is None or operand.weight is None or layer in self.early:
+        if self._chosen is None or operand is None or operand.weight is None or layer in self.early or self.edited:
             return super().linear(layer, x, *args, **kwargs)
         a, b = operand.a, operand.b
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or x.numel() > x.shape[-1] or has_vectors(operand):

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ from ...ops.reference import Operand
 from ...routing.choice import FUSED, Choice
 from ...routing.route import choose_by_row
 from ...routing.router import NORM_EPS, Router
+from ...tuner.layers.edited import edits_of_step, is_edited
 from ...tuner.layers.linear import AdaFuseLinear
 from ...tuner.state import State
 from ..families.description import Layers, Norm
@@ -38,6 +39,7 @@ class Linears:
         large: Whether the step in progress hands its base products to cuBLAS.
         launched: Whether a CUDA kernel has been launched.
         outputs: The tokens of the step that the head is given; `None` for all. The executor sets it.
+        edited: The experts whose edits the step applies, each with a stamp that tells where those lie.
     """
 
     strategy = "gather"
@@ -56,6 +58,8 @@ class Linears:
         self.counters = ops.new_counters(self.device)
         self._arranged: dict[int, Any] = {}
         self.outputs: Tensor | None = None
+        self.edited: tuple[tuple[int, Hashable], ...] = ()
+        self._alone: dict[int, Tensor] = {}
         self._head_route: Places | None = None
         self._unfused: Places | None = None
         self._mlp_input: Tensor | None = None
@@ -68,8 +72,26 @@ class Linears:
     def begin(self, choice: Choice) -> None:
         """Start a call."""
 
-    def before_step(self) -> None:
-        """The host's work for a step, which a graph doesn't replay."""
+    def before_step(self, choices: Iterable[Choice]) -> None:
+        """The host's work for a step, which a graph doesn't replay. `choices` are those of its sequences."""
+        self.edited = edits_of_step(self.state, self.adapter, choices)
+
+    def replayed(self, routes: Routes) -> Routes:
+        """`routes`, for one token of each row. If a route is being replayed, they take its next."""
+        if (replay := self.state.channel.scope.replay) is not None and self.adapter is not None:
+            routes.force(replay.take_one(self.device))
+        return routes
+
+    def edits(self, module: nn.Module) -> bool:
+        """Whether the step changes `module`, which must then be called."""
+        return bool(self.edited) and is_edited(module, self.adapter, dict(self.edited))
+
+    def alone(self, expert: int, at_head: bool) -> Tensor:
+        """bool `[tokens]`: where `expert` is pinned with weight 1, and no other."""
+        if expert not in self._alone:
+            ids, weights = self.routes.pinned
+            self._alone[expert] = (ids[:, 0] == expert) & (weights[:, 0] == 1) & (ids[:, 1:] < 0).all(1)
+        return self._alone[expert][self.outputs] if at_head and self.outputs is not None else self._alone[expert]
 
     def finish(self) -> None:
         """End a call, however it went."""
@@ -87,6 +109,7 @@ class Linears:
                 yield
         finally:
             self._arranged.clear()
+            self._alone.clear()
             self.outputs = self._head_route = self._unfused = None
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -190,7 +213,8 @@ class Linears:
         if torch.is_autocast_enabled(x.device.type):
             flat = flat.to(torch.get_autocast_dtype(x.device.type))
         route, vectors = self._route_of(layer), has_vectors(operand)
-        if not can_multiply(operand.weight, operand.bias, flat.dtype, self._takes(flat, route) and not compiling):
+        weight = None if layer.is_head and self.edits(layer.base_layer) else operand.weight
+        if not can_multiply(weight, operand.bias, flat.dtype, self._takes(flat, route) and not compiling):
             if self._takes(flat, route) and not (args or kwargs or compiling or self.large or vectors):
                 experts = functools.partial(self._experts_only, flat.contiguous(), route)
                 return self._shared_inputs.output(layer, x, experts)

@@ -104,6 +104,7 @@ class Architecture(NamedTuple):
     Attributes:
         embed: Gives token ids `[tokens, 1]` their embeddings `[tokens, 1, features]`, and those for each block
             `[tokens, 1, blocks, features]` if there are any.
+        norms: The module of each norm's gain, for steps in which a LoRA edits it.
         logit_cap: Logits become `cap * tanh(logit_factor * logit / cap)`.
         copies: For a widened base, what its norms and taps refer to. Its other tensors in fp32 are multiplied in fp32.
     """
@@ -112,6 +113,7 @@ class Architecture(NamedTuple):
     blocks: list[Block]
     norm: Norm
     head: nn.Module
+    norms: dict[Tensor, nn.Module]
     logit_factor: float = 1.0
     logit_cap: float | None = None
     copies: NarrowCopies | None = None

@@ -44,6 +44,7 @@ class _Reader:
         self._model, self._family, self._ops, self._dtype = state.model, family, ops, dtype
         self._adapter, self._text = state.active_adapter(), state.model.get_decoder()
         self._config = self._text.config
+        self._norms: dict[Tensor, nn.Module] = {}
         self._copies = NarrowCopies(self._text, dtype) if dtype_before_widening(state.model) else None
         self._weight_dtypes = (dtype,) if self._copies is None else (dtype, torch.float32)
 
@@ -60,6 +61,7 @@ class _Reader:
             [self._block(block, index) for index, block in enumerate(text.layers)],
             self._norm(text.norm),
             model.lm_head,
+            self._norms,
             1 / config.logits_scaling if family.multipliers else 1.0,
             config.final_logit_softcapping if family.caps_logits else None,
             self._copies,
@@ -159,7 +161,8 @@ class _Reader:
 
     def _norm(self, module: Any) -> Norm:
         eps = module.eps if hasattr(self._stock(module), "eps") else module.variance_epsilon
-        return Norm(self._tensor(module.weight, "norms"), eps, self._family.gain_offset)
+        self._norms[gain := self._tensor(module.weight, "norms")] = module
+        return Norm(gain, eps, self._family.gain_offset)
 
     def _linear(self, layer: nn.Module) -> nn.Module:
         return self._group(layer)[0]

@@ -8,8 +8,8 @@ from peft import PeftModel, get_peft_model
 from torch import nn
 
 from ...config import MAX_EXPERTS, MAX_RANK, VECTORS, AdaFuseConfig, ConfigError
-from ...tuner.layers.edits import Owned, SavedEdits
-from ...tuner.state import find_state
+from ...tuner.layers.edits import SavedEdits
+from ...tuner.state import Owned, find_state
 from ...tuner.targeting.targets import Survey, find_head
 from .lora_reader import Lora, LoraReader, naming
 from .sources import LoraError, LoraFiles, Source, check_source

@@ -7,33 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import generation
-from ..engine.checking.rounding import Yardstick
-from ..engine.engine import failure
-from ..engine.executors.linears import Linears
-from ..engine.graphs import CaptureError, DeviceConstants, Graphs, lasting_tensors, uncached_autocast
-from ..engine.routes import Places, Routes
-from ..routing.choice import Choice
-from ..routing.record import RoutingRecord
-from ..tuner.passes.recording import replay_routing
-from ..tuner.report import DecodeReport, joined
-from . import paged
+from ..._compat import generation
+from ...routing.choice import Choice
+from ...routing.record import RoutingRecord
+from ...tuner.passes.recording import replay_routing
+from ...tuner.report import DecodeReport, joined
+from ..cache import HEADROOM
+from ..checking.rounding import Yardstick
+from ..engine import Result, failure
+from ..graphs import CaptureError, DeviceConstants, Graphs, lasting_tensors, uncached_autocast
+from ..routes import Routes
+from ..step import Step
 from .dense_cache import DenseCache, UnchangedCache, capacity_for
+from .linears import Linears
 
 COMPILED_HEADROOM = 2048
 """Growing under Inductor means compiling again."""
 _MODES_WITHOUT_GRAPHS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 
 
-class DenseRows:
+class DenseExecutor:
     """A captured step for a fixed number of rows, with the memory that it reads and writes. It lasts between calls.
 
     Args:
         inputs: What the stock loop would give the model for a step; only its keys and its cache's shapes matter.
         compile_options: Those of a `CompileConfig`, to have Inductor fuse the model's small kernels.
     """
-
-    fused = False
 
     def __init__(
         self, key: Hashable, linears: Linears, routes: Routes, inputs: dict[str, Any], compile_options: Any
@@ -48,7 +47,7 @@ class DenseRows:
         self._logits: Tensor | None = None
         self._uncapturable: list[str] = []
         self._length = 0
-        self._forward, self._headroom = self._model.__call__, paged.HEADROOM
+        self._forward, self._headroom = self._model.__call__, HEADROOM
         self._mode: contextlib.AbstractContextManager = DeviceConstants()
         if compile_options is not None:
             mode = _MODES_WITHOUT_GRAPHS.get(compile_options["mode"], compile_options["mode"])  # the graph is ours
@@ -56,14 +55,11 @@ class DenseRows:
             self._forward, self._headroom = torch.compile(self._model.__call__, **options), COMPILED_HEADROOM
             self._mode = contextlib.nullcontext()
 
-    @property
-    def runs_ahead(self) -> bool:
-        return not self._uncapturable and self._length < self._cache.capacity
-
     def load(self, inputs: dict[str, Any], choice: Choice, most_steps: int) -> None:
         """Take over the call whose first step has these inputs."""
         source, positions = inputs[generation.CACHE], inputs.get("position_ids")
-        self._length = source.get_seq_length()
+        self._length = self._loaded = source.get_seq_length()
+        self._choice = choice
         self._reserve(self._length + min(self._headroom, most_steps))
         self._cache.load(source, inputs.get("attention_mask"))
         self._tokens.copy_(inputs["input_ids"])
@@ -90,7 +86,7 @@ class DenseRows:
         self.routes.force((record.ids[:, -1, :width], record.weights[:, -1, :width]))
         self.linears.begin(choice)
         try:
-            self.linears.before_step()
+            self.linears.before_step([choice])
             with lasting_tensors():
                 logits = self._run()
         finally:
@@ -101,22 +97,23 @@ class DenseRows:
     def make_room(self) -> None:
         self._reserve(self._length + 1)
 
-    def step(self, input_ids: Tensor, forced: Places | None) -> Tensor:
-        if forced is not None:
-            self.routes.force(forced)
-        self._tokens.copy_(input_ids[:, -1:])
-        self.linears.before_step()
+    def run(self, step: Step) -> Result:
+        """It has one new token for each row."""
+        known = [run.tokens[0] for run in step.runs]
+        self._tokens[:, 0].copy_(torch.tensor(known, device="cpu") if step.leading is None else step.leading)
+        self.linears.replayed(self.routes)
+        self.linears.before_step([self._choice])
         try:
-            self._advance() if self._uncapturable else self._graphs.run(None, self._advance)
+            self._advance() if self._uncapturable else self._graphs.run(self.linears.edited, self._advance)
         except CaptureError as error:
             self._uncapturable.append(reason := failure("captured", error.__cause__))
             self.linears.state.kept.warn_once(reason)
         self._length += 1
         assert self._logits is not None
-        return self._logits
+        return Result(self._logits, self.routes)
 
-    def append_to(self, target: Any, columns: int, free: bool = False) -> None:
-        self._cache.append_to(target, columns, free)
+    def hand_back(self, cache: Any, picks: int, free: bool) -> None:
+        self._cache.append_to(cache, self._loaded + picks, free)
 
     def report(self, reasons: list[str]) -> DecodeReport:
         reason = joined([*reasons, *self._uncapturable])
