@@ -37,12 +37,17 @@ FAMILIES = {
 harness.SHAPES.update(FAMILIES)
 
 
-def family(shape: str) -> dict[str, Any]:
-    bandwidth, base = harness.copy_bandwidth(), base_model(shape, **{"num_hidden_layers": 4} if TINY else {})
+def build(shape: str) -> Any:
+    base = base_model(shape, **{"num_hidden_layers": 4} if TINY else {})
     for name, gain in base.named_parameters() if shape == "Gemma4-E4B" else ():
         if "k_norm" in name:  # its attention has no scale, so with gains of 1 rounding would decide the logits
             gain.data /= 16
-    figures = {"blocks": base.config.num_hidden_layers, "floor": _weight_bytes(base) / bandwidth}
+    return base
+
+
+def family(shape: str) -> dict[str, Any]:
+    bandwidth, base = harness.copy_bandwidth(), build(shape)
+    figures = {"blocks": base.config.num_hidden_layers, "floor": weight_bytes(base) / bandwidth}
     figures["base"] = ms_per_token(generator(base), SHORT + 8, 1)
     figures[f"{ROWS} rows' caches"] = ROWS * _cache_bytes(base) / bandwidth
     with adapted(base) as model, harness.keeping_every_cache():
@@ -51,7 +56,7 @@ def family(shape: str) -> dict[str, Any]:
     return figures
 
 
-def _weight_bytes(base: Any) -> float:
+def weight_bytes(base: Any) -> float:
     """Of a mixture, one token reads the gate and the experts that it chose."""
     shares = {"mlp.gate.weight": 1.0}
     if chosen := getattr(base.config, "num_experts_per_tok", None):

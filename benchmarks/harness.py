@@ -29,12 +29,21 @@ LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down
 
 _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
 _QWEN_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+_SMALL_QWEN = {
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "Llama2-7B": ("llama", {}),
     "Mistral-7B": ("mistral", {}),
     "Qwen3-8B": ("qwen3", {**_QWEN_8B, "num_key_value_heads": 8}),
+    "Qwen3-1.7B": ("qwen3", {**_SMALL_QWEN, "hidden_size": 2048, "intermediate_size": 6144}),
+    "Qwen3-0.6B": ("qwen3", {**_SMALL_QWEN, "hidden_size": 1024, "intermediate_size": 3072}),
     "Llama3.2-1B": ("llama", {**_LLAMA_1B, "vocab_size": 128256, "tie_word_embeddings": True}),
 }
+_LIBRARIES = {"attention": "flash|sdpa|fmha|cudnn", "cuBLAS": "nvjet|gemm|cublas", "optimizer": "multi_tensor_apply"}
 _TOY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 500, "head_dim": 16}
 
 
@@ -42,7 +51,7 @@ def base_model(shape: str = "Llama2-7B", device: torch.device = DEVICE, **overri
     family, sizes = SHAPES[shape]
     if TINY:
         sizes = {**_TOY, "num_attention_heads": 4, "num_key_value_heads": 4}
-    config = AutoConfig.for_model(family, max_position_embeddings=16384, pad_token_id=0, **sizes | overrides)
+    config = AutoConfig.for_model(family, max_position_embeddings=40960, pad_token_id=0, **sizes | overrides)
     torch.manual_seed(0)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -112,8 +121,12 @@ def kernel_ms(work: Callable[[Callable[[], None]], Any]) -> Counter[str]:
     times: Counter[str] = Counter()
     end = 0.0
     for kernel in sorted(kernels, key=lambda event: event.time_range.start):
-        ours = re.match(r"sgmm_\w+|attend\w*|store_tokens|rms_norm", kernel.name)
-        kind = ours[0] if ours else "cuBLAS" if re.search("nvjet|gemm|cublas", kernel.name) else "other"
+        ours = re.fullmatch(r"[a-z_]+", kernel.name)
+        kind = (
+            ours[0]
+            if ours
+            else next((kind for kind, names in _LIBRARIES.items() if re.search(names, kernel.name)), "other")
+        )
         times[kind] += max(0, kernel.time_range.end - max(end, kernel.time_range.start)) / 1e3
         end = max(end, kernel.time_range.end)
     return times
@@ -124,10 +137,10 @@ def generator(model: Any, rows: int = 1, prompt: int = PROMPT, **options: Any) -
     ids = torch.randint(5, 500 if TINY else 30000, (rows, prompt), generator=torch.Generator().manual_seed(2)).to(
         DEVICE
     )
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": False}
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": False} | options
 
     def generate(new: int) -> Any:
-        output = model.generate(**inputs, max_new_tokens=new, min_new_tokens=new, **options)
+        output = model.generate(**inputs, max_new_tokens=new, min_new_tokens=new)
         if getattr(output, "sequences", output).shape[1] != prompt + new:
             raise RuntimeError("The answer ended early, so its time is for fewer tokens.")
         return output

@@ -17,22 +17,31 @@ Quantize = Callable[[nn.Linear], nn.Module]
 Values = Callable[[Any], Tensor]
 
 
+def in_nf4(plain: nn.Linear) -> nn.Module:
+    import bitsandbytes
+
+    sizes, options = (plain.in_features, plain.out_features), {"quant_type": "nf4", "compress_statistics": True}
+    layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, device="meta", **options)
+    layer.weight = bitsandbytes.nn.Params4bit(plain.weight.data, False, module=layer, **options)
+    layer.support_avx512bf16_for_cpu = False
+    return layer.to(harness.DEVICE)
+
+
+def quantize_blocks(base: Any, quantize: Quantize) -> Any:
+    for name, layer in _linears(base):
+        base.set_submodule(name, quantize(layer))
+    return base
+
+
 def nf4() -> dict[str, Any]:
     """bitsandbytes' NF4 with double quantization."""
     import bitsandbytes
-
-    def quantize(plain: nn.Linear) -> nn.Module:
-        sizes, options = (plain.in_features, plain.out_features), {"quant_type": "nf4", "compress_statistics": True}
-        layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, device="meta", **options)
-        layer.weight = bitsandbytes.nn.Params4bit(plain.weight.data, False, module=layer, **options)
-        layer.support_avx512bf16_for_cpu = False
-        return layer.to(harness.DEVICE)
 
     def values(layer: Any) -> Tensor:
         (state := copy.copy(layer.weight.quant_state)).dtype = torch.float32
         return bitsandbytes.functional.dequantize_4bit(layer.weight.data, state)
 
-    return _measure(quantize, values)
+    return _measure(in_nf4, values)
 
 
 def fp8() -> dict[str, Any]:
@@ -73,10 +82,7 @@ def _linears(model: Any) -> list[tuple[str, Any]]:
 
 @torch.no_grad()
 def _measure(quantize: Quantize, values: Values) -> dict[str, Any]:
-    base = base_model()
-    for name, layer in _linears(base):
-        base.set_submodule(name, quantize(layer))
-    with adapted(base) as model, harness.keeping_every_cache():
+    with adapted(quantize_blocks(base_model(), quantize)) as model, harness.keeping_every_cache():
         figures = {f"rows {rows}": our_ms_per_token(model, rows=rows, repeats=3) for rows in (1, 16)}
         generate = generator(model)
         figures["first token"] = median_ms(lambda: generate(1))

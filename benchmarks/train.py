@@ -1,40 +1,128 @@
-"""Prefill and a training step on the Llama2-7B shape, against PEFT LoRA. Adapters are fp32, as PEFT leaves them."""
+"""Whole training steps, in ms: forward, backward and fused AdamW under bf16 autocast, with adapters in fp32.
 
+`steps` needs `liger-kernel`, `nf4` needs `bitsandbytes`, and `sft` needs `trl`.
+"""
+
+import contextlib
+import copy
 import functools
-from collections.abc import Callable
-from typing import Any
+import os
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
 
 import baselines
 import harness
+import processes
+import quantized
 import torch
-from harness import DEVICE, TINY
+from harness import DEVICE, TINY, adapted, base_model, median_ms
 
-TOKENS = 16 if TINY else 2048
+from peft_adafuse import AdaFuseConfig, last_training_pass, set_fused_training
 
 
-def compare(measure: Callable[[Any], Callable[[], Any]]) -> dict[str, Any]:
-    """Rank 32 has AdaFuse's active rank, and rank 128 as many parameters."""
-    base, figures = harness.base_model(), {}
-    for name, config in {"AdaFuse": None, **{f"LoRA, rank {r}": baselines.lora_config(r) for r in (32, 128)}}.items():
-        with harness.adapted(base, config) as model:
-            work = measure(model)
-            work()
-            if not TINY:
-                torch.cuda.reset_peak_memory_stats()
-            figures[name] = {"ms": harness.median_ms(work, 3), "peak GB": torch.cuda.max_memory_allocated() / 1e9}
-            del work
+class Work(NamedTuple):
+    """A batch of random tokens, all with labels."""
+
+    rows: int
+    length: int
+    checkpoints: bool
+
+    def __str__(self) -> str:
+        return f"{self.rows} × {self.length:,}{', checkpoints' * self.checkpoints}"
+
+
+LONG, LONE, SHORT = (
+    Work(rows, length // (64 if TINY else 1), rows < 8) for rows, length in ((4, 2048), (1, 2048), (8, 256))
+)
+WORKS = {"Qwen3-8B": (LONG, LONE, SHORT), "Qwen3-0.6B": (LONG, SHORT)}
+
+
+def steps() -> dict[str, Any]:
+    """Against the floor, and against PEFT's LoRA of rank 32, which is as many ranks as a token uses."""
+    figures: dict[str, Any] = {}
+    for shape, works in WORKS.items():
+        base = base_model(shape)
+        rows = {work: figures.setdefault(f"{shape}, {work}", {"floor": floor_ms(base, work)}) for work in works}
+        with adapted(base) as model:
+            for work, row in rows.items():
+                row["AdaFuse"] = measure(model, work)
+                row["kernels"] = profile(stepper(model, work))
+            set_fused_training(model, False)
+            for work, row in rows.items():
+                row["plain"] = measure(model, work, fused=False, repeats=1)
+        del model
+        with _with_liger(base), adapted(base, baselines.lora_config(32)) as model:
+            for work, row in rows.items():
+                row["LoRA + Liger"] = measure(model, work, fused=False, repeats=3)
+        del base, model
+    return figures
+
+
+def many_experts() -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    for shape in ("Qwen3-1.7B", "Qwen3-8B"):
+        base = base_model(shape)
+        for count in (8, 64):
+            with adapted(base, num_experts=count) as model:
+                figures.setdefault(shape, {})[count] = measure(model, LONG, repeats=3)
+            del model
+    return figures
+
+
+def nf4() -> dict[str, Any]:
+    base, figures = base_model("Qwen3-8B"), {}
+    for kind in ("bf16", "NF4"):
+        with adapted(base if kind == "bf16" else quantized.quantize_blocks(base, quantized.in_nf4)) as model:
+            figures[kind] = {str(work): measure(model, work, repeats=3) for work in WORKS["Qwen3-8B"]}
         del model
     return figures
 
 
-def prefill(model: Any) -> Callable[[], Any]:
-    return functools.partial(harness.generator(model, prompt=TOKENS), 1)
+def first_step() -> dict[str, Any]:
+    """Seconds, on the Qwen3-8B shape, in a new process with no compiled kernels on disk."""
+    with tempfile.TemporaryDirectory() as folder:
+        return processes.run_in_turns({"seconds": (_first_step, folder)})
 
 
-def training_step(model: Any, rows: int) -> Callable[[], Any]:
-    model.train().gradient_checkpointing_enable({"use_reentrant": False})
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5, fused=True)
-    ids = torch.randint(5, 500, (rows, TOKENS), device=DEVICE)
+def sft() -> dict[str, Any]:
+    """`SFTTrainer` with its default settings on the Qwen3-1.7B shape, over rows of 32 to 1,024 tokens, mostly short."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from serve import word_tokenizer
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            ends.append(time.perf_counter())
+
+    draw, figures, bases = random.Random(0), {}, {"bf16": base_model("Qwen3-1.7B")}
+    lengths = [round(32 * 32 ** draw.random()) // (16 if TINY else 1) for _ in range(8 * (7 if TINY else 25))]
+    data = Dataset.from_dict({"input_ids": [draw.choices(range(5, 490), k=length) for length in lengths]})
+    bases["fp32"], tokenizer = copy.deepcopy(bases["bf16"]).float(), word_tokenizer(500)
+    for dtype, base in bases.items():
+        for name, kind in (("AdaFuse", AdaFuseConfig), ("LoRA", LoraConfig)):
+            ends: list[float] = []
+            with tempfile.TemporaryDirectory() as folder:
+                settings = SFTConfig(folder, num_train_epochs=1, report_to="none", disable_tqdm=True, use_cpu=TINY)
+                config = kind(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+                options = {"processing_class": tokenizer, "peft_config": config, "callbacks": [Clock()]}
+                (trainer := SFTTrainer(copy.deepcopy(base), settings, train_dataset=data, **options)).train()
+            _require_fused(trainer.model, name == "AdaFuse")
+            figures.setdefault(dtype, {})[name] = {"ms": 1e3 * (ends[-1] - ends[4]) / (len(ends) - 5)}
+    return figures
+
+
+def stepper(model: Any, work: Work) -> Callable[[], None]:
+    model.train()
+    model.gradient_checkpointing_enable() if work.checkpoints else model.gradient_checkpointing_disable()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-6, fused=True)
+    ids = torch.randint(5, model.config.vocab_size, work[:2], device=DEVICE)
 
     def step() -> None:
         with torch.autocast(DEVICE.type, torch.bfloat16):
@@ -46,10 +134,61 @@ def training_step(model: Any, rows: int) -> Callable[[], Any]:
     return step
 
 
+def measure(model: Any, work: Work, fused: bool = True, repeats: int = 5) -> dict[str, float]:
+    harness.free_memory()
+    (step := stepper(model, work))()
+    if not TINY:
+        torch.cuda.reset_peak_memory_stats()
+    figures = {"ms": median_ms(step, repeats), "peak GB": torch.cuda.max_memory_allocated() / 1e9}
+    _require_fused(model, fused)
+    return figures
+
+
+def profile(step: Callable[[], None]) -> dict[str, float]:
+    return harness.kernel_ms(lambda start: (start(), step()))
+
+
+@torch.no_grad()
+def floor_ms(base: Any, work: Work) -> float:
+    """The base's products alone: forward, for the input's gradient, and with checkpoints the blocks' forward again."""
+    weights = [module.weight for module in base.modules() if isinstance(module, torch.nn.Linear)]
+    random_rows = functools.cache(
+        lambda size: torch.randn(work.rows * work.length, size, device=DEVICE, dtype=base.dtype)
+    )
+
+    def products() -> None:
+        for weight in [*weights, *weights[:-1] * work.checkpoints]:
+            random_rows(weight.shape[1]) @ weight.T
+        for weight in weights:
+            random_rows(len(weight)) @ weight
+
+    return median_ms(products, 3)
+
+
+@contextlib.contextmanager
+def _with_liger(base: Any) -> Iterator[Any]:
+    if not TINY:
+        from liger_kernel.transformers.monkey_patch import _apply_liger_kernel_to_instance
+
+        with mock.patch.dict(vars(sys.modules[type(base).__module__])):  # it also replaces the classes for later models
+            _apply_liger_kernel_to_instance(base)
+            yield base
+    else:
+        yield base
+
+
+@contextlib.contextmanager
+def _first_step(kernel_cache: str) -> processes.Measure:
+    os.environ["ADAFUSE_KERNEL_CACHE"] = kernel_cache
+    with adapted(base_model("Qwen3-8B")) as model:
+        yield functools.partial(harness.seconds, stepper(model, LONG))
+
+
+def _require_fused(model: Any, fused: bool) -> None:
+    if fused and not TINY and not ((report := last_training_pass(model)) and report.blocks):
+        raise RuntimeError(f"The wrong path ran: {report}")
+
+
 if __name__ == "__main__":
-    sections = {
-        "prefill": functools.partial(compare, prefill),
-        "step": functools.partial(compare, functools.partial(training_step, rows=1)),
-        "step_4_rows": functools.partial(compare, functools.partial(training_step, rows=4)),  # enough to fill the GPU
-    }
-    harness.run_sections(__doc__, sections, "train.json")
+    sections = (steps, many_experts, nf4, first_step, sft)
+    harness.run_sections(__doc__, {section.__name__: section for section in sections}, "train.json")

@@ -10,6 +10,8 @@ from peft_adafuse import last_decode, record_routing
 from peft_adafuse.tuner.passes.recording import replay_routing
 from peft_adafuse.tuner.state import find_state
 
+FUSED = ("gather", True, True, True)
+
 
 class Dictate(LogitsProcessor):
     """Makes greedy search write `sequences`. `output_logits` still gives the model's own."""

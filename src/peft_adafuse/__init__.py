@@ -19,6 +19,7 @@ from .routing.choice import Fuse, Stack
 from .saving.load import guard_loaders
 from .saving.save import guard_savers
 from .training.attaching import hook_trainers
+from .training.fused.hooks import last_training_pass, set_fused_training
 from .training.mixin import AdaFuseTrainerMixin
 from .tuner.passes.each import forward_each
 from .tuner.passes.recording import record_routing
@@ -41,12 +42,14 @@ __all__ = [
     "freeze_experts",
     "from_loras",
     "last_decode",
+    "last_training_pass",
     "prune_experts",
     "quantize_experts",
     "record_routing",
     "release_caches",
     "remove_expert",
     "rename_expert",
+    "set_fused_training",
 ]
 
 register_tuner(AdaFuseConfig, AdaFuseModel)

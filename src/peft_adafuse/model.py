@@ -2,6 +2,7 @@
 
 from .generate.hook import install_generate, remove_generate
 from .generate.rereading import install_rereading, remove_rereading
+from .training.fused.hooks import FusedTraining
 from .tuner.model import Tuner
 from .tuner.state import State
 
@@ -11,10 +12,12 @@ class AdaFuseModel(Tuner):
 
     def _add_hooks(self, state: State) -> None:
         super()._add_hooks(state)
+        state.training = FusedTraining(state)
         install_generate(state)
         install_rereading(state.model)
 
     def _remove_hooks(self, state: State) -> None:
+        state.training.remove()
         remove_generate(state)
         remove_rereading(state.model)
         super()._remove_hooks(state)

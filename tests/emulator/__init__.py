@@ -46,11 +46,16 @@ def _library(kernel, sources):
     command += ["-march=native", "-U_FORTIFY_SOURCE", f"-I{HERE}"]
     command += ["-nostdinc++", "-fno-exceptions", "-fvisibility=hidden", "-nodefaultlibs", "-pipe"]  # 40% less time
     command += [f"-D{name}={value}" for name, value in {**dict(kernel.macros), "PATIENCE": 2}.items()]
-    files = [Path(__file__), HERE / "ptx.cuh", sources / f"{kernel.source}.cu", *sorted(sources.glob("*.cuh"))]
+    files = [
+        Path(__file__),
+        *sorted(HERE.glob("*.cuh")),
+        *sorted(sources.glob("*.cuh")),
+        sources / f"{kernel.source}.cu",
+    ]
     key = hashlib.sha256(repr((platform.node(), command, [file.read_text() for file in files])).encode()).hexdigest()
     if not (built := BUILDS / f"{key}.so").exists():
         BUILDS.mkdir(parents=True, exist_ok=True)
-        entry, draft = ENTRY.format(source=files[2], function=kernel.function), built.with_suffix(f".{os.getpid()}")
+        entry, draft = ENTRY.format(source=files[-1], function=kernel.function), built.with_suffix(f".{os.getpid()}")
         subprocess.run([*command, "-xc++", "-", "-o", draft], input=entry, text=True, check=True)
         draft.replace(built)
     library = ctypes.CDLL(str(built))

@@ -28,6 +28,9 @@ using u64 = unsigned long long;
 struct alignas(8) uint2 {
   u32 x, y;
 };
+struct alignas(8) float2 {
+  float x, y;
+};
 struct alignas(16) uint4 {
   u32 x, y, z, w;
 };

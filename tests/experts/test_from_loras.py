@@ -130,7 +130,7 @@ def test_generate_by_row(model, sources, options, graph_device):
     rows, inputs = ["sql", {"数学": 1.0, "upper": -0.5, "sql": 0.3}, {}, None], batch(4, device=graph_device)
     references = [stock(sources["sql"]), stock_mix(sources, rows[1]), base_model(), model]
     output = model.to(graph_device).generate(**inputs, experts=rows, **GREEDY, **options)
-    assert last_decode(model).graph == ("num_beams" not in options)
+    assert last_decode(model).graph
     options = {key: value for key, value in options.items() if key != "adafuse_strategy"}
     for row, (reference, ours) in enumerate(zip(references, output.chunk(4), strict=True)):
         alone = {key: value[row : row + 1] for key, value in inputs.items()}

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
-from paths import assert_equals_stock, cache_of, generate, logits_of, ran
-from test_families import FUSED, LONGROPE, model_of
+from families import LONGROPE, model_of
+from paths import FUSED, assert_equals_stock, cache_of, generate, logits_of, ran
 from tiny import adapt, base_model, batch, distance, seeing_base, with_images
 
 from peft_adafuse import last_decode, record_routing

@@ -4,8 +4,8 @@ import collections
 
 import pytest
 import torch
+from families import LONGROPE, model_of
 from paths import Dictate, cache_of, generate, logits_of, ran
-from test_families import LONGROPE, model_of
 from tiny import VOCAB, adapt, base_model, batch, distance
 
 from peft_adafuse import last_decode, record_routing, release_caches

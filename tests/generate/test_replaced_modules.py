@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from families import COMMON, ROWS
 from loras import logits, save_trained, stock
-from paths import generate, idle_engines, logits_of, ran
+from paths import FUSED, generate, idle_engines, logits_of, ran
 from published import unsettle
-from test_families import COMMON, FUSED, ROWS
 from test_graph_lifetime import count_captures
 from tiny import base_model, batch, distance
 from transformers import AutoConfig, AutoModelForCausalLM, CompileConfig

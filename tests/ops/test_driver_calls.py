@@ -4,7 +4,6 @@ import ctypes
 import functools
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -35,7 +34,7 @@ def stand_in(sgmm, tmp_path, monkeypatch):
     for name in ("_function", "_primary_context"):
         monkeypatch.setattr(sgmm.driver, name, functools.cache(getattr(sgmm.driver, name).__wrapped__))
     monkeypatch.setattr(sgmm.driver, "compile_kernel", lambda *arguments: b"\x7f\0past a zero")
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: types.SimpleNamespace(cuda_stream=0x500000000))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0x500000000, raising=False)
     return library
 
 

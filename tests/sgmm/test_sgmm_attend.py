@@ -1,6 +1,7 @@
 """Attention over the paged cache, on the kernels and in PyTorch, against a float64 loop over the sequences."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ class Case:
             self.locations.append((own[:, None] * self.page + torch.arange(self.page)).flatten()[: cached + new])
             seen = self.locations[-1][max(0, cached + 1 - (self.window or cached + 1)) : cached if self.parts else None]
             cache[:, :, seen] = torch.randn(2, self.key_heads, len(seen), self.dim).to(self.dtype)
-            tiles += [part for at in range(0, new, 64) for part in (len(indices) + at, min(64, new - at))]
+            tiles += [part for at in range(0, new, 128) for part in (len(indices) + at, min(128, new - at))]
             firsts += [sum(counts[:number])] * new
             indices += range(cached, cached + new)
         pages, firsts, indices, tiles = (
@@ -132,7 +133,14 @@ ODD = [
         ((2, 2, 24), {"normed": True, "odd": True, "parts": 1, "window": 20}),
     ]
 ]
+WIDE = [
+    Case(((0, 150), (260, 1), (5, 3)), 1, 1, 128),
+    Case(((300, 50), (9, 1)), 6, 2, 64, window=150, cap=1.5, page=48, dtype=FP16),
+    Case(((130, 20),), 4, 1, 256, normed=True, odd=True, rotary=64),
+]
 LARGE = [
+    Case(((30000, 300), (7, 1)), 8, 2, 128),
+    Case(((3000, 700),), 16, 4, 256, window=1024),
     Case(((8192, 1),), 32, 32, 128),
     Case(((5000, 1),), 32, 8, 128, window=4096),
     Case(tuple((200 + 3 * row, 1) for row in range(64)), 32, 8, 64),
@@ -143,6 +151,16 @@ LARGE = [
 @pytest.mark.parametrize("case", SMALL + ODD, ids=str)
 def test_matches_float64(sgmm, device, case):
     case.check(sgmm, device)
+
+
+@pytest.mark.parametrize("case", WIDE, ids=str)
+def test_hoppers_kernel_for_prompts_matches_float64(sgmm, device, monkeypatch, case):
+    if sgmm.driver.limits(device).capability != (9, 0):
+        pytest.skip("it needs a Hopper GPU")
+    monkeypatch.setitem(sgmm.attend.__globals__, "LEAST_WIDE", 1)
+    with mock.patch.object(sgmm.driver, "launch", wraps=sgmm.driver.launch) as launch:
+        case.check(sgmm, device)
+    assert launch.call_args.args[0].function == "attend_wide"
 
 
 @pytest.mark.gpu

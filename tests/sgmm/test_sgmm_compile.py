@@ -73,13 +73,29 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
         sgmm.attend(empty(1, 12 * 512), empty(2, 2, 64, 512), paging, counters, scale=1.0)
         memory, rates = (empty(1, 32, 384, 4), empty(1, 32, 128, 128, dtype=FP32)), (empty(32, dtype=FP32),) * 2
         options = {"taps": empty(8192, 1, 4), "decay": rates, "norm": (empty(128), 1e-6)}
-        sgmm.gated_delta(empty(1, 12352), memory, index, index, None, **options)
+        for runs in (None, index):
+            sgmm.gated_delta(empty(1, 12352), memory, index, index, runs, **options)
         options = {"norm": (empty(hidden), 1e-6, 0), "top_k": 8, "normalised": True}
-        sgmm.mixture(x, empty(1, 16), empty(16, 128, hidden), empty(16, hidden, 64), **options)
+        for count in (1, 9, 300):
+            experts = empty(16, 128, hidden), empty(16, hidden, 64)
+            sgmm.mixture(empty(count, hidden), empty(count, 16), *experts, counters, **options)
+        sgmm.pick_tokens(empty(1, 5000, dtype=FP32), rows, empty(1, 2, dtype=torch.int32))
+        many = empty(256, dtype=torch.int32)
+        for dim in (128, 256):
+            prompt = Paging(16, index, many, many, many.long(), paging.tiles, 1)
+            sgmm.attend(empty(256, 12 * dim), empty(2, 2, 64, dim), prompt, counters, scale=1.0)
     sgmm.rms_norm(x, empty(hidden), 1e-6)
     groups = sgmm.group_tokens((torch.zeros(8 * tokens, 1, dtype=torch.int32), torch.ones(8 * tokens, 1)), 8)
-    shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups), groups
+    shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups)
     sgmm.sgmm_expand([empty(8 * tokens, inner)] * 2, [wide, wide], shrunk, glu="gelu_tanh")
+    x, gated, gain = empty(8 * tokens, hidden), empty(8 * tokens, inner), empty(hidden, dtype=FP32)
+    sgmm.expert_grads(x, [gated] * 2, [wide, wide], groups, [shrunk.hidden] * 2, out=[wide.a, wide.b] * 2)
+    if tokens == 1:
+        sgmm.glu_grad(gated, gated, gated, "silu")
+        sgmm.rms_norm_grad(x.float(), gain, 1e-6, 0, x, None)
+        sgmm.cross_entropy(gated, torch.zeros(8, dtype=torch.long), cap=30)
+        heads, norm = [empty(8, 512), empty(8, 128)], (gain.new_empty(128), gain.new_empty(128), 1e-6, 0)
+        sgmm.rotate_heads(heads, 128, gain.new_empty(8, 2, 48), norm, sgmm.rotate_heads(heads, 128, None))
     return kernels
 
 
@@ -89,7 +105,8 @@ def test_every_kernel_compiles_and_fits(sgmm, nvrtc, monkeypatch, capability):
     kernels = kernels_of_a_model(sgmm, monkeypatch, capability, 1, BF16)
     kernels += kernels_of_a_model(sgmm, monkeypatch, capability, 1, FP16, hidden=67, inner=37)
     kernels += kernels_of_a_model(sgmm, monkeypatch, capability, 64, BF16)
-    assert {kernel.source for kernel in kernels} == {path.stem for path in sgmm.compiler.SOURCES.glob("*.cu")}
+    sources = {path.stem for path in sgmm.compiler.SOURCES.glob("*.cu")}
+    assert {kernel.source for kernel in kernels} == sources - (set() if capability == (9, 0) else {"chunks_hopper"})
     for kernel in kernels:
         assert kernel.shared_bytes <= CARDS[capability][1]
         assert sgmm.compiler.compile_kernel(kernel.source, kernel.macros, capability).startswith(b"\x7fELF")

@@ -93,12 +93,12 @@ class Case:
         return launch(), launch, expected
 
 
-def launch_grouped(sgmm, x, layers, route, experts, **options):
+def launch_grouped(sgmm, x, layers, route, experts, gelu=False, **options):
     bases, shrunk = [base_output(layer, x).to(x.dtype) for layer in layers], None
     bases = torch.cat(bases, 1).split([base.shape[1] for base in bases], 1)
     if any(layer.a is not None for layer in layers):
         groups = sgmm.group_tokens(route, experts)
-        shrunk = sgmm.sgmm_shrink(x, layers, groups), groups
+        shrunk = sgmm.sgmm_shrink(x, layers, groups, gelu)
     return sgmm.sgmm_expand(bases, layers, shrunk, **options)
 
 

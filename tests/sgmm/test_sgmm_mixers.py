@@ -29,7 +29,7 @@ def expected_delta(x, key_heads, key_dim, heads, taps, decay, gain):
 )
 def test_gated_delta_in_chunks_and_token_by_token(sgmm, device, key_heads, key_dim, heads, dim, dtype):
     channels = 2 * key_heads * key_dim + heads * dim
-    texts = randn(2, 9, channels + heads * (dim + 2), dtype=dtype, device=device)
+    texts = randn(2, 70, channels + heads * (dim + 2), dtype=dtype, device=device)
     taps, gain = randn(channels, 1, 4, dtype=dtype, device=device, std=0.5), 1 + randn(dim, dtype=dtype, device=device)
     decay = tuple(randn(heads, dtype=FP32, device=device) - 1 for _ in range(2))
     memory = (
@@ -47,9 +47,9 @@ def test_gated_delta_in_chunks_and_token_by_token(sgmm, device, key_heads, key_d
         )
 
     steps = [
-        step((range(5), range(2)), [2, 0, 5, 5, 2]),
-        step((range(5, 6), range(2, 3)), None),
-        step((range(6, 9), range(3, 9)), [2, 3, 6, 0, 3]),
+        step((range(37), range(2)), [2, 0, 37, 37, 2]),
+        step((range(37, 38), range(2, 3)), None),
+        step((range(38, 70), range(3, 70)), [2, 32, 67, 0, 32]),
     ]
     for text, parts in zip(texts, zip(*steps, strict=True), strict=True):
         expected = expected_delta(text, key_heads, key_dim, heads, taps, decay, gain)
@@ -59,12 +59,24 @@ def test_gated_delta_in_chunks_and_token_by_token(sgmm, device, key_heads, key_d
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("experts", "top_k", "hidden", "inner", "normalised", "shared", "dtype"),
-    [(70, 8, 1160, 24, True, True, BF16), (3, 2, 16, 4200, False, False, FP16)],
+    ("tokens", "experts", "top_k", "hidden", "inner", "normalised", "shared", "dtype"),
+    [
+        (2, 70, 8, 1160, 24, True, True, BF16),
+        (2, 3, 2, 16, 4200, False, False, FP16),
+        (9, 70, 8, 200, 24, True, True, BF16),
+        (21, 3, 2, 16, 136, False, False, FP16),
+        (50, 4, 2, 72, 40, True, False, BF16),
+        (210, 3, 2, 136, 72, True, False, BF16),
+    ],
 )
-def test_mixture_reads_only_the_chosen_experts(sgmm, device, experts, top_k, hidden, inner, normalised, shared, dtype):
-    x, extra = randn(2, 2, hidden, dtype=dtype, device=device, std=0.3)
-    logits, gain = randn(2, experts + shared, dtype=dtype, device=device), randn(hidden, dtype=dtype, device=device)
+def test_mixture_reads_only_the_chosen_experts(
+    sgmm, device, tokens, experts, top_k, hidden, inner, normalised, shared, dtype
+):
+    x, extra = randn(2, tokens, hidden, dtype=dtype, device=device, std=0.3)
+    logits, gain = (
+        randn(tokens, experts + shared, dtype=dtype, device=device),
+        randn(hidden, dtype=dtype, device=device),
+    )
     logits[0, :3] = 2.5  # a tie, which the lower index wins
     gate_up = randn(experts, 2 * inner, hidden, dtype=dtype, device=device, std=hidden**-0.5)
     down = randn(experts, hidden, inner, dtype=dtype, device=device, std=inner**-0.5)
@@ -79,5 +91,8 @@ def test_mixture_reads_only_the_chosen_experts(sgmm, device, experts, top_k, hid
     expected = x + torch.einsum("tk,tkhi,tki->th", weights, down[ids].double(), functional.silu(gates) * ups)
     expected += logits[:, -1:].double().sigmoid() * extra if shared else 0
     options = {"norm": (gain, 0.1, 1), "top_k": top_k, "normalised": normalised, "shared": extra if shared else None}
-    assert distance(sgmm.mixture(x, logits, gate_up, down, **options), expected) < TOLERANCE[dtype]
-    assert sgmm.mixture(x, logits * torch.nan, gate_up, down, **options).shape == x.shape
+    counters = sgmm.new_counters(device)
+    y, again, _ = (
+        sgmm.mixture(x, own, gate_up, down, counters, **options) for own in (logits, logits, logits * torch.nan)
+    )
+    assert distance(y, expected) < TOLERANCE[dtype] and torch.equal(y, again) and not counters.any()

@@ -17,6 +17,11 @@ def forward_hooks(module: nn.Module) -> list[Any]:
     return [*before.values(), *after.values()] if before or after else []
 
 
+def backward_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """The live dicts."""
+    return [module._backward_pre_hooks, module._backward_hooks]
+
+
 def has_global_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
@@ -66,6 +71,15 @@ def clone_tensors(nested: Any) -> Any:
 def add_each(left: list[torch.Tensor], right: list[torch.Tensor]) -> list[torch.Tensor]:
     """Several sums in one launch."""
     return [left[0] + right[0]] if len(left) == 1 else list(torch._foreach_add(left, right))
+
+
+def flash_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, starts: torch.Tensor, longest: int, scale: float, window: Any
+) -> torch.Tensor:
+    """Causal, on `[tokens, heads, dim]`. `varlen_attn` calls the same operator, at more cost to the host."""
+    sizes = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+    operator = torch.ops.aten._flash_attention_forward.default
+    return operator(q, k, v, starts, starts, longest, longest, 0.0, True, False, scale=scale, **sizes)[0]
 
 
 class Graph(Protocol):

@@ -1,12 +1,16 @@
 """Transformers' private names outside of generation and `Trainer`."""
 
 import dataclasses
+import functools
+import inspect
+import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
+from .generation import replaced_forward
 from .patches import CHECKPOINTING, patch
 from .wrapping import PendingCall
 
@@ -55,3 +59,23 @@ def adapter_weights_loaded_by(
         yield
     finally:
         del model._load_pretrained_model
+
+
+def has_stock_loss(model: Any) -> bool:
+    """Whether the model's `forward` is Transformers', and hands its logits to the usual loss of a causal model."""
+    forward = inspect.unwrap(type(model).forward)
+    is_stock = (
+        forward.__globals__["__name__"].startswith("transformers.models.")
+        and "loss_function" in forward.__code__.co_names
+    )
+    replaced = getattr(replaced_forward(model), "__func__", None)
+    if not is_stock or (replaced is not None and replaced.__globals__["__name__"].startswith("liger_kernel")):
+        return False
+    return getattr(model.loss_function, "__qualname__", None) == "ForCausalLMLoss"
+
+
+@functools.cache
+def output_type(kind: Any) -> Any:
+    """The class of what a stock decoder of this class returns."""
+    hint = inspect.unwrap(kind.forward).__annotations__["return"]
+    return next(one for one in typing.get_args(hint) or (hint,) if dataclasses.is_dataclass(one))

@@ -99,7 +99,7 @@ def fingerprint(model: Any, modules: list[nn.Module]) -> tuple[int, int]:
     for module in modules:
         memory += (id(module), type(module), generation.replaced_forward(module) is None)
         for tensor in own_tensors(module):
-            memory += _addresses(tensor)
+            memory += (id(tensor), *_addresses(tensor))
         settings += _settings(module)
         if isinstance(module, AdaFuseLinear):
             for adapter, setup in module.setups.items():

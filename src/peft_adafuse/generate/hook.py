@@ -7,13 +7,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._compat import generation
 from .._compat.patches import FAST_DECODING
 from ..engine.inspection import inspect_model
+from ..ops import loader
 from ..routing.choice import Choice
 from ..sampling.stock import LatePicks, StockSampler
+from ..sampling.usual import UsualSampler, are_usual
 from ..tuner.report import DecodeReport
 from ..tuner.state import State, find_state
 from ..turns.pinning import install_trunk, pinned, unpadded
@@ -116,7 +119,7 @@ class Generate:
         if generation.searches_beams(config):
             with contextlib.closing(Decoder(call, config, late := LatePicks(input_ids), model_kwargs)) as decoder:
                 return generation.search_beams(stock_loop, input_ids, arguments, _Beams(decoder, late))
-        sampler = StockSampler(
+        sampler = self._sampler(
             input_ids, arguments["logits_processor"], arguments["stopping_criteria"], config, streamer
         )
         with contextlib.closing(Decoder(call, config, sampler, model_kwargs)) as decoder:
@@ -127,6 +130,15 @@ class Generate:
         if config.return_dict_in_generate:
             return generation.result(sampler.input_ids, sampler.scores, sampler.logits, decoder.cache)
         return sampler.input_ids
+
+    def _sampler(self, input_ids: Tensor, *settings: Any) -> StockSampler | UsualSampler:
+        """`settings` are the processors, the criteria, the configuration and the streamer."""
+        device = input_ids.device
+        on_gpu = device == self.state.model.device and loader.may_have_kernels(device)
+        usual = on_gpu and input_ids.dtype == torch.long and are_usual(*settings[:3])
+        if usual and not isinstance(ops := loader.kernels_for(device), str):
+            return UsualSampler(ops, input_ids, *settings)
+        return StockSampler(input_ids, *settings)
 
     @contextlib.contextmanager
     def _evaluating(self, modules: list[nn.Module]) -> Iterator[None]:

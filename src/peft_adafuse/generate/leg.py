@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from ..engine.engine import Result
 from ..engine.executors.linears import Linears
 from ..sampling.stock import LatePicks, StockSampler
+from ..sampling.usual import UsualSampler
 from ..schedule.lockstep import UNLIMITED, LockstepBuilder
 from ..schedule.runner import Equipment, Runner
 from ..schedule.scheduler import Scheduler
@@ -14,7 +15,7 @@ from ..schedule.sequence import Portion, Sequence
 from .recording import Recorder
 from .rows import Prompt
 
-Picker = StockSampler | LatePicks
+Picker = StockSampler | UsualSampler | LatePicks
 
 
 class RowRunner(Runner, Protocol):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-TILE_TOKENS = 64
+TILE_TOKENS = 128
 
 
 class Paging(NamedTuple):

@@ -34,6 +34,7 @@ class Kept:
         watch: The last inspection of the model.
         successors: What the guessers of `generate` have learned from earlier answers.
         trunk: The graphs that read messages for the turn router.
+        training: The graphs of the fused training pass.
         sampled_by_turn: For some rows of the last call that was routed by turn, the tokens around the answer's start.
     """
 
@@ -47,6 +48,7 @@ class Kept:
         self.watch: object = None
         self.successors: dict[tuple[int, ...], int] = {}
         self.trunk: object = None
+        self.training: object = None
         self.sampled_by_turn: list[Any] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -56,7 +58,7 @@ class Kept:
         """Drop every engine, finding and graph of the turn router if the model's tensors have moved."""
         with self._lock:
             if memory != self.memory:
-                self.memory, self._idle, self.findings, self.trunk = memory, [], {}, None
+                self.memory, self._idle, self.findings, self.trunk, self.training = memory, [], {}, None, None
 
     def take(self, key: Hashable) -> Any:
         """An idle engine, which is the caller's until it is kept again; or `None`."""
@@ -80,10 +82,15 @@ class Kept:
             return self._retired.pop() if self._retired else None
 
     def release(self) -> bool:
-        """Whether there was an engine to free."""
+        """Whether there was an engine or a training pass's graph to free."""
         with self._lock:
-            idle, self._idle, self.watch, self.successors = self._idle, [], None, {}
-            self.trunk = None
+            training, self.training, self.watch = self.training, None, None
+            return self.release_engines() or training is not None
+
+    def release_engines(self) -> bool:
+        """Free what only decoding uses."""
+        with self._lock:
+            idle, self._idle, self.successors, self.trunk = self._idle, [], {}, None
             self._retired.clear()
             return bool(idle)
 
@@ -91,10 +98,10 @@ class Kept:
         """Each row is a prompt with its answer, and the prompt's length."""
         self.sampled_by_turn = [row[max(0, at - 8) : at + 8] for row, at in itertools.islice(rows, 64) if len(row) > at]
 
-    def warn_once(self, reason: str) -> None:
+    def warn_once(self, reason: str, does: str = "decodes") -> None:
         if reason not in self._warned:
             self._warned.add(reason)
-            warnings.warn(f"AdaFuse decodes on a slower path, because {reason}", stacklevel=1)
+            warnings.warn(f"AdaFuse {does} on a slower path, because {reason}", stacklevel=1)
 
 
 def memory_budget(device: torch.device) -> float:

@@ -128,6 +128,7 @@ class State:
         residency: If the model is an `ExpertPool`'s, what puts its LoRAs into slots.
         hooks: The model's `PassHooks`, which the tuner sets as soon as it has made the state.
         trunk: Runs its first blocks for the turn router.
+        training: The hooks that fuse its training passes.
         edits: Of the adapters that have any.
         edited: The modules that those change, by name.
         why_ordinary_passes: Why no step can serve the model, if an edit is the cause.
@@ -145,6 +146,7 @@ class State:
         self.residency: Lender | None = None
         self.hooks: Hooks
         self.trunk: Any = None
+        self.training: Any = None
         self.edits: dict[str, Edits] = {}
         self.edited: dict[str, EditedModule] = {}
         self.why_ordinary_passes: str | None = None

@@ -15,7 +15,7 @@ from ..ops import loader
 from ..ops.reference import Operand
 from ..routing.router import NORM_EPS
 
-_WIDEST_TILE = 32
+_WIDEST_TILE, _BUNDLE = 64, 16
 _group_shapes: dict[tuple[int, ...], list[torch.Size]] = {}
 """For each shape of a route and number of experts, the shapes of the tables that `route` packed."""
 
@@ -42,7 +42,8 @@ def _empty_route(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The tables' sizes jump with that of a tile. Their room grows evenly, so that a compiler can follow it."""
     tokens, experts = x.shape[0], weight.shape[0]
-    room = 3 * tokens * top_k + (_WIDEST_TILE + 2) * (experts + 1)
+    room = 2 * tokens * top_k + (_WIDEST_TILE + 4) * (experts + 2)
+    room += 2 * (tokens + _BUNDLE) * (1 + min(experts + 1, _BUNDLE * top_k))
     ids, packed = x.new_empty(tokens, top_k, dtype=torch.int32), x.new_empty(room, dtype=torch.int32)
     return ids, x.new_empty(tokens, top_k, dtype=torch.float32), packed
 
@@ -88,8 +89,8 @@ def adapted_linear(
 
     shapes = _group_shapes[*ids.shape, len(a[0])]
     lengths = [shape.numel() for shape in shapes]
-    groups = kernels.grouped.Groups(ids, weights, *map(Tensor.view, packed[: sum(lengths)].split(lengths), shapes))
-    return kernels.sgmm_expand(y.split(sizes, 1), parts, (kernels.sgmm_shrink(x, parts, groups), groups), chained=True)
+    groups = kernels.Groups(ids, weights, *map(Tensor.view, packed[: sum(lengths)].split(lengths), shapes))
+    return kernels.sgmm_expand(y.split(sizes, 1), parts, kernels.sgmm_shrink(x, parts, groups), chained=True)
 
 
 @adapted_linear.register_fake

@@ -8,25 +8,39 @@ route and the cache meanwhile: so the first launch after anything that writes th
 from .attend import attend
 from .delta import gated_delta
 from .driver import KernelError, check_device
-from .grouped import group_tokens, sgmm_expand, sgmm_shrink
+from .expand import sgmm_expand
+from .gradients import expert_grads
+from .groups import Groups, group_tokens
 from .linear import sgmm_linear
 from .merge import SegmentTable, sgmm_merge
 from .mixture import mixture
-from .norm import rms_norm
+from .norm import rms_norm, rms_norm_grad
 from .operands import new_counters
 from .packed import unpack
+from .pick import pick_tokens
+from .pointwise import cross_entropy, glu_grad, rotate_heads
 from .route import route
+from .shrink import hidden_shape, pack_again, sgmm_shrink
 
 __all__ = [
+    "Groups",
     "KernelError",
     "SegmentTable",
     "attend",
     "check_device",
+    "cross_entropy",
+    "expert_grads",
     "gated_delta",
+    "glu_grad",
     "group_tokens",
+    "hidden_shape",
     "mixture",
     "new_counters",
+    "pack_again",
+    "pick_tokens",
     "rms_norm",
+    "rms_norm_grad",
+    "rotate_heads",
     "route",
     "sgmm_expand",
     "sgmm_linear",

@@ -1,4 +1,4 @@
-"""Launches the attention kernels: csrc/attend.cu, or csrc/store.cu and csrc/chunks.cu."""
+"""Launches the attention kernels: csrc/attend.cu, or csrc/store.cu and then one of csrc/chunks*.cu."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ _Args = structure(
 SPLIT_KEYS = 512
 """A stretch shorter than this isn't worth the extra trip through memory that joining the splits takes."""
 MAX_SPLITS = 32
+TILE = 128
+LEAST_WIDE = 256
+"""A step with fewer tokens has too few tiles for the larger blocks of `attend_wide`."""
 _FIRST_COUNTER = 2  # sgmm_linear uses those before
 
 
@@ -50,7 +53,7 @@ class Paging(Protocol):
     def tiles(self) -> Tensor | None:
         """`None` if no two tokens share a sequence. Else the number of tiles, then each one's first token and length.
 
-        A tile is up to 64 consecutive tokens of one sequence, and every token is in one.
+        A tile is up to 128 consecutive tokens of one sequence, and every token is in one.
         """
 
 
@@ -150,10 +153,20 @@ def _attend_chunks(qkv: Tensor, args: Any, macros: dict[str, Any], most_tiles: i
     grid = (len(qkv), ceil_div(query_heads + 2 * macros["KEY_HEADS"] * bool(macros["CACHED_PARTS"]), warps * batch), 1)
     driver.launch(store, grid, args, qkv.device, chained)
 
+    macros = macros | dict.fromkeys(("ROTARY", "HEAD_NORM", "VALUE_NORM", "BOOSTED"), 0) | {"TILE": TILE}
+    limits = driver.limits(qkv.device)
+    if limits.capability == (9, 0) and dim in (64, 128, 256) and len(qkv) >= LEAST_WIDE:
+        keys, others = 128 if dim <= 128 else 64, 2 * TILE * dim + 1200
+        stages = min(4, (limits.shared_bytes - others) // (2 * keys * dim))
+        sizes = {"KEYS": keys, "STAGES": stages}
+        kernel = driver.Kernel.of(
+            "chunks_hopper", "attend_wide", 384, others + stages * 2 * keys * dim, **macros, **sizes
+        )
+        return driver.launch(kernel, (limits.multiprocessors, 1, 1), args, qkv.device, chained=True)
+
     keys, value_dim = 64 if dim <= 128 else 32, dim if dim <= 256 else 128
-    macros = macros | dict.fromkeys(("ROTARY", "HEAD_NORM", "VALUE_NORM", "BOOSTED"), 0)
     shared_bytes = 4 * keys * sum(ceil_div(size, 16) * 16 + 8 for size in (dim, value_dim))
     kernel = driver.Kernel.of("chunks", "attend_chunks", 128, shared_bytes, **macros, KEYS=keys, VALUE_DIM=value_dim)
-    items = most_tiles * query_heads * dim // value_dim
-    blocks = min(items, 8 * driver.limits(qkv.device).multiprocessors)  # each takes several in turn
-    driver.launch(kernel, (blocks, 1, 1), args, qkv.device, chained=True)
+    items = 2 * most_tiles * query_heads * dim // value_dim
+    blocks = min(items, 8 * limits.multiprocessors)  # each takes several in turn
+    return driver.launch(kernel, (blocks, 1, 1), args, qkv.device, chained=True)

@@ -32,7 +32,8 @@ def supported_capabilities() -> list[tuple[int, int]]:
 
 def compile_kernel(name: str, macros: Macros, capability: tuple[int, int]) -> bytes:
     """The machine code of `csrc/<name>.cu`."""
-    options = ["-std=c++17", "-arch=sm_{}{}".format(*capability), *(f"-D{key}={value}" for key, value in macros)]
+    target = "sm_{}{}".format(*capability) + "a" * name.endswith("_hopper")  # with the instructions of that card alone
+    options = ["-std=c++17", f"-arch={target}", *(f"-D{key}={value}" for key, value in macros)]
     key = hashlib.sha256(repr((name, options, _sources(), nvrtc_version())).encode()).hexdigest()
     path = cache_folder() / f"{name}-{key[:32]}.cubin"
     if (cubin := _read(path)) is None:

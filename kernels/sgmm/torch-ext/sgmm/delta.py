@@ -1,4 +1,4 @@
-"""Launches csrc/delta.cu."""
+"""Launches csrc/delta.cu, or for a step with prompts csrc/delta_chunks.cu."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from . import driver
 from .operands import address, is_bf16, structure
 
-_Args = structure("x taps log_rate bias gain histories matrices states indices runs out", "tokens", "eps")
+_Args = structure("x taps log_rate bias gain histories matrices states indices runs out", "", "eps")
 
 
 def gated_delta(
@@ -52,10 +52,16 @@ def gated_delta(
         address(memory[1], x, memory[1].shape, torch.float32),
         *(address(part, x, [tokens], torch.int32) for part in (states, indices)),
         None if runs is None else address(runs, x, runs.shape, torch.int32),
-        *(out.data_ptr(), tokens, norm[1]),
+        *(out.data_ptr(), norm[1]),
     )
     sizes = {"KEY_HEADS": key_heads, "KEY_DIM": key_dim, "VALUE_HEADS": heads, "VALUE_DIM": value_dim, "TAPS": width}
-    kernel = driver.Kernel.of("delta", "gated_delta", 4 * value_dim, 0, IS_BF16=is_bf16(x), **sizes)
-    blocks = tokens * heads if runs is None else min(tokens * heads, 4 * driver.limits(x.device).multiprocessors)
+    if runs is None:
+        kernel, blocks = (
+            driver.Kernel.of("delta", "gated_delta", 4 * value_dim, 0, IS_BF16=is_bf16(x), **sizes),
+            tokens * heads,
+        )
+    else:
+        kernel = driver.Kernel.of("delta_chunks", "gated_delta_chunks", 384, 0, IS_BF16=is_bf16(x), **sizes)
+        blocks = min(tokens * heads, 4 * driver.limits(x.device).multiprocessors)
     driver.launch(kernel, (blocks, 1, 1), args, x.device, chained and runs is None)
     return out

@@ -27,7 +27,7 @@ class Limits(NamedTuple):
     """The most that one block can have; a multiprocessor has 1 KiB more, and each of its blocks uses 1 KiB."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """One specialisation of `csrc/<source>.cu`."""
 
@@ -38,6 +38,7 @@ class Kernel:
     macros: Macros
 
     @classmethod
+    @functools.cache
     def of(cls, source: str, function: str, threads: int, shared_bytes: int, **macros: int | str) -> Kernel:
         macros |= {"THREADS": threads, "SHARED_BYTES": shared_bytes}
         pairs = tuple((key, value if isinstance(value, str) else int(value)) for key, value in macros.items())
@@ -65,7 +66,7 @@ def launch(
     kernel: Kernel, grid: tuple[int, int, int], args: ctypes.Structure, device: torch.device, chained: bool = False
 ) -> None:
     config = libraries.LaunchConfig(*grid, kernel.threads, 1, 1, kernel.shared_bytes)
-    config.hStream = torch.cuda.current_stream(device).cuda_stream
+    config.hStream = torch._C._cuda_getCurrentRawStream(device.index)  # `current_stream` takes as long as a launch
     if chained and limits(device).capability >= (9, 0):
         config.attrs, config.numAttrs = _OVERLAP, 1
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(args))

@@ -91,9 +91,9 @@ def address(tensor: Tensor | None, like: Tensor, shape: Sequence[int], dtype: to
 
 def row_address(matrix: Tensor, like: Tensor) -> int:
     """The address of a matrix whose rows may lie apart, with the rows, the dtype and the device of `like`."""
-    address(matrix[0], like, matrix.shape[1:])
-    if len(matrix) != len(like):
-        raise ValueError(f"Expected {len(like)} rows; got {len(matrix)}.")
+    (rows, columns), wanted = matrix.shape, (like.shape[0], like.dtype, like.device)
+    if (rows, matrix.dtype, matrix.device) != wanted or (columns > 1 and matrix.stride(1) != 1):
+        raise ValueError(f"Expected a contiguous row for each of {wanted}; got {matrix.shape, matrix.dtype}.")
     return matrix.data_ptr()
 
 
@@ -132,15 +132,14 @@ def is_bf16(tensor: Tensor) -> bool:
 
 def aligned(tensors: Iterable[Tensor | Quantized | None]) -> bool:
     """Whether every row of these tensors can be read eight values at a time."""
-    given = [(t.shape[-1], t if isinstance(t, Tensor) else t.codes) for t in tensors if t is not None]
-    return all(
-        features % 8 == 0 and data.data_ptr() % 16 == 0 and _gap_bytes(data) % 16 == 0 for features, data in given
-    )
-
-
-def _gap_bytes(data: Tensor) -> int:
-    """What the rows of a matrix leave between them."""
-    return (data.stride(-2) - data.shape[-1]) * data.element_size() if data.ndim > 1 else 0
+    for tensor in tensors:
+        if tensor is not None:
+            data = tensor if isinstance(tensor, Tensor) else tensor.codes
+            if tensor.shape[-1] % 8 or data.data_ptr() % 16:
+                return False
+            if not data.is_contiguous() and any(stride % 8 for stride in data.stride()[:-1]):
+                return False
+    return True
 
 
 def ceil_div(a: int, b: int) -> int:

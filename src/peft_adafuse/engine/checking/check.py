@@ -20,7 +20,7 @@ LENGTH = 6
 
 def check_engine(state: State, engine: Engine, layout: Layout, rows: int) -> None:
     """Read two prompts in one step, and then a new token in a step padded to `rows`. Raises if anything differs."""
-    model, choice, record = state.model, _some_choice(state), RoutingRecord([])
+    model, choice, record = state.model, some_choice(state), RoutingRecord([])
     length = min(LENGTH, layout.prompt_limit or LENGTH, layout.rotary_limit or LENGTH)
     texts = torch.arange(1, 2 * length + 1, device="cpu").view(2, -1) * 7 % model.config.get_text_config().vocab_size
     inputs = {
@@ -68,7 +68,7 @@ def _check_layer(engine: Engine, index: int, recurrent: bool, length: int, stock
     stock.compare("keys and values", ours, lambda output: torch.stack([theirs(output).keys, theirs(output).values]))
 
 
-def _some_choice(state: State) -> Choice:
+def some_choice(state: State) -> Choice:
     """A pool's slots may be written at any time, so none of them is used."""
     if state.residency is not None or (adapter := state.active_adapter()) is None:
         return BASE

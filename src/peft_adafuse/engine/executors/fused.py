@@ -131,21 +131,21 @@ class FusedExecutor:
         return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=True, **options)
 
     def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor, residual: Tensor) -> Tensor:
-        """The kernels read an expert once for each token that chose it. The stock module groups tokens by expert."""
         linears, shared = self._linears, None
-        widened, crowded = body.down.dtype != x.dtype, len(x) * body.top_k > len(body.down)
-        if widened or crowded or linears.large or x is not residual:
+        if (widened := body.down.dtype != x.dtype) or x is not residual:  # in fp32, or after an edited norm
             mode = generation.decoding_mode(linears.state.model) if widened and not linears.large else nullcontext()
             with mode, self._constants:
                 return residual + body.module(linears.normalised(x, norm)[None].to(body.down.dtype))[0].to(x.dtype)
         if body.shared is not None:
             gated = linears.fused(x, body.shared.gate_and_up, norm=norm, glu=body.shared.activation)
             shared = linears.fused(gated, (body.shared.down,))
-        logits = linears.ops.sgmm_linear(
-            x, [*map(Operand, body.gates)], None, linears.counters, norm=norm, chained=True
-        )
+        if linears.large:
+            logits = linears.normalised(x, norm) @ (torch.cat(body.gates) if shared is not None else body.gates[0]).T
+        else:
+            gates = [*map(Operand, body.gates)]
+            logits = linears.ops.sgmm_linear(x, gates, None, linears.counters, norm=norm, chained=True)
         options = {"norm": norm, "top_k": body.top_k, "normalised": body.normalised, "shared": shared}
-        return linears.ops.mixture(x, logits, body.gate_up, body.down, chained=True, **options)
+        return linears.ops.mixture(x, logits, body.gate_up, body.down, linears.counters, chained=True, **options)
 
     def _head(self, x: Tensor, norm: Norm | None) -> Tensor:
         decoder, linears = self._decoder, self._linears

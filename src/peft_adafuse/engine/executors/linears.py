@@ -181,8 +181,8 @@ class Linears:
     def _launch_large(
         self, x: Tensor, operands: Sequence[Operand], route: Places, norm: Norm | None = None, **options: Any
     ) -> Tensor:
-        """cuBLAS does the base products. `sgmm_expand` reads B while `sgmm_shrink` runs, and then adds it all up."""
-        x = self.normalised(x, norm)
+        """cuBLAS does the base products, and `sgmm_expand` adds it all up."""
+        x, gelu = self.normalised(x, norm), options.pop("gelu", False)
         if operands[0].weight is None:
             bases = [options.pop("residual")]
         else:
@@ -192,7 +192,7 @@ class Linears:
             return bases[0] if alone else self.ops.sgmm_expand(bases, operands, None, **options)
         if id(route) not in self._arranged:
             self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
-        shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)]), self._arranged[id(route)]
+        shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)], gelu)
         return self.ops.sgmm_expand(bases, operands, shrunk, chained=True, **options)
 
     def _in_pytorch(self, x: Tensor, operand: Operand, route: Places, **options: Any) -> Tensor:

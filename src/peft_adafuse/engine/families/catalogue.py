@@ -1,6 +1,7 @@
 """The families that get the fused step, by the `model_type` of their text model."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Family:
     multipliers: bool = False
     caps_logits: bool = False
 
+    def logit_form(self, config: Any) -> tuple[float, float | None]:
+        """The factor on the logits and their cap, by the text model's configuration."""
+        factor = 1 / config.logits_scaling if self.multipliers else 1.0
+        return factor, config.final_logit_softcapping if self.caps_logits else None
+
 
 _AROUND = ("input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm")
 _AFTER = (None, "post_attention_layernorm", None, "post_feedforward_layernorm")
@@ -45,3 +51,7 @@ MULTIMODAL = {
     **dict.fromkeys(("gemma4", "gemma4_unified"), ("image_token_id", "video_token_id", "audio_token_id")),
 }
 """Classes that hand text to one of those, and the settings that name tokens which they embed as padding."""
+
+
+def family_name(config: Any) -> str:
+    return config.get_text_config().model_type if config.model_type in MULTIMODAL else config.model_type

@@ -62,7 +62,7 @@ class Mixture(NamedTuple):
 
     Attributes:
         gates: The weight that scores the experts, and that of the shared expert's gate if there is one.
-        module: The stock module, for large steps and for a widened base.
+        module: The stock module, for a widened base and for steps that edit the norm before it.
     """
 
     gates: tuple[Tensor, ...]

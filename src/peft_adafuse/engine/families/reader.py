@@ -13,7 +13,7 @@ from ...tuner.layers.linear import AdaFuseLinear
 from ...tuner.state import State
 from ..storage.weights import is_kernel_linear
 from ..storage.widened import NarrowCopies, dtype_before_widening
-from .catalogue import FAMILIES, MULTIMODAL, Family
+from .catalogue import FAMILIES, MULTIMODAL, Family, family_name
 from .description import Architecture, Attention, Block, GatedDelta, GatedMlp, LayerInput, Layers, Mixture, Norm, Part
 
 _ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh", "PytorchGELUTanh": "gelu_tanh"}
@@ -23,14 +23,16 @@ class _Unknown(Exception):
     """Carries the reason out of the reader."""
 
 
-def describe(state: State, ops: ModuleType, dtype: torch.dtype) -> Architecture | str:
-    """The description, or why there is none. `dtype` is the one that the model computes in."""
-    config = state.model.config
-    name = config.get_text_config().model_type if config.model_type in MULTIMODAL else config.model_type
-    if name not in FAMILIES:
+def describe(state: State, ops: ModuleType, dtype: torch.dtype, in_place: bool = False) -> Architecture | str:
+    """The description, or why there is none. `dtype` is the one that the model computes in.
+
+    Args:
+        in_place: Whether the caller reads tensors in fp32 where they lie, as the training pass does.
+    """
+    if (name := family_name(state.model.config)) not in FAMILIES:
         return f"the fused step doesn't cover {name} models"
     try:
-        return _Reader(state, FAMILIES[name], ops, dtype).decoder()
+        return _Reader(state, FAMILIES[name], ops, dtype, in_place).decoder()
     except _Unknown as reason:
         return str(reason)
     except AttributeError as error:
@@ -40,13 +42,14 @@ def describe(state: State, ops: ModuleType, dtype: torch.dtype) -> Architecture 
 class _Reader:
     """Each method reads one kind of module. Every module that the fused step won't call must be the stock one."""
 
-    def __init__(self, state: State, family: Family, ops: ModuleType, dtype: torch.dtype) -> None:
+    def __init__(self, state: State, family: Family, ops: ModuleType, dtype: torch.dtype, in_place: bool) -> None:
         self._model, self._family, self._ops, self._dtype = state.model, family, ops, dtype
         self._adapter, self._text = state.active_adapter(), state.model.get_decoder()
         self._config = self._text.config
         self._norms: dict[Tensor, nn.Module] = {}
-        self._copies = NarrowCopies(self._text, dtype) if dtype_before_widening(state.model) else None
-        self._weight_dtypes = (dtype,) if self._copies is None else (dtype, torch.float32)
+        self._copies = NarrowCopies(self._text, dtype) if not in_place and dtype_before_widening(state.model) else None
+        self._weight_dtypes = (dtype, torch.float32) if in_place or self._copies else (dtype,)
+        self._dtypes = self._weight_dtypes if in_place else (dtype,)
 
     def decoder(self) -> Architecture:
         model, text, config, family = self._model, self._stock(self._text), self._config, self._family
@@ -62,8 +65,7 @@ class _Reader:
             self._norm(text.norm),
             model.lm_head,
             self._norms,
-            1 / config.logits_scaling if family.multipliers else 1.0,
-            config.final_logit_softcapping if family.caps_logits else None,
+            *family.logit_form(config),
             self._copies,
         )
 
@@ -186,7 +188,7 @@ class _Reader:
 
     def _tensor(self, tensor: Tensor, kind: str) -> Tensor:
         tensor = tensor if self._copies is None else self._copies.of(tensor)
-        if tensor.dtype != self._dtype:
+        if tensor.dtype not in self._dtypes:
             raise _Unknown(f"its {kind} are in {tensor.dtype}, not {self._dtype}")
         if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_contiguous():
             raise _Unknown(f"its {kind} aren't plain tensors")

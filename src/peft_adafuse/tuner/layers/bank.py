@@ -66,10 +66,14 @@ class Bank(nn.Module):
 
     def forward(self, x: Tensor, product: Callable[[Tensor, Stacked], Tensor]) -> Tensor:
         """`product(x, stack)`. Offloading and sharding libraries keep the stack in place only during this call."""
+        return product(x, self.learning())
+
+    def learning(self) -> Stacked:
+        """The stack for a pass, in which the frozen experts get no gradient."""
         if self.frozen and self.weight.requires_grad and torch.is_grad_enabled():
             self.awaits_step = True
-            return product(x, torch.where(self.frozen_rows(self.weight.device), self.weight.detach(), self.weight))
-        return product(x, self.stack)
+            return torch.where(self.frozen_rows(self.weight.device), self.weight.detach(), self.weight)
+        return self.stack
 
     def frozen_rows(self, device: torch.device) -> Tensor:
         """`[experts, 1, 1]`: true for the frozen ones."""

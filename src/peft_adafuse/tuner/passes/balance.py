@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._compat.threads import PerThread
 from ...config import AdaFuseConfig
+from ...routing.route import Route
 from ...routing.router import with_first_expert
 from .forward_pass import ForwardPass
 
@@ -99,10 +100,10 @@ class Balance:
             return None
         loss = config.router_aux_loss_coef * Load.of(finished, logits, config).loss
         if not torch.compiler.is_compiling() and not self._warned and finished.logits.requires_grad:
-            self._warn_if_dropped(loss, finished.route.gates)
+            self._warn_if_dropped(loss, finished.route)
         return loss
 
-    def _warn_if_dropped(self, loss: Tensor, gates: Tensor) -> None:
+    def _warn_if_dropped(self, loss: Tensor, route: Route) -> None:
         """A backward pass reaches the balance loss first, if it is going to, and the route after every layer."""
         reached: list[bool] = []
 
@@ -117,7 +118,9 @@ class Balance:
                 )
 
         loss.register_hook(lambda gradient: reached.append(True))
-        gates.register_hook(check)
+        for weights in (route.gates, route.weights):  # a fused pass reads only the second
+            if weights.requires_grad:
+                weights.register_hook(check)
 
 
 def share_of_step(labels: Tensor, shifted: Tensor | None, items_in_step: Any, device: torch.device) -> Tensor | float:

@@ -1,5 +1,6 @@
 """A pass through the blocks in plain PyTorch: training, prefill, and the stock decoding loop."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ class ForwardPass:
         mask: The decoder's attention mask.
         logits_to_keep: The model's argument of that name, if it lists positions.
         expects_grad: Whether a layer that runs without gradients would lose the router's.
+        add_experts: Stands in for the layers' method of that name.
     """
 
     def __init__(self, adapter: str | None, choice: Choice, inputs: Tensor, mask: Any, dtype: torch.dtype) -> None:
@@ -45,6 +47,7 @@ class ForwardPass:
         self.logits_to_keep: Tensor | None = None
         self.expects_grad = torch.is_grad_enabled()
         self.switches_seen = 0
+        self.add_experts: Callable[[AdaFuseLinear, Tensor, Tensor, str, Route], Tensor] | None = None
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self.needs_router and (router := layer.router(self.adapter)) is not None:
@@ -67,9 +70,10 @@ class ForwardPass:
             route = replace(route, gates=self.at_logits(route.gates, y))
         if self.expects_grad:
             self._check_grad(layer.adafuse_A[self.adapter])
-        serial = setup.bottleneck == "serial"
+        serial, stock = setup.bottleneck == "serial", self.add_experts is None or torch.compiler.is_compiling()
+        add_experts: Any = AdaFuseLinear.add_experts if stock else self.add_experts
         for place in (route, *self.stacked):
-            y = layer.add_experts(y, y if serial else x, self.adapter, place)
+            y = add_experts(layer, y, y if serial else x, self.adapter, place)
         if self.choice.fuses and (fusion := layer.fusion(self.adapter)) is not None:
             if self.expects_grad:
                 self._check_grad(fusion)

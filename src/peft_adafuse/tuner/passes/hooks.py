@@ -32,6 +32,7 @@ class _ModelCall:
         choice: `experts=` of the call, until the decoder takes it.
         balance: The pass's balance loss, from the end of the blocks until the model adds it to its own.
         running: Whether there is such a call. Its pass then lasts until the head has run.
+        labelled: Its `labels`, `shift_labels` and `num_items_in_batch`, if it has the first.
     """
 
     tokens: Tensor | None = None
@@ -40,7 +41,7 @@ class _ModelCall:
     balance: Tensor | None = None
     running: bool = False
     logits_to_keep: Tensor | None = None
-    has_labels: bool = False
+    labelled: tuple[Tensor, Any, Any] | None = None
 
 
 class _ThisThread(PerThread):
@@ -89,7 +90,8 @@ class PassHooks:
             choice = None if experts is None else self._state.choose(experts)
             named = dict(zip(self._model_arguments, args, strict=False)) | kwargs
             self._thread.call = _ModelCall(named.get("input_ids"), named.get("attention_mask"), choice, None, True)
-            self._thread.call.has_labels = named.get("labels") is not None
+            if (labels := named.get("labels")) is not None:
+                self._thread.call.labelled = labels, named.get("shift_labels"), named.get("num_items_in_batch")
             for edited in self._state.edited.values() if skips_head(kwargs) else ():
                 edited.refuse_if_head_is_edited(self.choice_of_call())
         if isinstance(positions := kwargs.get("logits_to_keep"), Tensor):
@@ -116,7 +118,7 @@ class PassHooks:
         unnamed = choice is None and channel.scope.default_choice is None
         if choice is None:
             default = channel.scope.default_choice
-            learning = decoder.training or call.has_labels
+            learning = decoder.training or call.labelled is not None
             choice = default.spread_over(len(inputs)) if default else self._state.unnamed_choice(learning)
         choice.check_rows(len(inputs))
 
@@ -150,7 +152,7 @@ class PassHooks:
 
     def _prepare_training(self) -> None:
         if not torch.compiler.is_compiling():
-            self._state.kept.release()
+            self._state.kept.release_engines()
         for block in self._bare_blocks:  # enabling checkpointing replaces the function, at any time
             wrap_checkpoint_function(
                 block, lambda f: f if isinstance(f, RoutedCheckpoint) else RoutedCheckpoint(f, self._state.channel)
@@ -184,12 +186,10 @@ class PassHooks:
         channel = self._state.channel
         if channel.decoding:
             return None
-        balance, self._thread.call, channel.current = self._thread.call.balance, _ModelCall(), None
-        if output is None or balance is None:
+        call, self._thread.call, channel.current = self._thread.call, _ModelCall(), None
+        if output is None or (balance := call.balance) is None or call.labelled is None:
             return None
-        if (labels := (dict(zip(self._model_arguments, args, strict=False)) | kwargs).get("labels")) is None:
-            return None
-        share = share_of_step(labels, kwargs.get("shift_labels"), kwargs.get("num_items_in_batch"), balance.device)
+        share = share_of_step(*call.labelled, balance.device)
         loss = output[0] + (share * balance).to(output[0])
         if isinstance(output, tuple):
             return (loss, *output[1:])

@@ -1,4 +1,4 @@
-// One factor of a layer's experts, as `sgmm_shrink` and `sgmm_expand` read it. grouped.py defines the macros.
+// One factor of a layer's experts, as the kernels of large steps read it. grouped.py defines the macros.
 #pragma once
 #include "common.cuh"
 #if BITS
@@ -25,3 +25,15 @@ DEVICE auto load_bank(const Bank& bank, int expert, int r, int column, bool want
 #endif
 }
 using BankOctet = decltype(load_bank(Bank{}, 0, 0, 0, false));
+
+// Its values 2k and 2k + 1, in the element type.
+DEVICE u32 pair_at(const Octet& octet, int k) { return octet.words[k]; }
+template <class Values>
+DEVICE u32 pair_at(const Values& values, int k) {
+  return round_pair(values[2 * k], values[2 * k + 1]);
+}
+
+// Where this lane's part of a packed strip starts. Its four words of 16 bytes are 32 apart.
+DEVICE i64 packed_strip(int rank, int strips, int expert, int slice, int strip) {
+  return (i64(expert * ceil_div(rank, 16) + slice) * strips + strip) * 128 + threadIdx.x % 32;
+}

@@ -1,6 +1,6 @@
 // attend_chunks: causal attention for tokens whose keys and values are in the cache already, as in FlashAttention-2.
 //
-// A tile is up to 64 consecutive tokens of one sequence, and a row is one of its tokens with one of the query heads
+// A tile is up to TILE consecutive tokens of one sequence, and a row is one of its tokens with one of the query heads
 // that share a key head. A block takes 64 rows, 16 for each warp, and streams KEYS keys at a time past them. Wide
 // heads' sums don't fit the registers, so several blocks each take VALUE_DIM of their values.
 #include "paged.cuh"
@@ -153,12 +153,13 @@ DEVICE void attend_rows(const Args& p, int first_token, int count, int key_head,
 extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 1 : 2)
     attend_chunks(const BY_CONST_REFERENCE Args p) {
   await_earlier_kernels();
-  int items = p.tiles[0] * QUERY_HEADS * PARTS;
+  constexpr int OF_TILE = TILE / ROWS * QUERY_HEADS;
+  int items = p.tiles[0] * OF_TILE * PARTS;
 #pragma unroll 1
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
-    const int* tile = p.tiles + 1 + item / (QUERY_HEADS * PARTS) * 2;
-    int first_row = item % QUERY_HEADS / KEY_HEADS * ROWS, count = tile[1] * GROUP;
+    const int* tile = p.tiles + 1 + item / (OF_TILE * PARTS) * 2;
+    int first_row = item % OF_TILE / KEY_HEADS * ROWS, count = tile[1] * GROUP;
     if (first_row < count)
-      attend_rows(p, tile[0], count, item % KEY_HEADS, first_row, item / QUERY_HEADS % PARTS * VALUE_DIM);
+      attend_rows(p, tile[0], count, item % KEY_HEADS, first_row, item / OF_TILE % PARTS * VALUE_DIM);
   }
 }

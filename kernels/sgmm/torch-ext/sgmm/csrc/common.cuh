@@ -31,8 +31,17 @@ DEVICE float gelu(float value) { return value * (0.5f * (1.f + erff(value * 0.70
 DEVICE float sigmoid(float value) { return __fdividef(1.f, 1.f + __expf(-value)); }
 // The activation of a gated MLP: SiLU, or GELU by its approximation with tanh. operands.py numbers them.
 template <int KIND>
+DEVICE float opening(float value) {
+  return sigmoid(KIND == 2 ? 1.59576912f * (value + 0.044715f * value * value * value) : value);
+}
+template <int KIND>
 DEVICE float gate(float value) {
-  return value * sigmoid(KIND == 2 ? 1.59576912f * (value + 0.044715f * value * value * value) : value);
+  return value * opening<KIND>(value);
+}
+template <int KIND>
+DEVICE float gate_slope(float value) {
+  float open = opening<KIND>(value), inner = KIND == 2 ? 1.59576912f * (1.f + 3 * 0.044715f * value * value) : 1.f;
+  return open + value * open * (1.f - open) * inner;
 }
 
 DEVICE float unpack(const u32* words, int i, float) { return __uint_as_float(words[i]); }
@@ -90,6 +99,27 @@ DEVICE void store(Element* to, const Octet& octet, int count) {
 #pragma unroll
     for (int i = 0; i < 8; i++)
       if (i < count) to[i].bits = u16(octet.words[i / 2] >> (i % 2 * 16));
+  }
+}
+
+// The same for the values that a function gives, which may also stay in fp32.
+template <bool VECTORS, class Values>
+DEVICE void store_values(Element* to, int count, Values value) {
+  Octet octet;
+#pragma unroll
+  for (int k = 0; k < 4; k++) octet.words[k] = round_pair(value(2 * k), value(2 * k + 1));
+  store<VECTORS>(to, octet, count);
+}
+template <bool VECTORS, class Values>
+DEVICE void store_values(float* to, int count, Values value) {
+  Pack<float, 8> pack;
+#pragma unroll
+  for (int i = 0; i < 8; i++) pack.words[i] = __float_as_uint(value(i));
+#pragma unroll
+  for (int i = 0; i < 8; i += VECTORS ? 4 : 1) {
+    if (i >= count) continue;
+    if constexpr (VECTORS) *reinterpret_cast<uint4*>(to + i) = *reinterpret_cast<const uint4*>(pack.words + i);
+    else to[i] = pack[i];
   }
 }
 

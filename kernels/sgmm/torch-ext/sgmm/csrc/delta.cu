@@ -1,30 +1,10 @@
-// gated_delta: the mixer of Gated DeltaNet. For each token a short convolution, the update of a recurrent state, and a
-// gated norm of what the query reads from that state.
+// gated_delta: the mixer of Gated DeltaNet, for one new token of each sequence: a short convolution, the update of a
+// recurrent state, and a gated norm of what the query reads from that state.
 //
-// A block takes one value head of one sequence, keeps its state in registers, and goes through the sequence's tokens.
-// Four lanes share a value's row of the state. Each head has its own copy of the convolution's history, for the
-// queries and keys too, so no two blocks write the same memory.
-#include "common.cuh"
+// A block takes one value head of one token. Four lanes share a value's row of the state.
+#include "delta.cuh"
 
-struct Args {
-  const Element* x;       // [tokens, PITCH]: queries, keys and values; gates; update strengths; decay inputs
-  const Element* taps;    // [2 * KEYS + VALUES, TAPS]
-  const float* log_rate;  // [VALUE_HEADS]
-  const float* bias;      // [VALUE_HEADS]
-  const Element* gain;    // [VALUE_DIM]
-  Element* histories;     // [states, VALUE_HEADS, CHANNELS, TAPS], the oldest input first
-  float* matrices;        // [states, VALUE_HEADS, VALUE_DIM, KEY_DIM]
-  const int* states;      // [tokens]: that of the token's sequence
-  const int* indices;     // [tokens]: a sequence's token 0 starts from an empty state
-  const int* runs;        // their number, then each one's first token and length; null if each token is one
-  Element* out;           // [tokens, VALUES]
-  int tokens;
-  float eps;
-};
-
-constexpr int KEYS = KEY_HEADS * KEY_DIM, VALUES = VALUE_HEADS * VALUE_DIM, GATES = 2 * KEYS + VALUES;
-constexpr int PITCH = GATES + VALUES + 2 * VALUE_HEADS;
-constexpr int CHANNELS = 2 * KEY_DIM + VALUE_DIM, PASSES = ceil_div(CHANNELS, THREADS), QUADS = KEY_DIM / 16;
+constexpr int PASSES = ceil_div(CHANNELS, THREADS), QUADS = KEY_DIM / 16;
 static_assert(THREADS == 4 * VALUE_DIM && KEY_DIM % 16 == 0);
 
 struct Shared {
@@ -32,12 +12,7 @@ struct Shared {
   float squares[THREADS / 32];
 };
 
-// Where a head's channel lies among those of all heads.
-DEVICE int column_of(int head, int pass) {
-  int channel = least(pass * THREADS + threadIdx.x, CHANNELS - 1), key_head = head / (VALUE_HEADS / KEY_HEADS);
-  if (channel >= 2 * KEY_DIM) return 2 * KEYS + head * VALUE_DIM + channel - 2 * KEY_DIM;
-  return channel / KEY_DIM * KEYS + key_head * KEY_DIM + channel % KEY_DIM;
-}
+DEVICE int column_in(int head, int pass) { return column_of(head, least(pass * THREADS + threadIdx.x, CHANNELS - 1)); }
 
 struct Inputs {
   Element channels[PASSES], gate, strength, decay;
@@ -47,17 +22,20 @@ DEVICE Inputs load_inputs(const Args& p, int token, int head) {
   const Element* x = p.x + i64(token) * PITCH;
   Inputs inputs;
 #pragma unroll
-  for (int pass = 0; pass < PASSES; pass++) inputs.channels[pass] = read_fresh(x + column_of(head, pass));
+  for (int pass = 0; pass < PASSES; pass++) inputs.channels[pass] = read_fresh(x + column_in(head, pass));
   inputs.gate = read_fresh(x + GATES + head * VALUE_DIM + threadIdx.x / 4);
   inputs.strength = read_fresh(x + GATES + VALUES + head);
   inputs.decay = read_fresh(x + GATES + VALUES + VALUE_HEADS + head);
   return inputs;
 }
 
-DEVICE void run_head(const Args& p, Shared& shared, int first, int count, int head) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_delta(const BY_CONST_REFERENCE Args p) {
+  __shared__ Shared shared;
+  let_next_kernel_start();
+  int token = blockIdx.x / VALUE_HEADS, head = blockIdx.x % VALUE_HEADS;
   int value = threadIdx.x / 4, column = threadIdx.x % 4 * 4;
-  i64 own = i64(p.states[first]) * VALUE_HEADS + head;
-  bool continues = p.indices[first] > 0;
+  i64 own = i64(p.states[token]) * VALUE_HEADS + head;
+  bool continues = p.indices[token] > 0;
   float* matrix = p.matrices + (own * VALUE_DIM + value) * KEY_DIM + column;
   Element* history = p.histories + own * CHANNELS * TAPS;
   float state[QUADS][4], window[PASSES][TAPS], taps[PASSES][TAPS];
@@ -71,54 +49,49 @@ DEVICE void run_head(const Args& p, Shared& shared, int first, int count, int he
   for (int i = 0; i < PASSES * TAPS; i++) {
     int channel = i / TAPS * THREADS + threadIdx.x;
     window[i / TAPS][i % TAPS] = continues && channel < CHANNELS ? to_float(history[channel * TAPS + i % TAPS]) : 0.f;
-    taps[i / TAPS][i % TAPS] = to_float(p.taps[column_of(head, i / TAPS) * TAPS + i % TAPS]);
+    taps[i / TAPS][i % TAPS] = to_float(p.taps[column_in(head, i / TAPS) * TAPS + i % TAPS]);
   }
   float rate = expf(p.log_rate[head]), bias = p.bias[head], gain = to_float(p.gain[value]);
   await_earlier_kernels();
 
-  Inputs next = load_inputs(p, first, head);
-#pragma unroll 1
-  for (int token = first; token < first + count; token++) {
-    Inputs inputs = next;
-    next = load_inputs(p, least(token + 1, first + count - 1), head);
+  Inputs inputs = load_inputs(p, token, head);
 #pragma unroll
-    for (int pass = 0; pass < PASSES; pass++) {
-      float sum = 0.f;
+  for (int pass = 0; pass < PASSES; pass++) {
+    float sum = 0.f;
 #pragma unroll
-      for (int tap = 0; tap < TAPS; tap++) {
-        window[pass][tap] = tap + 1 < TAPS ? window[pass][(tap + 1) % TAPS] : to_float(inputs.channels[pass]);
-        sum += window[pass][tap] * taps[pass][tap];
-      }
-      if (int channel = pass * THREADS + threadIdx.x; channel < CHANNELS) shared.mixed[channel] = gate<1>(sum);
+    for (int tap = 0; tap < TAPS; tap++) {
+      window[pass][tap] = tap + 1 < TAPS ? window[pass][(tap + 1) % TAPS] : to_float(inputs.channels[pass]);
+      sum += window[pass][tap] * taps[pass][tap];
     }
-    __syncthreads();
-
-    float key[QUADS][4], qq = 0.f, kk = 0.f, qk = 0.f, read = 0.f, recalled = 0.f;
-#pragma unroll
-    for (int i = 0; i < QUADS; i++) {
-      Pack<float, 4> q = load<4, true>(shared.mixed + i * 16 + column, 4);
-      Pack<float, 4> k = load<4, true>(shared.mixed + KEY_DIM + i * 16 + column, 4);
-#pragma unroll
-      for (int j = 0; j < 4; j++) {
-        key[i][j] = k[j], qq += q[j] * q[j], kk += k[j] * k[j], qk += q[j] * k[j];
-        read += q[j] * state[i][j], recalled += k[j] * state[i][j];
-      }
-    }
-    float key_scale = rsqrtf(sum_lanes<4>(kk) + 1e-6f), query_scale = rsqrtf((sum_lanes<4>(qq) + 1e-6f) * KEY_DIM);
-    float pace = to_float(inputs.decay) + bias, decay = expf(-rate * (pace > 20.f ? pace : log1pf(expf(pace))));
-    float error = shared.mixed[2 * KEY_DIM + value] - decay * key_scale * sum_lanes<4>(recalled);
-    float change = sigmoid(to_float(inputs.strength)) * error * key_scale;
-    float out = query_scale * (decay * sum_lanes<4>(read) + change * sum_lanes<4>(qk));
-#pragma unroll
-    for (int i = 0; i < 4 * QUADS; i++) state[i / 4][i % 4] = decay * state[i / 4][i % 4] + change * key[i / 4][i % 4];
-
-    float squares = sum_lanes(out * out) / 4;
-    if (threadIdx.x % 32 == 0) shared.squares[threadIdx.x / 32] = squares;
-    __syncthreads();
-    squares = sum_lanes(threadIdx.x % 32 < THREADS / 32 ? shared.squares[threadIdx.x % 32] : 0.f);
-    out *= rsqrtf(squares / VALUE_DIM + p.eps) * gain * gate<1>(to_float(inputs.gate));
-    if (column == 0) p.out[i64(token) * VALUES + head * VALUE_DIM + value] = to_element(out);
+    if (int channel = pass * THREADS + threadIdx.x; channel < CHANNELS) shared.mixed[channel] = gate<1>(sum);
   }
+  __syncthreads();
+
+  float key[QUADS][4], qq = 0.f, kk = 0.f, qk = 0.f, read = 0.f, recalled = 0.f;
+#pragma unroll
+  for (int i = 0; i < QUADS; i++) {
+    Pack<float, 4> q = load<4, true>(shared.mixed + i * 16 + column, 4);
+    Pack<float, 4> k = load<4, true>(shared.mixed + KEY_DIM + i * 16 + column, 4);
+#pragma unroll
+    for (int j = 0; j < 4; j++) {
+      key[i][j] = k[j], qq += q[j] * q[j], kk += k[j] * k[j], qk += q[j] * k[j];
+      read += q[j] * state[i][j], recalled += k[j] * state[i][j];
+    }
+  }
+  float key_scale = rsqrtf(sum_lanes<4>(kk) + 1e-6f), query_scale = rsqrtf((sum_lanes<4>(qq) + 1e-6f) * KEY_DIM);
+  float decay = expf(log_decay_of(rate, to_float(inputs.decay) + bias));
+  float error = shared.mixed[2 * KEY_DIM + value] - decay * key_scale * sum_lanes<4>(recalled);
+  float change = sigmoid(to_float(inputs.strength)) * error * key_scale;
+  float out = query_scale * (decay * sum_lanes<4>(read) + change * sum_lanes<4>(qk));
+#pragma unroll
+  for (int i = 0; i < 4 * QUADS; i++) state[i / 4][i % 4] = decay * state[i / 4][i % 4] + change * key[i / 4][i % 4];
+
+  float squares = sum_lanes(out * out) / 4;
+  if (threadIdx.x % 32 == 0) shared.squares[threadIdx.x / 32] = squares;
+  __syncthreads();
+  squares = sum_lanes(threadIdx.x % 32 < THREADS / 32 ? shared.squares[threadIdx.x % 32] : 0.f);
+  out *= rsqrtf(squares / VALUE_DIM + p.eps) * gain * gate<1>(to_float(inputs.gate));
+  if (column == 0) p.out[i64(token) * VALUES + head * VALUE_DIM + value] = to_element(out);
 
 #pragma unroll
   for (int i = 0; i < QUADS; i++)
@@ -128,14 +101,4 @@ DEVICE void run_head(const Args& p, Shared& shared, int first, int count, int he
   for (int i = 0; i < PASSES * TAPS; i++)
     if (int channel = i / TAPS * THREADS + threadIdx.x; channel < CHANNELS)
       history[channel * TAPS + i % TAPS] = to_element(window[i / TAPS][i % TAPS]);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1) gated_delta(const BY_CONST_REFERENCE Args p) {
-  __shared__ Shared shared;
-  let_next_kernel_start();
-#pragma unroll 1
-  for (int item = blockIdx.x; item < (p.runs ? p.runs[0] : p.tokens) * VALUE_HEADS; item += gridDim.x) {
-    int run = item / VALUE_HEADS;
-    run_head(p, shared, p.runs ? p.runs[1 + 2 * run] : run, p.runs ? p.runs[2 + 2 * run] : 1, item % VALUE_HEADS);
-  }
 }

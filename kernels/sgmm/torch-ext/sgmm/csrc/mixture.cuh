@@ -1,4 +1,4 @@
-// What the two kernels of a base model's own mixture of experts share. mixture.py defines the macros.
+// What the kernels of a base model's own mixture of experts share. mixture.py defines the macros.
 #pragma once
 #include "common.cuh"
 
@@ -11,6 +11,13 @@ struct Args {
   const Element* shared;   // [tokens, HIDDEN], if SHARED
   Element* hidden;         // [tokens, TOP_K, INNER]
   Element* y;              // [tokens, HIDDEN]
+  // Only for steps of many tokens. A pair is a token with one of its experts.
+  Element* normed;   // [tokens, HIDDEN]
+  Element* outputs;  // [pairs, HIDDEN]
+  float* weights;    // [pairs]
+  int* lists;        // [EXPERTS, tokens]: each expert's pairs
+  int* counts;       // [EXPERTS], zero before and after
+  int tokens;
   float eps, offset;
 };
 

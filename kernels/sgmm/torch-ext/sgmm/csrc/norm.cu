@@ -2,8 +2,8 @@
 #include "common.cuh"
 
 struct Args {
-  const Element* x;         // [rows, pitch], of which the first FEATURES count
-  const Element* gain;      // [FEATURES]
+  const INPUT* x;           // [rows, pitch], of which the first FEATURES count
+  const GAIN* gain;         // [FEATURES]
   const Element* residual;  // [rows, FEATURES], or null
   const Element* scalar;    // [1], or null
   Element* y;               // [rows, y_pitch]
@@ -15,7 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const BY_CONST_RE
   constexpr int PASSES = ceil_div(FEATURES, THREADS * 8);
   __shared__ float shares[THREADS / 32];
   let_next_kernel_start();
-  Octet x[PASSES], gain[PASSES], residual[PASSES];
+  Pack<INPUT, 8> x[PASSES];
+  Pack<GAIN, 8> gain[PASSES];
+  Octet residual[PASSES];
   auto column_of = [](int pass) -> int { return (pass * THREADS + threadIdx.x) * 8; };
 #pragma unroll
   for (int i = 0; i < PASSES; i++) gain[i] = load<8, ALIGNED>(p.gain + column_of(i), FEATURES - column_of(i));
@@ -38,9 +40,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const BY_CONST_RE
 #pragma unroll
   for (int i = 0; i < PASSES; i++) {
     auto value = [&](int j) { return scalar * (residual[i][j] + x[i][j] * scale * (p.offset + gain[i][j])); };
-    Octet y;
-#pragma unroll
-    for (int k = 0; k < 4; k++) y.words[k] = round_pair(value(2 * k), value(2 * k + 1));
-    store<ALIGNED>(p.y + i64(blockIdx.x) * p.y_pitch + column_of(i), y, FEATURES - column_of(i));
+    store_values<ALIGNED>(p.y + i64(blockIdx.x) * p.y_pitch + column_of(i), FEATURES - column_of(i), value);
   }
 }
