@@ -8,17 +8,18 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
 import adapters
 import harness
+import torch
 from harness import LONG, PROMPT, SHORT, TINY, adapted, base_model, generator, median_ms, our_ms_per_token
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
 
+from peft_adafuse import last_decode
 from peft_adafuse._compat.generation import CACHE
 from peft_adafuse.schedule.guesser import Guesser
 
@@ -102,22 +103,49 @@ def own_head() -> dict[str, Any]:
 
 
 def guessing() -> dict[str, Any]:
-    """Milliseconds for a step that checks guesses, and for a token of a text in which no guess is right."""
+    """Milliseconds for a step, by the guesses that it checks; and for a token where no guess is right.
 
-    def dictated(ids: Any, scores: Any) -> Any:
-        scores[:, 5 + ids.shape[1] * 7 % 400] = math.inf  # never the end token
-        return scores
-
+    Random weights give nearly even chances, so a sampled token is never one that was guessed.
+    """
     with adapted(base_model()) as model:
+        figures = {"plain": our_ms_per_token(model, repeats=3)}
+        for guesses in (3, 7, 15):
+            with mock.patch.object(Guesser, "wanted", 1 + guesses):
+                figures[f"{guesses} guesses"] = ms_per_guessing_step(model)
+        drawn: dict[str, Any] = {"repeats": 3, "do_sample": True, "top_k": 0}
+        figures["sampled"] = our_ms_per_token(model, **drawn)
+        return figures | {"never right": our_ms_per_token(model, adafuse_speculate=True, **drawn)}
 
-        def measure(**options: Any) -> float:
-            return our_ms_per_token(model, repeats=3, logits_processor=[dictated], **options)
 
-        figures = {"plain": measure()}
-        with mock.patch.object(Guesser, "_successor", lambda guesser, last: 499):
-            figures["never right"] = measure(adafuse_speculate=True)
-            with mock.patch.object(Guesser, "pays", True):
-                figures["with 7 guesses"] = measure(adafuse_speculate=True)
+def ms_per_guessing_step(model: Any) -> float:
+    """Each call has a new prompt, or it would be guessed whole."""
+
+    def call(new: int) -> tuple[float, float]:
+        ids = torch.tensor(_random_prompts([PROMPT]), device=harness.DEVICE)
+        options = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "adafuse_speculate": True}
+        seconds = harness.seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options))
+        return seconds, (new - 1) / last_decode(model).tokens_per_step  # type: ignore[union-attr]
+
+    pairs = [(call(LONG), call(SHORT)) for _ in range(4)][1:]
+    harness.require(model, "graph")
+    return 1e3 * statistics.median((long[0] - short[0]) / ((long[1] - short[1]) or math.nan) for long, short in pairs)
+
+
+def repeatable() -> dict[str, Any]:
+    """Milliseconds for a token and for a prompt; and how many of 16 greedy requests keep their bits among others."""
+    prompts, figures = _random_prompts([random.randint(PROMPT // 2, PROMPT) for _ in range(REQUESTS)]), {}
+    config = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=min(64, LONG))
+    batching = ContinuousBatchingConfig(return_logprobs=True)
+    with adapted(base_model()) as model:
+        for name, on in (("default", False), ("repeatable", True)):
+            first = functools.partial(generator(model, prompt=PROMPTS[-1], adafuse_repeatable=on), 1)
+            own = {"token": our_ms_per_token(model, repeats=3, adafuse_repeatable=on), "prompt": median_ms(first)}
+            options = {"continuous_batching_config": batching, "adafuse_repeatable": on, "progress_bar": False}
+            runs = [
+                list(model.generate_batch(prompts[:count], config, **options).values())[:16] for count in (16, 48, 128)
+            ]
+            bits = [{(*one.generated_tokens, *one.logprobs) for one in same} for same in zip(*runs, strict=True)]
+            figures[name] = own | {"the same": sum(len(one) == 1 for one in bits)}
     return figures
 
 
@@ -129,22 +157,14 @@ def profile() -> dict[str, Any]:
         return harness.kernel_ms(lambda start: (start(), generate(1)))
 
     def step(**options: Any) -> dict[str, float]:
-        def work(start: Callable[[], None]) -> None:
-            def start_after_prompt(ids: Any, scores: Any) -> Any:
-                if ids.shape[1] == length:
-                    start()
-                return scores
-
-            generator(model, prompt=length, logits_processor=[start_after_prompt], **options)(1 + SHORT)
-
-        length = PROMPT + LONG // 2
-        return {kind: ms / SHORT for kind, ms in harness.kernel_ms(work).items()}
+        return harness.step_kernel_ms(generator(model, prompt=PROMPT + LONG // 2, **options))
 
     with adapted(base_model()) as model, harness.keeping_every_cache():
         figures = {f"{n} tokens": prompt(n) for n in PROMPTS}
-        figures |= {f"{count} rows": step(rows=count) for count in (1, 8, *ROWS)}
-        with mock.patch.object(Guesser, "_successor", lambda guesser, last: 499):
-            return figures | {"7 guesses": step(adafuse_speculate=True)}
+        figures |= {f"{count} rows": step(rows=count) for count in (1, 16, *ROWS)}
+        figures["repeatable"] = step(adafuse_repeatable=True)
+        with mock.patch.object(Guesser, "wanted", 16):
+            return figures | {"15 guesses": step(adafuse_speculate=True, do_sample=True, top_k=0)}
 
 
 def requests() -> dict[str, Any]:
@@ -224,5 +244,17 @@ def _tokens_per_second(model: Any, experts: list[Any] | None) -> float:
 
 
 if __name__ == "__main__":
-    sections = (prompts, rows, sampling, beams, returned_cache, own_head, guessing, profile, requests, stock_requests)
+    sections = (
+        prompts,
+        rows,
+        sampling,
+        beams,
+        returned_cache,
+        own_head,
+        guessing,
+        repeatable,
+        profile,
+        requests,
+        stock_requests,
+    )
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "engine.json")

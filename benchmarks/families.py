@@ -37,8 +37,8 @@ FAMILIES = {
 harness.SHAPES.update(FAMILIES)
 
 
-def build(shape: str) -> Any:
-    base = base_model(shape, **{"num_hidden_layers": 4} if TINY else {})
+def build(shape: str, **overrides: Any) -> Any:
+    base = base_model(shape, **overrides | ({"num_hidden_layers": 4} if TINY else {}))
     for name, gain in base.named_parameters() if shape == "Gemma4-E4B" else ():
         if "k_norm" in name:  # its attention has no scale, so with gains of 1 rounding would decide the logits
             gain.data /= 16

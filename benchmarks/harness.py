@@ -132,6 +132,12 @@ def kernel_ms(work: Callable[[Callable[[], None]], Any]) -> Counter[str]:
     return times
 
 
+def step_kernel_ms(generate: Callable[[int], Any]) -> dict[str, float]:
+    """The same for one step: a call with four more tokens, less a short one."""
+    short, long = (kernel_ms(lambda start: (start(), generate(new))) for new in (2, 6))  # noqa: B023
+    return {kind: (long[kind] - short[kind]) / 4 for kind in long if long[kind] - short[kind] > 0.01}
+
+
 def generator(model: Any, rows: int = 1, prompt: int = PROMPT, **options: Any) -> Callable[[int], Any]:
     """A function that greedily generates exactly so many tokens."""
     ids = torch.randint(5, 500 if TINY else 30000, (rows, prompt), generator=torch.Generator().manual_seed(2)).to(

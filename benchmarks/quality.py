@@ -95,7 +95,7 @@ def shrunk(lab: Lab) -> Iterable[str]:
 def guessed(lab: Lab) -> Iterable[str]:
     results = guessing.tokens_per_step(lab)
     rows = zip(guessing.PROMPTS, *results.values(), strict=True)
-    cells = [[f"{count} prompts", *(f"{value:.2f}" for value in (*own, statistics.fmean(own)))] for count, *own in rows]
+    cells = [[label, *(f"{value:.2f}" for value in (*own, statistics.fmean(own)))] for label, *own in rows]
     yield markdown(["Tokens a step", *results, "Mean"], cells)
 
 

@@ -25,6 +25,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import families
 import harness
 import numpy
 from harness import DEVICE, TINY
@@ -133,6 +134,18 @@ async def sustain(port: int, load: Load, names: list[str], slowness: float) -> d
     return summarize(answers, start, end)
 
 
+async def chat(port: int) -> dict[str, Any]:
+    """Milliseconds to the first token of each turn. The first has 8,000 tokens, and each later one 150 more."""
+    text, answers = words(600 if TINY else 8000), list[Answer]()
+    connection = await asyncio.open_connection("127.0.0.1", port)
+    with contextlib.closing(connection[1]):
+        for _ in range(9):
+            await stream(connection, {"model": "auto", "prompt": " ".join(text), "max_tokens": 2}, answers)
+            text += words(150)
+    first, *later = (1e3 * (answer.arrivals[0][0] - answer.sent) for answer in answers)
+    return {"first turn": first, "later turns": later, "median": statistics.median(later)}
+
+
 def summarize(answers: list[Answer], start: float, end: float) -> dict[str, float]:
     arrivals = [[(at, tokens) for at, tokens in answer.arrivals if start <= at < end] for answer in answers]
     figures = {"tokens/s": sum(tokens for part in arrivals for _, tokens in part) / (end - start)}
@@ -154,9 +167,9 @@ def word_tokenizer(size: int) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
 
 
-def save_models(folder: str, by_turn: bool) -> None:
+def save_models(folder: str, by_turn: bool, shape: str = "Llama2-7B") -> None:
     """A base that never ends an answer, a LoRA and an adapter. `by_turn` adds a fitted one, and a pool's router."""
-    base = harness.base_model(eos_token_id=None)
+    base = families.build(shape, eos_token_id=None)
     base.get_output_embeddings().weight.data[-1] = 0  # the end token, which has no text, is never the likeliest
     base.save_pretrained(f"{folder}/base")
     (tokenizer := word_tokenizer(base.config.vocab_size)).save_pretrained(f"{folder}/base")
@@ -180,14 +193,16 @@ class Servers:
     Ours start side by side, which halves the wait. So each gets a fixed cache, with room for its largest row.
     """
 
-    def __init__(self, folder: str, side_by_side: list[str], by_turn: bool) -> None:
-        self._by_turn = by_turn
+    def __init__(self, folder: str, side_by_side: list[str], by_turn: bool, shape: str = "Llama2-7B") -> None:
+        self._by_turn, self._shape = by_turn, shape
         self._folder, self._side_by_side, self.base = folder, side_by_side, f"{folder}/base"
         self._running: dict[str, tuple[subprocess.Popen[bytes], int]] = {}
         ours, loras = ["-m", "peft_adafuse", "serve", "--base", self.base], [f"{n}={folder}/lora" for n in POOLED]
         stock = ["-m", "transformers.cli.transformers", "serve", self.base, "--continuous-batching"]
         self._commands = {
             "routed": [*ours, f"{folder}/adapter", "--cb-num-blocks", "160"],
+            "repeatable": [*ours, f"{folder}/adapter", "--cb-num-blocks", "160", "--repeatable"],
+            "hybrid": [*ours, f"{folder}/adapter", "--cb-num-blocks", "64"],
             "pooled": [*ours, "--lora", *loras, "--max-resident", str(len(loras)), "--cb-num-blocks", "48"],
             "mixture by turn": [*ours, f"{folder}/fitted", "--cb-num-blocks", "48"],
             "pool by turn": [
@@ -201,9 +216,12 @@ class Servers:
         }
 
     def measure(self, server: str, load: Load, names: list[str], slowness: float = 1) -> dict[str, float]:
+        return asyncio.run(sustain(self.port_of(server), load, names, slowness))
+
+    def port_of(self, server: str) -> int:
         if server not in self._running:
             self._start(self._side_by_side if server in self._side_by_side else [server])
-        return asyncio.run(sustain(self._running[server][1], load, names, slowness))
+        return self._running[server][1]
 
     def by_turn(self, server: str, names: list[str]) -> dict[str, Any]:
         """32 clients, pinned and on `auto` in turn, twice. The metrics show that the same experts answered."""
@@ -227,7 +245,7 @@ class Servers:
         self.close()
         began = time.perf_counter()
         if not os.path.isdir(self.base):
-            save_models(self._folder, self._by_turn)
+            save_models(self._folder, self._by_turn, self._shape)
             harness.free_memory()
             print(f"The models were saved after {time.perf_counter() - began:.0f} s.", flush=True)
         for server in servers:
@@ -252,9 +270,18 @@ def _is_healthy(port: int) -> bool:
     return False
 
 
+def hybrid() -> dict[str, Any]:
+    """A long chat on the Qwen3.5-9B shape."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Servers(folder, [], False, "Qwen3.5-9B")) as servers,
+    ):
+        return asyncio.run(chat(servers.port_of("hybrid")))
+
+
 def main() -> None:
-    asked = {*sys.argv} & {*OUR_ROWS, "pooled", "turns", "peer"} or {*OUR_ROWS, "pooled"}
-    ours = ["routed"] * bool(asked & {*OUR_ROWS}) + ["pooled"] * ("pooled" in asked)
+    asked = {*sys.argv} & {*OUR_ROWS, "pooled", "repeatable", "turns", "hybrid", "peer"} or {*OUR_ROWS, "pooled"}
+    ours = ["routed"] * bool(asked & {*OUR_ROWS, "repeatable"}) + sorted(asked & {"pooled", "repeatable"})
     ours = ours or ["mixture by turn", "pool by turn"]
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -264,6 +291,11 @@ def main() -> None:
             name: functools.partial(servers.measure, "routed", load, ["auto"]) for name, load in OUR_ROWS.items()
         }
         sections["pooled"] = lambda: servers.measure("pooled", Load(32), POOLED)
+        sections["repeatable"] = lambda: {
+            str(clients): {way: servers.measure(way, Load(clients), ["auto"]) for way in ("routed", "repeatable")}
+            for clients in (32, 128)
+        }
+        sections["hybrid"] = hybrid
         sections["turns"] = lambda: {
             "mixture": servers.by_turn("mixture by turn", ROUTED[:8]),
             "pool": servers.by_turn("pool by turn", POOLED),

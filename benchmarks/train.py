@@ -1,6 +1,6 @@
 """Whole training steps, in ms: forward, backward and fused AdamW under bf16 autocast, with adapters in fp32.
 
-`steps` needs `liger-kernel`, `nf4` needs `bitsandbytes`, and `sft` needs `trl`.
+`steps` needs `liger-kernel`, `nf4` needs `bitsandbytes`, and `sft` and `grpo` need `trl`.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import copy
 import functools
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -17,10 +18,12 @@ from unittest import mock
 
 import baselines
 import harness
+import numpy
 import processes
 import quantized
 import torch
 from harness import DEVICE, TINY, adapted, base_model, median_ms
+from transformers import TrainerCallback
 
 from peft_adafuse import AdaFuseConfig, last_training_pass, set_fused_training
 
@@ -40,6 +43,18 @@ LONG, LONE, SHORT = (
     Work(rows, length // (64 if TINY else 1), rows < 8) for rows, length in ((4, 2048), (1, 2048), (8, 256))
 )
 WORKS = {"Qwen3-8B": (LONG, LONE, SHORT), "Qwen3-0.6B": (LONG, SHORT)}
+QUIET: dict[str, Any] = {"report_to": "none", "disable_tqdm": True, "use_cpu": TINY, "save_strategy": "no"}
+
+
+class Clock(TrainerCallback):
+    """Notes when each of a trainer's steps ends."""
+
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        harness.synchronize()
+        self.ends.append(time.perf_counter())
 
 
 def steps() -> dict[str, Any]:
@@ -94,12 +109,7 @@ def sft() -> dict[str, Any]:
     from datasets import Dataset
     from peft import LoraConfig
     from serve import word_tokenizer
-    from transformers import TrainerCallback
     from trl import SFTConfig, SFTTrainer
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(time.perf_counter())
 
     draw, figures, bases = random.Random(0), {}, {"bf16": base_model("Qwen3-1.7B")}
     lengths = [round(32 * 32 ** draw.random()) // (16 if TINY else 1) for _ in range(8 * (7 if TINY else 25))]
@@ -107,15 +117,47 @@ def sft() -> dict[str, Any]:
     bases["fp32"], tokenizer = copy.deepcopy(bases["bf16"]).float(), word_tokenizer(500)
     for dtype, base in bases.items():
         for name, kind in (("AdaFuse", AdaFuseConfig), ("LoRA", LoraConfig)):
-            ends: list[float] = []
+            ends = (clock := Clock()).ends
             with tempfile.TemporaryDirectory() as folder:
-                settings = SFTConfig(folder, num_train_epochs=1, report_to="none", disable_tqdm=True, use_cpu=TINY)
+                settings = SFTConfig(folder, num_train_epochs=1, **QUIET)
                 config = kind(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
-                options = {"processing_class": tokenizer, "peft_config": config, "callbacks": [Clock()]}
+                options = {"processing_class": tokenizer, "peft_config": config, "callbacks": [clock]}
                 (trainer := SFTTrainer(copy.deepcopy(base), settings, train_dataset=data, **options)).train()
             _require_fused(trainer.model, name == "AdaFuse")
             figures.setdefault(dtype, {})[name] = {"ms": 1e3 * (ends[-1] - ends[4]) / (len(ends) - 5)}
     return figures
+
+
+def grpo() -> dict[str, Any]:
+    """Seconds for a step of `GRPOTrainer` on the Qwen3-1.7B shape: 8 prompts of 128 tokens, 8 answers of 256 each."""
+    from datasets import Dataset
+    from serve import word_tokenizer, words
+    from trl import GRPOConfig, GRPOTrainer
+
+    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [float(ids[0] % 2) for ids in completion_ids]
+
+    def timed(**arguments: Any) -> Any:
+        rollouts.append(harness.seconds(lambda: outputs.append(generate(**arguments))))
+        return outputs.pop()
+
+    rows, prompt, new, count = (4, 4, 4, 3) if TINY else (64, 128, 256, 6)
+    data = Dataset.from_dict({"prompt": [" ".join(words(prompt)) for _ in range(64)]})
+    base, clock, rollouts, outputs = base_model("Qwen3-1.7B"), Clock(), list[float](), list[Any]()
+    tokenizer = word_tokenizer(base.config.vocab_size)
+    tokenizer.pad_token = tokenizer.eos_token
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"per_device_train_batch_size": rows, "num_generations": min(8, rows), "max_completion_length": new}
+        settings = GRPOConfig(folder, max_steps=count, logging_steps=count, **sizes, **QUIET)
+        options = {"processing_class": tokenizer, "callbacks": [clock]}
+        config = AdaFuseConfig(r=16, init_weights=False, task_type="CAUSAL_LM")
+        trainer = GRPOTrainer(base, reward, settings, data, peft_config=config, **options)
+        generate, trainer.model.generate = trainer.model.generate, timed
+        trainer.train()
+    _require_fused(trainer.model, True)
+    harness.require(trainer.model, "graph")
+    figures = {"step": statistics.median(numpy.diff(clock.ends)[1:]), "rollout": statistics.median(rollouts[2:])}
+    return figures | {"routes that would have flipped": trainer.state.log_history[0]["route_flips"]}
 
 
 def stepper(model: Any, work: Work) -> Callable[[], None]:
@@ -190,5 +232,5 @@ def _require_fused(model: Any, fused: bool) -> None:
 
 
 if __name__ == "__main__":
-    sections = (steps, many_experts, nf4, first_step, sft)
+    sections = (steps, many_experts, nf4, first_step, sft, grpo)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "train.json")

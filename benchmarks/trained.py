@@ -8,6 +8,7 @@ adapter that is trained on the other half, saved, and loaded again.
 """
 
 import argparse
+import itertools
 import json
 import random
 import tempfile
@@ -24,7 +25,7 @@ from peft import PeftModel, get_peft_model
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, get_linear_schedule_with_warmup
 
-from peft_adafuse import AdaFuseConfig, last_decode
+from peft_adafuse import AdaFuseConfig, last_decode, last_training_pass, set_fused_training
 
 BASE_STEPS, ADAPTER_STEPS, TRAINING_ROWS = (3, 3, 2) if TINY else (400, 200, 32)
 PROMPTS, DECODING_ROWS, ANSWER_TOKENS = (4, 2, 4) if TINY else (320, 64, 48)
@@ -151,6 +152,20 @@ def train_llama(rows: list[Row], tokenizer: Any, folder: Path) -> str:
     return str(folder)
 
 
+def trained_both_ways(source: str, half: str, training: list[Row], test: list[Row]) -> dict[str, list[float]]:
+    """The held-out loss of adapters that are trained in 16 bits, by their seeds."""
+    losses: dict[str, list[float]] = {"fused": [], "plain": []}
+    for seed, way in itertools.product(range(2), losses):
+        base = AutoModelForCausalLM.from_pretrained(source, dtype=HALVES[half]).to(DEVICE)
+        torch.manual_seed(seed)
+        set_fused_training(model := get_peft_model(base, AdaFuseConfig(task_type="CAUSAL_LM", r=16)), way == "fused")
+        train(model, training, ADAPTER_STEPS)
+        if not TINY and (report := last_training_pass(model)) and report.blocks != (way == "fused"):
+            raise RuntimeError(f"The wrong path ran: {report}")
+        losses[way].append(round(forward_loss(model, test), 4))
+    return losses
+
+
 def measure(
     source: str, fused: bool, half: str, training: list[Row], test: list[Row], tokenizer: Any, folder: Path
 ) -> dict[str, Any]:
@@ -207,6 +222,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             source = train_llama(training[::2], tokenizer, Path(folder, "base")) if fused else options.pythia
             figures = measure(source, fused, options.dtype, training[1::2], test, tokenizer, Path(folder, "adapter"))
+            if fused:
+                figures["trained both ways"] = trained_both_ways(source, options.dtype, training[1::2], test)
         results[f"{name}, {options.dtype}"] = {"machine": machine, **figures}
         print(f"{name} ({time.perf_counter() - start:.0f} s): {json.dumps(figures)}", flush=True)
         options.output.write_text(json.dumps(results, indent=2) + "\n")

@@ -1,6 +1,7 @@
 """Steps that check guessed tokens change how many steps an answer takes, and nothing else."""
 
 import collections
+from unittest import mock
 
 import pytest
 import torch
@@ -10,43 +11,23 @@ from tiny import VOCAB, adapt, base_model, batch, distance
 
 from peft_adafuse import last_decode, record_routing, release_caches
 from peft_adafuse.generate import paged
-from peft_adafuse.schedule import guesser
-from peft_adafuse.schedule.guesser import Guesser
 
 FEW = {"suppress_tokens": [*range(7), *range(10, VOCAB)]}
 """With three tokens left, some guesses are right and some are wrong."""
 
 
-def test_a_guess_follows_the_longest_and_then_the_latest_match():
-    assert Guesser([1, 2, 3, 9, 2, 4, 1, 2]).guess(3) == [3, 9, 2]
-    assert Guesser([1, 2, 3, 9, 2, 4, 8, 2]).guess(1) == [4]
-    assert Guesser([1, 2, 3]).guess(3) == Guesser([]).guess(3) == []
-
-
-def test_the_memory_learns_answers_but_no_prompt_and_stays_small(monkeypatch):
-    monkeypatch.setattr(guesser, "MOST_REMEMBERED", 40)
-    first = Guesser([1, 2, 3], memory=(memory := {}))
-    for token in (4, 5, 6):
-        first.hear(token)
-    assert Guesser([3], memory=memory).guess(7) == [4, 5, 6] and Guesser([1], memory=memory).guess(7) == []
-    assert Guesser([3, 9, 3], memory=memory).guess(1) == [9]
-    assert Guesser([3], memory=memory, origin="another").guess(7) == []
-    for token in range(100):
-        first.hear(token)
-        assert len(memory) < 44
-
-
 def test_a_later_call_guesses_from_earlier_answers():
-    model, text = adapt(base_model()), torch.arange(10, 30)[None]
+    model, inputs = adapt(base_model()), {"input_ids": torch.tensor([[10, 11, 12]])}
 
     def tokens_per_step(**options):
-        generate(model, {"input_ids": text[:, :3]}, 17, logits_processor=[Dictate(text)], **options)
+        generate(model, inputs, 9, no_repeat_ngram_size=1, **options)
         return last_decode(model).tokens_per_step
 
-    assert [tokens_per_step(adafuse_speculate=True) for _ in range(2)] == [1, 8]
-    assert tokens_per_step(prompt_lookup_num_tokens=7) == 1
+    first, second = (tokens_per_step(adafuse_speculate=True) for _ in range(2))
+    assert first < 1.2 and second >= 2
+    assert tokens_per_step(prompt_lookup_num_tokens=7) == first
     release_caches(model)
-    assert tokens_per_step(adafuse_speculate=True) == 1
+    assert tokens_per_step(adafuse_speculate=True) == first
 
 
 @pytest.mark.slow(oldest=True)
@@ -80,15 +61,29 @@ def test_guesses_are_checked_on_the_fused_step(device, steps, family):
     stock = generate(model, {"input_ids": prompt}, 10, adafuse_strategy="off", **options)
     ours = generate(model, {"input_ids": prompt}, 10, adafuse_speculate=True, **options)
     assert ran(model) == ("gather", True, True, True) and distance(logits_of(ours), logits_of(stock)) < 0.05
-    assert last_decode(model).tokens_per_step >= 9 / 5 and sum(step.guesses for step in steps) >= 2
+    assert last_decode(model).tokens_per_step >= 9 / 5 and sum(step.tree > 1 for step in steps) >= 2
 
 
 def test_it_backs_off_while_guesses_miss_and_resumes_when_they_would_be_right(graph_device, steps):
     model, prompt = adapt(base_model(device=graph_device)), list(range(10, 70))
     text = torch.tensor([prompt + prompt[::-1][1:] + prompt[:1] * 40], device=graph_device)
     generate(model, {"input_ids": text[:, :60]}, 99, adafuse_speculate=True, logits_processor=[Dictate(text)])
-    guessed = collections.Counter(step.runs[0].start // 30 for step in steps if step.guesses)
-    assert guessed[2] > 10 and guessed[3] == 0 and 0 < guessed[4] < 8
+    guessed = collections.Counter(step.runs[0].start // 30 for step in steps if step.tree > 1)
+    assert guessed[2] > 10 and guessed[3] < 5 and 0 < guessed[4] < 12
+    assert [step.tree for step in steps[1:3]] == [16, 16] and {4, 8} < {step.tree for step in steps}
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_kernel_that_picks_follows_the_tree_with_the_same_random_numbers(sgmm, device, steps, sampled):
+    model, inputs, outcomes = adapt(base_model(device=device)), batch(1, 9, device), []
+    options = {"do_sample": sampled, "repetition_penalty": 1.1, "min_new_tokens": 22, "eos_token_id": 9, **FEW}
+    for own in ({"adafuse_strategy": "off"}, {"adafuse_speculate": True}, {"adafuse_speculate": True}):
+        torch.manual_seed(0)
+        with record_routing(model) as record, mock.patch.object(sgmm, "pick_tokens", wraps=sgmm.pick_tokens) as kernel:
+            tokens = model.generate(**inputs, max_new_tokens=30, **options, **own)
+        outcomes.append((tokens.tolist(), record.ids.tolist(), torch.rand(1, device=device).item()))
+    assert outcomes[0] == outcomes[1] == outcomes[2]
+    assert last_decode(model).tokens_per_step > 1.5 and kernel.call_args.kwargs["tree"] is not None
 
 
 def test_what_cannot_guess_says_so(device):

@@ -3,18 +3,70 @@
 import collections
 import dataclasses
 
+import numpy
 import pytest
 import torch
 from test_batcher import Client
+from test_scheduler import Driver, overlaps  # noqa: F401
 from tiny import VOCAB, adapt, base_model, text
 
-from peft_adafuse.sampling.settings import Pick, Sampling
-from peft_adafuse.schedule import flight
-from peft_adafuse.schedule.guesser import Guesser
+from peft_adafuse.sampling.settings import Sampling
+from peft_adafuse.schedule.flight import Flight
 from peft_adafuse.schedule.request import Request
 
 KEPT = [7, 8, 9]
 FEW = {token: -torch.inf for token in range(VOCAB) if token not in KEPT}
+
+
+def words(tokens):
+    return numpy.packbits(numpy.isin(numpy.arange(VOCAB), tokens), bitorder="little").view(numpy.int32)
+
+
+@dataclasses.dataclass
+class NoRepeats:
+    """A grammar in which no token follows itself, and that fails at a length."""
+
+    heard: tuple = ()
+    fails_at: int = -1
+
+    def allowed(self):
+        if len(self.heard) == self.fails_at:
+            raise ValueError("too long")
+        return words([token for token in KEPT if (token,) != self.heard[-1:]])
+
+    def accept(self, token):
+        self.heard += (token,)
+
+    def fork(self):
+        return dataclasses.replace(self)
+
+
+def test_each_guess_is_held_to_the_grammar(graph_device):
+    model, results = adapt(base_model(device=graph_device)), []
+    for speculates in (False, True):
+        client = Client(model, speculates=speculates)
+        requests = [
+            Request(text(9), 30, sampling=Sampling(temperature=1, seed=n), mask=NoRepeats((), n)) for n in (-1, 17)
+        ]
+        results.append(client.run(*requests))
+        assert str(client.outputs[requests[1]][-1].error) == "too long"
+    assert results[0] == results[1] and [*map(len, results[1])] == [30, 17]
+    assert client.batcher.stats().guessed_tokens > 8
+
+
+def test_a_tree_is_launched_before_the_last_has_landed(overlaps, monkeypatch, steps):  # noqa: F811
+    driver, ahead, land = Driver(adapt(base_model()), speculates=True), [], Flight.land
+    monkeypatch.setattr(
+        Flight, "land", lambda flight: ahead.append(steps[-1].runs[0] is not flight._parts[0].run) or land(flight)
+    )
+    for length in (5, 9):
+        driver.add(text(length), 40, sampling=Sampling(logit_bias=FEW))
+    driver.finish()
+    assert driver.scheduler.stats().guessed_tokens > 20 and {step.tree for step in steps if len(step.runs) == 2} == {
+        1,
+        8,
+    }
+    assert len(ahead) > 5 and set(ahead[1:-1]) == {overlaps}
 
 
 @pytest.mark.slow(oldest=True)
@@ -27,7 +79,7 @@ def test_answers_do_not_depend_on_guesses(graph_device, family):
         for n, (own, experts) in enumerate(zip(settings, [None, None, "1", {}], strict=True))
     ]
     requests.append(dataclasses.replace(requests[1], end_tokens=frozenset([9])))
-    plain, guessing = Client(model), Client(model, speculates=True, pages=9, running=4)
+    plain, guessing = Client(model), Client(model, speculates=True, pages=13, running=4)
     assert guessing.run(*requests) == plain.run(*requests)
     for request in requests:
         for ours, theirs in zip(guessing.outputs[request], plain.outputs[request], strict=True):
@@ -47,9 +99,10 @@ def test_an_earlier_answer_is_guessed_within_its_salt_and_appears_in_no_other():
 
     assert answer_and_guessed(Request([20], 9, sampling=Sampling(logit_bias={7: 100})))[0] == [7] * 9
     (expected,) = Client(model).run(dataclasses.replace(usual))
-    assert 7 not in expected and answer_and_guessed(dataclasses.replace(usual)) == (expected, 0)
-    assert answer_and_guessed(dataclasses.replace(usual)) == (expected, 6)
-    assert answer_and_guessed(dataclasses.replace(usual, cache_salt="mine")) == (expected, 0)
+    answers, guessed = zip(
+        *(answer_and_guessed(dataclasses.replace(usual, cache_salt=salt)) for salt in (None, None, "a")), strict=True
+    )
+    assert 7 not in expected and answers == (expected,) * 3 and guessed[1] >= 4 and guessed[2] == 0
 
 
 def test_a_large_batch_guesses_nothing():
@@ -67,10 +120,14 @@ def test_a_large_batch_guesses_nothing():
 def test_sampling_keeps_its_distribution(monkeypatch, always_accepts):
     """The second and third tokens of 400 answers, against the stock model's probabilities."""
     model, prompt, count = adapt(base_model()), KEPT * 3, 400
-    monkeypatch.setattr(Guesser, "_successor", lambda guesser, last: 7)
     if always_accepts:
-        at = flight.Picks.at
-        monkeypatch.setattr(flight.Picks, "at", lambda picks, row: at(picks, row) if row else Pick(7))
+        rows_of = Flight._rows_of
+
+        def first_guess_is_taken(flight, part, tree):
+            root, *rest = rows_of(flight, part, tree)
+            return [root._replace(allowed=words(tree.first_guesses[:1])) if tree and tree.children else root, *rest]
+
+        monkeypatch.setattr(Flight, "_rows_of", first_guess_is_taken)
     client = Client(model, speculates=True, running=4)
     requests = [Request(prompt, 3, sampling=Sampling(1, 0, 0, FEW, 1, seed=seed)) for seed in range(count)]
     seen = collections.Counter(tuple(tokens[1:]) for tokens in client.run(*requests))

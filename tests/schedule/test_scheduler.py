@@ -68,6 +68,9 @@ class Odd:
         self.heard.append(token)
         self.threads.add(threading.get_ident())
 
+    def fork(self):
+        return Odd()
+
 
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def overlaps(request, monkeypatch):
@@ -87,9 +90,12 @@ def test_arrivals_cancellations_full_caches_and_swaps(tmp_path, kind, overlaps):
         reference = functools.cache(lambda index: stock_mix(sources, choices[index]))
     else:
         model, choices = adapt(base_model(kind)), [None, None, "1", {}, {"0": 0.5, "2": 1, "3": -1}]
-    driver = Driver(model, pages=7, step_tokens=draw.randint(8, 30), running=5, speculates=kind == "llama")
+    driver = Driver(model, pages=7, step_tokens=draw.randint(8, 30), running=5, speculates=kind != "pool")
     prefixes, requests, cancelled = [text(draw.randint(17, 30), number) for number in range(2)], [], set()
-    while len(requests) < 18:
+    counts = driver.scheduler._builder.counts
+    while len(requests) < 18 or (
+        len(requests) < 90 and kind != "pool" and not counts["set_aside"] * counts["guessed_tokens"]
+    ):
         if draw.random() < 0.3:
             prompt = draw.choice(prefixes) + text(draw.randint(0, 9), draw.randint(0, 2))
             options = {"end_tokens": frozenset(text(1, draw.random())), "mask": Odd() if draw.random() < 0.3 else None}
@@ -110,9 +116,12 @@ def test_arrivals_cancellations_full_caches_and_swaps(tmp_path, kind, overlaps):
             expected = alone(model, request, experts=request.experts, adafuse_strategy="off", **options)
         tokens = driver.tokens[request]
         assert tokens == (expected[: len(tokens)] if request in cancelled else expected)
-        assert request.mask is None or request in cancelled or request.mask.heard == tokens[:-1]
+        if request.mask is not None and request not in cancelled:  # it isn't told what the last step picked
+            assert (
+                request.mask.heard == tokens[: len(request.mask.heard)] and len(tokens) - len(request.mask.heard) <= 16
+            )
     stats = driver.scheduler.stats()
-    assert cancelled and stats.cached_tokens and stats.set_aside
+    assert cancelled and stats.cached_tokens and stats.set_aside and (stats.guessed_tokens or kind == "pool")
     assert kind != "pool" or (not find_state(model).residency._users and model.stats["evictions"])
 
 
@@ -122,7 +131,7 @@ def test_arrivals_cancellations_full_caches_and_swaps(tmp_path, kind, overlaps):
         lambda builder, sequence: builder.pages.take(),
         lambda builder, sequence: builder.pages.release(sequence.pages[-1:]),
         lambda builder, sequence: builder.pages.publish(sequence.pages[-1], (0, b"")),
-        lambda builder, sequence: builder._free_states.append(sequence.state),
+        lambda builder, sequence: builder.states.release([sequence.state]),
         lambda builder, sequence: setattr(builder.pages, "count", 999),
     ],
     ids=["a lost page", "a freed page in use", "a shared page being written", "a state twice", "too small a cache"],

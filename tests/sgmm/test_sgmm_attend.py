@@ -175,3 +175,57 @@ def test_the_reference_matches_float64(case):
     qkv, cache, paging, options = case.prepare("cpu")
     expected = case.expect(qkv, cache, paging, options)
     assert_matches(PagedAttention(paging)(*case.split(qkv), cache, **options).flatten(1), cache, *expected, 1e-5)
+
+
+@pytest.mark.parametrize("heads", [(2, 2), (8, 2)], ids=str)
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_node_of_a_tree_attends_as_it_would_after_its_ancestors(sgmm, device, heads, window):
+    parents, case = [-1, 0, 0, 1, 2, 3, 1, 5], Case(((1100, 8), (13, 8)), *heads, 32, window=window, rotary=0)
+    qkv, cache, paging, options = case.prepare(device)
+    paths = []
+    for node, parent in enumerate(parents):
+        paths.append([*(paths[parent] if node else []), node])
+    hidden = [sum(1 << node - 1 - other for other in range(node) if other not in paths[node]) for node in range(8)]
+    paging = paging._replace(tiles=None, hidden=torch.tensor(hidden * 2, device=device), tree=8)
+
+    expected = torch.empty(16, heads[0] * 32, dtype=torch.float64, device=device)
+    for path in paths:
+        order = [first + node for first in (0, 8) for node in [*path, *[0] * (8 - len(path))]]
+        expected[path[-1] :: 8] = case.expect(qkv[order], cache, paging, options)[0][len(path) - 1 :: 8]
+    out = sgmm.attend(qkv.clone(), cache.clone(), paging, sgmm.new_counters(device), **options)
+    assert distance(out, expected) < TOLERANCE[BF16]
+    out = PagedAttention(paging)(*case.split(qkv.float()), cache.float(), **options)
+    assert distance(out.flatten(1), expected) < 1e-5
+
+
+@pytest.mark.parametrize("window", [None, 70])
+def test_repeatable_bits_do_not_depend_on_the_step(sgmm, device, window):
+    """A prompt's tokens in any chunks; and an answer's one by one, as a chain of guesses, or beside a prompt."""
+    case = Case(((1090, 24), (0, 40)), 4, 2, 64, window=window, normed=True)
+    qkv, cache, paging, options = case.prepare(device)
+    expected, counters = case.expect(qkv, cache, paging, options)[0], sgmm.new_counters(device)
+
+    def ints(values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    def run(tokens, tiles=None, untiled=None, **tree):
+        own = {name: getattr(paging, name)[tokens] for name in ("first_pages", "indices", "positions")}
+        lists = {"tiles": tiles and ints([len(tiles) // 2, *tiles]), "untiled": untiled and ints(untiled)}
+        step = paging._replace(**own, **lists, **tree)
+        return sgmm.attend(qkv[tokens], cache, step, counters, repeatable=True, **options)
+
+    answer, together = [*range(16, 24)], run([*range(64)], [0, 16, 24, 40], [8, *range(16, 24), 0])
+    assert distance(together, expected) < TOLERANCE[BF16] and not counters.any()
+    for chunk in ([*range(5)], [*range(5, 15)], [15], [*range(24, 57)], [*range(57, 64)]):
+        assert torch.equal(run(chunk, [0, len(chunk)]), together[chunk])
+    assert torch.equal(run(answer, hidden=ints([0] * 8).long(), tree=8), together[answer])
+    assert all(torch.equal(run([token]), together[[token]]) for token in answer[::3])
+
+
+@pytest.mark.parametrize("case", [SMALL[3], SMALL[6]], ids=str)
+def test_a_cache_that_has_moved_is_found_at_its_home(sgmm, device, case):
+    qkv, cache, paging, options = case.prepare(device)
+    expected, home = case.expect(qkv, cache, paging, options), torch.tensor([cache.data_ptr()], device=device)
+    out = sgmm.attend(qkv, old := torch.zeros_like(cache), paging, sgmm.new_counters(device), home=home, **options)
+    assert_matches(out, cache, *expected, TOLERANCE[case.dtype])
+    assert not old.any()

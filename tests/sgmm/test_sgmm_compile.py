@@ -11,6 +11,7 @@ from sgmm_cases import BF16, FP16, FP32
 from peft_adafuse.ops.paged import Paging
 from peft_adafuse.ops.quantized import Quantized
 from peft_adafuse.ops.reference import Operand
+from peft_adafuse.sampling.trees import GuessedText, Successors
 
 # Multiprocessors, and the most shared memory of a block: A100, A10, L4, H100 and RTX 5090.
 CARDS = {
@@ -50,6 +51,8 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
     square, wide = layer(hidden, hidden), layer(hidden, inner)
     sgmm.sgmm_linear(x, [wide, wide], route, counters, norm=(empty(hidden), 1e-6, 0), glu="silu")
     sgmm.sgmm_linear(x, [square], route, counters, residual=x)
+    products = [x] if tokens > 1 else None
+    sgmm.sgmm_linear(x, [square], route, counters, residual=x, repeatable=True, products=products)
     for name in {(1, BF16): ("nested", "int4"), (1, FP16): ("fp8",)}.get((tokens, dtype), ("table",)):
         packed = layer(1024, 256)._replace(weight=FORMATS[name](256, 1024, "cpu")[0])
         sgmm.sgmm_linear(empty(tokens, 1024), [packed], route, counters, norm=(empty(1024), 1e-6, 0))
@@ -80,6 +83,15 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
             experts = empty(16, 128, hidden), empty(16, hidden, 64)
             sgmm.mixture(empty(count, hidden), empty(count, 16), *experts, counters, **options)
         sgmm.pick_tokens(empty(1, 5000, dtype=FP32), rows, empty(1, 2, dtype=torch.int32))
+        table = Successors(torch.device("cpu"), 8)
+        texts, step = [GuessedText(index, 0)], [index.long(), index.long(), index, None]
+        grown, likeliest = sgmm.grow_trees(table, texts, step, 4, 8, True), sgmm.find_likeliest(x.float(), 5000)
+        paths = sgmm.settle_trees(table, texts, grown, step[0], likeliest)
+        sgmm.keep_paths([empty(2, 1, 16, 8)], empty(5, 1, dtype=torch.long), [paging] * 2, paths)
+        four = empty(4, dtype=torch.int32)
+        tree = Paging(16, index, four, four, four.long(), None, 1, None, four.long(), 4)
+        for repeatable in (False, True):
+            sgmm.attend(empty(4, 6 * 256), empty(2, 2, 64, 256), tree, counters, scale=1.0, repeatable=repeatable)
         many = empty(256, dtype=torch.int32)
         for dim in (128, 256):
             prompt = Paging(16, index, many, many, many.long(), paging.tiles, 1)
@@ -143,8 +155,13 @@ def test_any_shape_gets_tiles_that_fit_and_compile(sgmm, nvrtc, packed):
         capability = draw.choice(list(CARDS))
         problem, limits = random_problem(sgmm, draw), sgmm.driver.Limits(capability, *CARDS[capability])
         problem = with_packed_weights(sgmm, problem, draw) if packed else problem
+        if draw.random() < 0.4 and not (packed and problem.tokens > sgmm.linear.MAX_PACKED_TOKENS):
+            given = problem.base and not packed and draw.random() < 0.3
+            problem = problem._replace(repeatable=True, norm=False, given=given, base=problem.base and not given)
         kernel, *_ = sgmm.linear._specialise.__wrapped__(problem, limits)
         assert kernel.shared_bytes <= limits.shared_bytes, problem
+        if problem.repeatable and problem.base:  # or the order of its sums would depend on its tokens
+            assert dict(kernel.macros)["COLUMN_WARPS"] == (4 if packed else 1), problem
         if index < 12:  # the source asserts that the tiles suit it
             assert sgmm.compiler.compile_kernel(kernel.source, kernel.macros, capability)
 

@@ -95,8 +95,16 @@ def trainer_sums_losses(trainer: Any, items_in_step: Any) -> bool:
 
 def compares_with_reference(trainer: Any) -> bool:
     """Whether it is one of TRL's trainers that run the adapter `"ref"`, or else the base, as the starting policy."""
-    names = {kind.__name__ for kind in type(trainer).__mro__ if kind.__module__.startswith("trl.")}
-    return not names.isdisjoint(_TRL_WITH_REFERENCE) and trainer.args.beta != 0
+    return _is_of_trl(trainer, _TRL_WITH_REFERENCE) and trainer.args.beta != 0
+
+
+def samples_answers(trainer: Any) -> bool:
+    """Whether it is one of TRL's trainers that learn from what the model itself writes."""
+    return _is_of_trl(trainer, ("GRPOTrainer", "RLOOTrainer"))
+
+
+def _is_of_trl(trainer: Any, names: tuple[str, ...]) -> bool:
+    return any(kind.__name__ in names and kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
 
 
 def precomputes_reference(trainer: Any) -> bool:

@@ -60,6 +60,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--cb-max-memory-percent", type=_between(0, 1, float), help="the cache's share of free memory, from 0 to 1")
     add("--cb-use-cuda-graph", action=switch, help="replay steps from CUDA graphs (on)")
     add("--speculate", action="store_true", help="check guessed tokens while few requests run")
+    add("--repeatable", action="store_true", help="give a greedy or seeded request the same bits in any batch")
 
 
 def _between(least: float, most: float, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
@@ -114,6 +115,7 @@ def _limits(options: argparse.Namespace) -> Limits:
         "step_tokens": options.cb_max_batch_tokens,
         "graphs": options.cb_use_cuda_graph,
         "speculates": options.speculate,
+        "repeatable": options.repeatable,
     }
     if options.continuous_batching is False:
         given |= {"running": 1, "reuses_prefixes": False}

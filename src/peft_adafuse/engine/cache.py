@@ -92,11 +92,16 @@ class PagedCache:
         layers: Keys and values, `[2, key_heads, pages * page_size, dim]`; or for a recurrent layer a pair of tensors
             `[states, ...]`.
         sizes: With the spare page and the spare state.
+        places: int64 `[5, layers]`, for the kernels: each layer's address, its key heads times two, a head's bytes, its
+            window or 0, and its capacity in tokens.
+        is_vacant: Whether its memory has been freed, until it next grows.
     """
 
     def __init__(self, layout: Sequence[PagedLayer | RecurrentLayer], page_size: int, device: torch.device) -> None:
         self.layout, self.page_size, self.sizes, self._device = layout, page_size, Sizes(), device
         self.layers: list[Any] = [self._allocate(layer, 0) for layer in layout]
+        self.has_states, self.is_vacant = any(isinstance(layer, RecurrentLayer) for layer in layout), False
+        self.places = torch.zeros(5, len(layout), dtype=torch.long, device=device)
 
     @property
     def nbytes(self) -> int:
@@ -107,14 +112,27 @@ class PagedCache:
     def grow(self, sizes: Sizes) -> None:
         """One layer at a time, so that the old cache and the new are never both whole in memory."""
         for index, layer in enumerate(self.layout):
-            if (kept := self.sizes[kind_of(layer)]) < (count := sizes[kind_of(layer)]):
+            if (kept := 0 if self.is_vacant else self.sizes[kind_of(layer)]) < (count := sizes[kind_of(layer)]):
                 old, new = self.layers[index], self._allocate(layer, count)
                 if isinstance(layer, RecurrentLayer):
                     new[0][:kept], new[1][:kept] = old[0][:kept], old[1][:kept]
                 else:
                     new[:, :, : kept * self.page_size] = old[:, :, : kept * self.page_size]
                 self.layers[index] = new
-        self.sizes = sizes
+        self.sizes, self.is_vacant = sizes, False
+        if not self.has_states:
+            places = [
+                (held.data_ptr(), 2 * held.shape[1], held.shape[3] * held.itemsize, layer.window or 0, held.shape[2])
+                for layer, held in zip(self.layout, self.layers, strict=True)
+            ]
+            self.places.copy_(torch.tensor(places, device="cpu").T.contiguous(), non_blocking=True)
+
+    def vacate(self) -> None:
+        self.layers, self.is_vacant = [self._allocate(layer, 0) for layer in self.layout], True
+
+    def home_of(self, layer: int) -> Tensor | None:
+        """Where the attention kernels can read a layer's address."""
+        return None if self.has_states else self.places[0, layer : layer + 1]
 
     def check_integrity(self, highest: Sizes) -> None:
         """Raises `AssertionError` unless every layer has memory for the pages and states up to `highest`."""

@@ -15,11 +15,10 @@ from .cache import Copies, PagedCache, Sizes
 from .executors.linears import SMALL_STEP, Linears
 from .graphs import CaptureError, Graphs, lasting_tensors, uncached_autocast
 from .routes import Routes, weight_dtype, width_for
-from .step import Shape, Step, StepBuffer, StepTensors
+from .step import Run, Shape, Step, StepBuffer, StepTensors
 
 LEAST_CHUNKED = 32
 """A smaller step with a prompt would take no less time, so it gets no graph of its own."""
-LEAST_GUESSING = 8
 EAGER_EDITED, MOST_EDITED = 2, 256
 """A step with LoRAs that edit modules has a graph for just those LoRAs. It is captured after so many such steps, since
 in a busy pool most sets never come again. Past so many of them, all graphs start anew."""
@@ -87,16 +86,26 @@ class Engine:
         return DecodeReport(self.linears.strategy, self.linears.launched, graph, self.executor.fused, reason)
 
     def reserve(self, sizes: Sizes) -> None:
-        """Have at least so many pages and states. Growing moves the cache, so every step is captured again."""
+        """Have at least so many pages and states. If the cache grows, every step is captured again."""
         if (sizes := Sizes(*map(max, sizes, self.cache.sizes))) != self.cache.sizes:
             self._forget_graphs()
+        if sizes != self.cache.sizes or self.cache.is_vacant:
             with lasting_tensors():
                 self.cache.grow(sizes)
+
+    def vacate(self) -> bool:
+        """Free the cache until the next `reserve`. Returns whether the steps' graphs will find it in its new place."""
+        if self.graphs is None or not self.executor.attends_on_kernels or self.cache.has_states:
+            return False
+        self.graphs.forget(self._pairs)
+        self.cache.vacate()
+        return True
 
     def run(self, step: Step, least_tokens: int = 0) -> Result:
         """Launch the step, without waiting for the device. It is padded to `least_tokens` if it has fewer."""
         tokens, outputs = sum(len(run.tokens) for run in step.runs), sum(run.outputs for run in step.runs)
-        chunked = not tokens == outputs == len(step.runs)
+        has_prompts = self.linears.repeatable and any(run.in_prompt for run in step.runs)
+        chunked = has_prompts or not tokens == outputs == len(step.runs) * step.tree
         kind = 0 if chunked else bucket(max(tokens, least_tokens))
         graphs = None if kind in self._uncapturable else self.graphs
         self._decodes_in_graph = self._decodes_in_graph if chunked else graphs is not None
@@ -106,18 +115,19 @@ class Engine:
             if self._buffer.write(step, shape):
                 self._forget_graphs()
             self.linears.before_step({id(run.choice): run.choice for run in step.runs}.values())
+            tensors = self._views.get(shape) or self._buffer.tensors(shape)
+            if step.grow is not None:
+                step.grow(tensors)
             if graphs is None or not self._pays(key := (shape, self.linears.edited)):
-                tensors = self._buffer.tensors(shape)
                 return Result(self._execute(shape, tensors)[:outputs].float(), tensors.routes)
-            if shape not in self._views:
-                self._views[shape] = self._buffer.tensors(shape)
+            self._views[shape] = tensors
             try:
-                graphs.run(key, functools.partial(self._execute_in_place, shape, self._views[shape]))
+                graphs.run(key, functools.partial(self._execute_in_place, shape, tensors))
             except CaptureError as error:
                 self._decodes_in_graph &= chunked
                 self._uncapturable[kind] = reason = failure("captured", error.__cause__)
                 self._kept.warn_once(reason)
-        return Result(self._logits[shape.outputs][:outputs], self._views[shape].routes)
+        return Result(self._logits[shape.outputs][:outputs], tensors.routes)
 
     def copy(self, copies: Copies) -> None:
         """Launch copies of pages and states. Those that fill the bucket copy the spare one to itself."""
@@ -149,17 +159,22 @@ class Engine:
         choices = {id(run.choice): run.choice for run in step.runs}.values()
         forced = (run.route[0].shape[1] for run in step.runs if run.route is not None)
         width = width_for(max([*(choice.width for choice in choices), *forced]), self.linears.top_k)
-        longest = 0 if self.executor.attends_on_kernels else max(run.start + len(run.tokens) for run in step.runs)
+        longest = 0 if self.executor.attends_on_kernels else max(self._end_of(run, step) for run in step.runs)
+        answers = sum(len(run.tokens) - run.in_prompt for run in step.runs) if chunked else 0
         if padded:
-            tokens = bucket(max(tokens, LEAST_GUESSING if step.guesses else LEAST_CHUNKED if chunked else 1))
-            outputs = tokens if step.guesses else bucket(max(outputs, self.least_outputs))
+            tokens = bucket(max(tokens, LEAST_CHUNKED if chunked else 1))
+            outputs, answers = (bucket(max(count, self.least_outputs)) for count in (outputs, answers))
             longest = longest and max(256, 1 << (longest - 1).bit_length())
         outputs = min(tokens, max(outputs, 1)) if chunked else tokens
         depth = max(len(choice.stacked) for choice in choices)
-        return Shape(tokens, outputs, width, depth, chunked, chunked and not step.guesses, longest)
+        untiled = min(tokens, answers) if chunked and self.linears.repeatable else 0
+        return Shape(tokens, outputs, width, depth, chunked, step.tree, untiled, longest)
+
+    def _end_of(self, run: Run, step: Step) -> int:
+        return run.start + len(run.tokens) if step.grow is None else len(run.pages) * self.cache.page_size
 
     def _execute(self, shape: Shape, step: StepTensors) -> Tensor:
-        with self.linears.applying(step.routes, prompts=shape.prompts):
+        with self.linears.applying(step.routes, prompts=shape.chunked):
             return self.executor.run(step)
 
     def _execute_in_place(self, shape: Shape, step: StepTensors) -> None:

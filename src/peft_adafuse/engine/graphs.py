@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
@@ -42,6 +42,10 @@ class Graphs:
             except Exception as error:
                 self.last = None  # a failed capture may leave its pool unusable
                 raise CaptureError from error
+
+    def forget(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self._graphs.pop(key, None)
 
     def clear(self) -> None:
         """For when those tensors have moved."""

@@ -18,6 +18,7 @@ from .executors.fused import FusedExecutor
 from .executors.generic import GenericExecutor
 from .executors.host import HostLinears
 from .executors.linears import HALF_TYPES, SMALL_STEP, Linears
+from .executors.repeatable import RepeatableLinears, why_not_together
 from .families.description import Architecture
 from .families.reader import describe
 from .inspection import Inspection
@@ -38,15 +39,17 @@ class Plan:
 
     Args:
         strategy: With any but `"auto"`, kernels that should run and can't raise an error.
+        repeatable: Whether a sequence's bits must not depend on the rest of its step.
 
     Attributes:
         key: Tells this state of the model from others, among its findings and idle engines.
         reasons: Why faster ways are missing.
     """
 
-    def __init__(self, state: State, inspection: Inspection, strategy: str = "auto") -> None:
+    def __init__(self, state: State, inspection: Inspection, strategy: str = "auto", repeatable: bool = False) -> None:
         self.state, self.adapter, self._strategy = state, state.active_adapter(), strategy
         self.device, self.key = state.model.device, (inspection.memory, inspection.settings)
+        self.repeatable = repeatable
         kind = self.device.type
         self._narrow_dtype = self.finding("narrow dtype", functools.partial(dtype_before_widening, state.model))
         own = self._narrow_dtype or state.model.dtype
@@ -101,9 +104,21 @@ class Plan:
         for path in paths:
             size = 1 if path.ops is reference else bucket(min(rows, SMALL_STEP + 1))  # each has kernels of its own
             check = functools.partial(self._check, path, layout, size)
-            if self.passes((path, size), "fused" if path.fused else "generic", check):
+            if self.passes((path, size, self.repeatable), "fused" if path.fused else "generic", check):
                 return path
         return None
+
+    def runs_apart(self, path: Path | None) -> bool:
+        """Whether repeatable answers need steps of their own. That gives a reason and a warning."""
+        if not self.repeatable:
+            return False
+        objection: str | None = "it doesn't run on the fused step"
+        if path is not None and path.fused and self._description is not None:
+            objection = why_not_together(self.state, self._description, self.ops)
+        if objection:
+            self.state.kept.warn_once(reason := f"{objection}, so repeatable requests run one at a time")
+            self.allows(reason)
+        return bool(objection)
 
     def passes(self, subject: Hashable, kind: str, check: Callable[[], None]) -> bool:
         """Run `check` unless its outcome is known. A failure gives a reason and a warning."""
@@ -124,6 +139,8 @@ class Plan:
         return self.allows(self.finding(subject, outcome))
 
     def new_linears(self, ops: ModuleType) -> Linears:
+        if self.repeatable and ops is not reference:
+            return RepeatableLinears(self.state, self.adapter, ops)
         on_host = self.device.type == "cpu" and not self.has_graphs and not torch.is_autocast_enabled("cpu")
         return (HostLinears if on_host else Linears)(self.state, self.adapter, ops)
 

@@ -39,6 +39,11 @@ class Routes(NamedTuple):
             routed = torch.zeros(tokens, dtype=torch.bool, device=device)
             return cls(places(width), places(width), [places(1) for _ in range(depth)], routed)
 
+    @classmethod
+    def known(cls, ids: Tensor, weights: Tensor) -> Self:
+        """Of a step that has run, for whoever records them."""
+        return cls((ids, weights), (ids, weights), [], torch.empty(0))
+
     def follow(self, choice: Choice) -> None:
         """Route each token as its row of `choice` says."""
         device = self.routed.device

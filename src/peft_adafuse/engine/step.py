@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -32,6 +32,7 @@ class Run(NamedTuple):
         state: The sequence's recurrent state.
         long: Whether it takes a rotary embedding's frequencies for long sequences.
         owner: Stands for the sequence, from its first step to its last.
+        prompt: The length of the sequence's prompt. A repeatable engine attends in another way from there on.
     """
 
     tokens: Sequence[int]
@@ -45,6 +46,12 @@ class Run(NamedTuple):
     state: int = SPARE_PAGE
     long: bool = False
     owner: object = None
+    prompt: int = 1 << 30
+
+    @property
+    def in_prompt(self) -> int:
+        """How many of its tokens are the prompt's."""
+        return max(0, min(len(self.tokens), self.prompt - self.start))
 
 
 class Step(NamedTuple):
@@ -52,12 +59,18 @@ class Step(NamedTuple):
 
     Attributes:
         leading: The ids of the first tokens, if only the device knows them yet. They replace those in `runs`.
-        guesses: Whether it has no prompt, but a few guessed tokens after some of the new ones.
+        grow: If each run is a tree of guesses, of one size: writes them into the step, on the device. It may also move
+            a run on within its pages.
     """
 
     runs: Sequence[Run]
     leading: Tensor | None = None
-    guesses: bool = False
+    grow: Callable[["StepTensors"], None] | None = None
+
+    @property
+    def tree(self) -> int:
+        """The tokens of each tree; 1 without any."""
+        return 1 if self.grow is None else len(self.runs[0].tokens)
 
 
 class Shape(NamedTuple):
@@ -66,8 +79,9 @@ class Shape(NamedTuple):
     Attributes:
         width: The places of a route.
         depth: The stacked experts after the first.
-        chunked: Whether a sequence may have several tokens in the step, or a token no logits.
-        prompts: Whether it is chunked for another reason than guesses.
+        chunked: Whether it may have prompts, and tokens without logits.
+        tree: The tokens of each tree.
+        untiled: The most tokens of answers, if they attend apart from the prompts; else 0.
         longest: At least the length of the longest sequence, for attention in PyTorch; 0 for the kernels.
     """
 
@@ -76,7 +90,8 @@ class Shape(NamedTuple):
     width: int
     depth: int
     chunked: bool
-    prompts: bool
+    tree: int
+    untiled: int
     longest: int
 
 
@@ -140,7 +155,15 @@ class StepBuffer:
         fields, size = _lay_out(shape._replace(longest=0), self._weight_dtype)
         part = {n: self._memory[f.start : f.end].view(getattr(torch, f.dtype)).view(f.shape) for n, f in fields.items()}
         where = (self._memory[size:].view(torch.int32), part["first_pages"], part["indices"], part["positions"])
-        paging = Paging(self._page_size, *where, part.get("tiles"), shape.longest)
+        paging = Paging(
+            self._page_size,
+            *where,
+            part.get("tiles"),
+            shape.longest,
+            part.get("untiled"),
+            part.get("hidden"),
+            shape.tree,
+        )
         route, pinned, *stacked = ((part[f"ids{n}"], part[f"weights{n}"]) for n in range(2 + shape.depth))
         routes, others = Routes(route, pinned, stacked, part["routed"]), map(part.get, StepTensors._fields[3:])
         return StepTensors(part["tokens"], paging, routes, *others)  # type: ignore[arg-type]
@@ -160,6 +183,10 @@ def _lay_out(shape: Shape, weight_dtype: str) -> tuple[dict[str, _Field], int]:
             "outputs": ("int64", (shape.outputs,)),
             **dict.fromkeys(("tiles", "runs"), ("int32", (1 + 2 * count,))),
         }
+    if shape.untiled:
+        parts["untiled"] = "int32", (1 + shape.untiled,)
+    if shape.tree > 1:
+        parts["hidden"] = "int64", (count,)
     fields, start = {}, 0
     for name, (dtype, sizes) in parts.items():
         fields[name] = _Field(start, start + numpy.dtype(dtype).itemsize * math.prod(sizes), dtype, sizes)
@@ -175,6 +202,7 @@ def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: S
     sequences: list[tuple[int, ...]] = []
     outputs: list[int] = []
     tiles: list[tuple[int, int, int]] = []
+    untiled: list[int] = []
     first_page = 1
     for run in runs:
         first, count = len(tokens), len(run.tokens)
@@ -187,7 +215,9 @@ def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: S
         first_page += len(run.pages) + len(run.sliding_pages or ())
         if shape.chunked:
             outputs += range(first + count - run.outputs, first + count)
-            tiles += [(own[at], first + at, min(TILE_TOKENS, count - at)) for at in range(0, count, TILE_TOKENS)]
+            tiled = run.in_prompt if shape.untiled else count
+            tiles += [(own[at], first + at, min(TILE_TOKENS, tiled - at)) for at in range(0, tiled, TILE_TOKENS)]
+            untiled += range(first + tiled, first + count)
     table = numpy.array(sequences)
     lists: dict[str, Any] = {"tokens": tokens, "positions": positions, "indices": indices}
     by_token = table[:, 2:].repeat(table[:, 1], axis=0).T
@@ -197,6 +227,8 @@ def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: S
         tiles += [(0, token, 1) for token in range(len(tokens), shape.tokens)]
         tiles.sort(reverse=True)  # the tiles with the most keys start first
         lists |= {"outputs": outputs, "tiles": [len(tiles), *(part for tile in tiles for part in tile[1:])]}
+    if shape.untiled:
+        lists["untiled"] = [len(untiled), *untiled]
     for name, values in lists.items():
         arrays[name][: len(values)] = values
 

@@ -16,7 +16,7 @@ class GenerateCall:
 
     Attributes:
         adapter: `None` while adapters are disabled.
-        speculates: Whether it has `adafuse_speculate=True`.
+        speculates: Whether it has `adafuse_speculate=True`; `repeatable` is the same for `adafuse_repeatable`.
         stock_reason: Why the call has been sent to the stock loop, if it has.
     """
 
@@ -26,6 +26,7 @@ class GenerateCall:
     strategy: str
     choice: Choice
     speculates: bool = False
+    repeatable: bool = False
     report: DecodeReport | None = None
     stock_reason: str | None = None
 
@@ -40,3 +41,17 @@ class GenerateCall:
         if self.speculates:
             raise ValueError(f"`adafuse_speculate=True` can't serve this call: {reason}.")
         self.stock_reason, self.report = reason, DecodeReport("off", reason=reason)
+
+    def require_alone(self, rows: int, reason: str) -> None:
+        """For work whose results depend on the rows that it is done with."""
+        if self.repeatable and rows > 1:
+            raise ValueError(
+                f"`adafuse_repeatable=True` can't serve {rows} rows together: {reason}. Pass one at a time, or use "
+                "`generate_batch`."
+            )
+
+
+def require_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"`{name}` must be True or False; got {value!r}.")

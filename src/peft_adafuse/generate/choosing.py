@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._compat import generation
+from ..engine.engine import Engine
 from ..engine.executors.dense import DenseExecutor
 from ..engine.executors.eager import EagerExecutor
 from ..engine.executors.linears import SMALL_STEP, Linears
@@ -16,8 +17,11 @@ from ..engine.layout import Layout, windows_of
 from ..engine.plan import Plan
 from ..engine.routes import Routes, width_for
 from ..ops import reference
-from ..schedule.guesser import LONGEST_CONTEXT, MOST_GUESSES, Guesser
+from ..sampling.trees import LONGEST_MATCH, GuessRules, Successors
+from ..schedule.guesser import MOST_GUESSES, Guesser
 from ..schedule.lockstep import UNLIMITED
+from ..schedule.runner import guess_rules
+from ..schedule.sequence import Sequence
 from .call import GenerateCall
 from .eligibility import as_text, why_not_dense, why_not_paged, why_own_cache
 from .leg import Leg, Picker
@@ -40,7 +44,7 @@ class Chooser:
         self._call, self._state, self._config, self._picker = call, call.state, config, picker
         self._rows, self._seen, self._exits = len(picker.input_ids), seen, exits
         self._text_config = call.state.model.config.get_text_config()
-        self.plan = Plan(call.state, call.inspection, call.strategy)
+        self.plan = Plan(call.state, call.inspection, call.strategy, call.repeatable)
         self.choice = call.choice.spread_over(self._rows)
         self._replay = replay = call.state.channel.scope.replay
         top_k = 1 if call.adapter is None else call.state.config(call.adapter).top_k
@@ -97,7 +101,7 @@ class Chooser:
             return None
         if (path := plan.path(self._rows)) is None or (self._compile_options is not None and not path.fused):
             return None
-        if (engine := self._state.kept.take(key := (plan.key, path, self._strategy_key))) is None:
+        if (engine := self._state.kept.take(key := (plan.key, path, self._strategy_key, plan.repeatable))) is None:
             with lasting_tensors():
                 engine = plan.new_engine(path, self._new_linears(path.ops))
 
@@ -108,12 +112,14 @@ class Chooser:
         for row in rows:
             row.long = is_long
         keeps_all = layout.window is not None and self._seen and not any(windows_of(cache))
-        runner = PagedRunner(engine, key, layout, prompt, rows, UNLIMITED if keeps_all else layout.window)
-        if self._most_guesses and is_safe:
-            rows[0].guesser, runner.builder.guessing_tokens = self._guesser(), 1 + self._most_guesses
+        apart = plan.runs_apart(path)
+        runner = PagedRunner(engine, key, layout, prompt, rows, UNLIMITED if keeps_all else layout.window, apart)
+        guessing = self._guessing(engine, rows[0]) if self._most_guesses and is_safe and not apart else None
         is_safe &= not (self._seen and layout.is_recurrent)  # a step can't be taken back out of a state
         runs_ahead = is_safe and engine.graphs is not None and self._replay is None
-        leg = Leg(runner, self._picker, prompt, rows, runs_ahead, runner.builder)
+        records = self._state.channel.scope.records
+        drops = not (self._seen or self._replay or any(record.has_ended_rows for record in records))
+        leg = Leg(runner, self._picker, prompt, rows, runs_ahead, runner.builder, guessing, drops)
         runner.load(cache)
         return leg
 
@@ -145,11 +151,15 @@ class Chooser:
         limit = getattr(self._text_config, "max_position_embeddings", None) or UNLIMITED
         return (min(most, limit - columns + 1), True) if columns <= limit else (most, False)
 
-    def _guesser(self) -> Guesser:
-        longest = min(self._config.max_matching_ngram_size or LONGEST_CONTEXT, 4 * LONGEST_CONTEXT)
-        memory = self._state.kept.successors if self._call.speculates else None
-        text = [token for token in self._picker.input_ids[0].tolist() if 0 <= token < self._text_config.vocab_size]
-        return Guesser(text, self._most_guesses, longest, memory, self._call.choice)
+    def _guessing(self, engine: Engine, row: Sequence) -> GuessRules:
+        """Gives `row` its guesser."""
+        kept, origin = self._state.kept, self._call.choice if self._call.speculates else None
+        if kept.successors is None or kept.successors.device != self.plan.device:
+            kept.successors = Successors(self.plan.device)
+        rules = guess_rules(engine, kept.successors)
+        text = [token for token in self._picker.input_ids[0].tolist() if 0 <= token < rules.vocabulary]
+        row.guesser = Guesser(text, origin, self._most_guesses)
+        return rules._replace(longest_match=min(self._config.max_matching_ngram_size or LONGEST_MATCH, 16))
 
     def _count_guesses(self) -> int:
         config, most = self._config, self._config.prompt_lookup_num_tokens

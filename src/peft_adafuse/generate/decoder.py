@@ -11,7 +11,7 @@ from .._compat import generation
 from ..engine.engine import failure
 from ..engine.executors.dense_cache import empty_out
 from ..engine.executors.eager import EagerExecutor
-from ..tuner.report import DecodeReport
+from ..tuner.report import DecodeReport, joined
 from .call import GenerateCall
 from .choosing import Chooser
 from .leg import Leg, Picker
@@ -95,6 +95,8 @@ class Decoder:
             except torch.OutOfMemoryError as error:
                 if not self._kept.release():  # what earlier calls left must not cost this one
                     self._note(error)
+        if self._leg is None or not isinstance(self._leg.runner, PagedRunner):
+            self._call.require_alone(len(input_ids), joined(self._chooser.plan.reasons) or "the engine can't read them")
         if self._leg is None and (first or self._chooser.reads_again(inputs)):
             outputs = self._read_prompt() if first else model(**inputs, return_dict=True)
             self._kwargs = generation.advance(model, self._kwargs, outputs)
@@ -129,6 +131,8 @@ class Decoder:
             leg.runner.keep()
 
     def _note(self, error: torch.OutOfMemoryError) -> None:
+        if self._call.repeatable:  # slower steps would give other bits
+            raise error
         self._out_of_memory = True
         self._kept.release()
         self._chooser.plan.allows(reason := failure("", error))

@@ -17,11 +17,12 @@ from ..ops import loader
 from ..routing.choice import Choice
 from ..sampling.stock import LatePicks, StockSampler
 from ..sampling.usual import UsualSampler, are_usual
+from ..tuner.passes.recording import remembering
 from ..tuner.report import DecodeReport
 from ..tuner.state import State, find_state
 from ..turns.pinning import install_trunk, pinned, unpadded
 from .by_turn import can_route_by_turn, empty_if_stale, label_caches
-from .call import STRATEGIES, GenerateCall
+from .call import STRATEGIES, GenerateCall, require_flags
 from .decoder import Decoder
 from .eligibility import check_mergeable, why_stock_loop
 
@@ -48,24 +49,29 @@ class Generate:
         experts: Any = None,
         adafuse_strategy: str = "auto",
         adafuse_speculate: bool = False,
+        adafuse_repeatable: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """Transformers' `generate`, with three more arguments; see docs/generation.md and docs/speculation.md."""
+        """Transformers' `generate`, with four more arguments; see docs/generation.md."""
         state, model, outer = self.state, self.state.model, self.state.channel.scope.default_choice
         try:
             prompts, inherits = _prompts(args, kwargs), outer is not None and experts is None
             if by_turn := not inherits and can_route_by_turn(state, experts, prompts):
-                experts = pinned(state, experts, unpadded(prompts, kwargs.get("attention_mask")))
+                experts = pinned(state, experts, unpadded(prompts, kwargs.get("attention_mask")), adafuse_repeatable)
             selection = outer if outer is not None and inherits else state.select(experts)
             if by_turn:
                 empty_if_stale(state, kwargs, prompts, selection)
             exclusive = adafuse_strategy == "merge_inplace" or kwargs.get("cache_implementation") == "paged"
             stock_generate = self.replaced or functools.partial(type(model).generate, model)
             with state.guard.hold(exclusive), state.lease(selection) as choice:
+                rows = 1 if prompts is None else len(prompts)
                 if choice is not outer:
-                    choice.check_rows(1 if prompts is None else len(prompts))
-                call = self._check(adafuse_strategy, adafuse_speculate, choice, kwargs)
-                result = self._run(call, functools.partial(stock_generate, *args, **kwargs))
+                    choice.check_rows(rows)
+                call = self._check(adafuse_strategy, adafuse_speculate, adafuse_repeatable, choice, rows, kwargs)
+                if adafuse_repeatable and kwargs.get("cache_implementation") == "paged":
+                    raise ValueError("For repeatable answers on a paged cache, call `generate_batch` itself.")
+                with remembering(state, call.adapter, choice):
+                    result = self._run(call, functools.partial(stock_generate, *args, **kwargs))
             label_caches(selection, result, kwargs)
             if by_turn and isinstance(sequences := getattr(result, "sequences", result), Tensor):
                 state.kept.note_sampled((row, prompts.shape[1]) for row in sequences)
@@ -75,13 +81,14 @@ class Generate:
                 streamer.end()  # or its reader would wait for ever
             raise
 
-    def _check(self, strategy: str, speculates: bool, choice: Choice, kwargs: dict[str, Any]) -> GenerateCall:
+    def _check(
+        self, strategy: str, speculates: bool, repeatable: bool, choice: Choice, rows: int, kwargs: dict[str, Any]
+    ) -> GenerateCall:
         if strategy not in STRATEGIES:
             raise ValueError(f"`adafuse_strategy` must be one of {', '.join(map(repr, STRATEGIES))}; got {strategy!r}.")
-        if not isinstance(speculates, bool):
-            raise TypeError(f"`adafuse_speculate` must be True or False; got {speculates!r}.")
+        require_flags(adafuse_speculate=speculates, adafuse_repeatable=repeatable)
         adapter = self.state.active_adapter()
-        call = GenerateCall(self.state, inspect_model(self.state), adapter, strategy, choice, speculates)
+        call = GenerateCall(self.state, inspect_model(self.state), adapter, strategy, choice, speculates, repeatable)
         if call.adapter is not None and choice.needs_router:
             self.state.require_ready_router(call.adapter)
         if call.merges:
@@ -92,10 +99,12 @@ class Generate:
             elif strategy != "off":
                 FAST_DECODING.require()
             call.use_stock_loop(FAST_DECODING.problem)
+            call.require_alone(rows, FAST_DECODING.problem)
             return call
         custom = self.replaced or kwargs.get("custom_generate") or generation.has_own_sampling_loop(self.state.model)
         if custom or kwargs.get("cache_implementation") == "paged":
             call.use_stock_loop("the call has a decoding loop of its own")
+            call.require_alone(rows if custom else 1, "the call has a decoding loop of its own")
         return call
 
     def _run(self, call: GenerateCall, stock_generate: Callable[[], Any]) -> Any:
@@ -113,9 +122,12 @@ class Generate:
         """Takes the place of the stock loop, with its arguments."""
         if reason := call.stock_reason or why_stock_loop(call, arguments):
             call.use_stock_loop(reason)
+            call.require_alone(len(input_ids), reason)
             return stock_loop(input_ids, **arguments)
         config, streamer = arguments["generation_config"], arguments.get("streamer")
         model_kwargs = {name: value for name, value in arguments.items() if name not in _LOOP_ARGUMENTS}
+        if config.do_sample or generation.searches_beams(config):
+            call.require_alone(len(input_ids), "they share their random numbers, or their beams' ranking")
         if generation.searches_beams(config):
             with contextlib.closing(Decoder(call, config, late := LatePicks(input_ids), model_kwargs)) as decoder:
                 return generation.search_beams(stock_loop, input_ids, arguments, _Beams(decoder, late))

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from .._compat import generation
+from ..engine.apart import run_apart
 from ..engine.cache import HEADROOM, RecurrentLayer, Sizes
 from ..engine.engine import Engine, Result, bucket
 from ..engine.layout import Layout, held_layers
 from ..engine.step import SPARE_PAGE, Run, Step
-from ..schedule.lockstep import LockstepBuilder
+from ..schedule.lockstep import UNLIMITED, LockstepBuilder
 from ..schedule.sequence import Sequence
 from ..tuner.report import DecodeReport
 from .rows import Prompt
@@ -25,19 +26,29 @@ class PagedRunner:
     Args:
         key: Under which the engine is kept.
         window: How much the sliding layers must keep.
+        apart: Whether each row needs steps of its own.
     """
 
     def __init__(
-        self, engine: Engine, key: Hashable, layout: Layout, prompt: Prompt, rows: list[Sequence], window: int | None
+        self,
+        engine: Engine,
+        key: Hashable,
+        layout: Layout,
+        prompt: Prompt,
+        rows: list[Sequence],
+        window: int | None,
+        apart: bool,
     ) -> None:
         self._engine, self._key, self._layout, self._prompt, self._rows = engine, key, layout, prompt, rows
-        self.linears, self._window = engine.linears, window
+        self.linears, self._window, self._apart = engine.linears, window, apart
+        self._least_tokens = 0 if any(engine.cache.sizes) else len(rows)  # a lone call would only pay for more graphs
         self.builder = LockstepBuilder(len(rows), engine.cache.page_size, window, engine.copy)
+        self.builder.step_tokens = UNLIMITED if apart else self.builder.step_tokens
         self._replay = None if engine.linears.adapter is None else engine.linears.state.channel.scope.replay
         self._forced = self._replay.take(prompt.tokens.shape[1], torch.device("cpu")) if self._replay else None
         self._index = {row: index for index, row in enumerate(rows)}
         self._unusual = (prompt.positions != prompt.real.cumsum(1)[:, prompt.cached :] - 1)[prompt.new].any()
-        if not (prompt.cached or self._unusual or self._replay) and len(rows) > 1:
+        if not (prompt.cached or self._unusual or self._replay or apart) and len(rows) > 1:
             first: dict[Hashable, Sequence] = {}
             leaders = {row: first.setdefault((*row.tokens, row.choice), row) for row in rows}
             self.builder.followers = {row: leader for row, leader in leaders.items() if leader is not row}
@@ -57,9 +68,9 @@ class PagedRunner:
 
     def make_room(self, starting: bool = False) -> None:
         """A step may give each row a new page, and a copy of its last before and after."""
-        builder, row, count = self.builder, self._rows[0], len(self._rows)
+        builder, row, count = self.builder, next(iter(self.builder.running)), len(self._rows)
         pages, sliding = builder.pages, builder.sliding
-        soon = 1 + 3 * count + (0 if row.guesser is None else pages.needed_for(builder.guessing_tokens))
+        soon = 1 + 3 * count + (0 if row.guesser is None else pages.needed_for(4 * row.guesser.most))
         chunk = 0 if sliding is None else pages.needed_for(min(builder.unread, builder.step_tokens))
         needed = Sizes(pages.used + soon, 0 if sliding is None else sliding.pages.used + soon + chunk, 1 + count)
         if starting or any(map(int.__gt__, needed, self._engine.cache.sizes)):
@@ -73,7 +84,7 @@ class PagedRunner:
             self._forced = self._replay.take(1, torch.device("cpu"))
         if self._unusual or self._forced:
             step = step._replace(runs=[*map(self._as_given, step.runs)])
-        return self._engine.run(step)
+        return run_apart(self._engine, step) if self._apart else self._engine.run(step, least_tokens=self._least_tokens)
 
     def hand_back(self, cache: Any, picks: int, free: bool) -> None:
         own_cache, dtype, columns = self._engine.cache, self._layout.stock_dtype, self._prompt.real.shape[1] + picks - 1
@@ -115,6 +126,8 @@ class PagedRunner:
         real = numpy.pad(real, ((0, 0), (0, end - real.shape[1])), constant_values=True)
         real, indices = real[:, start:], (real.cumsum(1) - 1).clip(min=0)[:, start:]
         lists = (numpy.array([*own[sliding], SPARE_PAGE]) for own in self._lists)
-        pages = numpy.stack([own[row // size] for own, row in zip(lists, indices, strict=True)])
+        pages = numpy.stack(
+            [own[(row // size).clip(max=len(own) - 1)] for own, row in zip(lists, indices, strict=True)]
+        )
         locations = numpy.where(real, pages, SPARE_PAGE).astype(numpy.int64) * size + indices % size
         return torch.from_numpy(locations).to(self.linears.device)

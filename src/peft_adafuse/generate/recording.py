@@ -6,6 +6,7 @@ from torch import Tensor
 from ..engine.routes import Places
 from ..routing.record import RoutingRecord
 from ..routing.route import widen
+from ..sampling.trees import Tree
 from ..schedule.sequence import Portion, Sequence
 from .rows import Prompt
 
@@ -21,9 +22,9 @@ class Recorder:
         self._records, self._prompt, self._leaders = records, prompt, leaders
         self._read: dict[Sequence, list[Places]] = {row: [] for row in leaders}
         self._in_prompt = True
-        self._guessed: tuple[int, Places] | None = None  # the text's length at a step with guesses, and the routes
+        self._guessed: tuple[int, Places, Tree] | None = None  # with the text's length at that step
 
-    def note(self, parts: list[Portion], places: Places, input_ids: Tensor) -> None:
+    def note(self, parts: list[Portion], places: Places, input_ids: Tensor, tree: Tree | None) -> None:
         """`input_ids` end with the step's tokens, guesses aside."""
         self.note_guesses(input_ids)
         (ids, weights), rows = places, len(input_ids)
@@ -31,13 +32,15 @@ class Recorder:
             self._note_prompts(parts, ids.cpu(), weights.cpu())
         else:
             self._add(ids[:rows, None], weights[:rows, None], input_ids[:, -1:])
-        self._in_prompt, self._guessed = not parts[0].picks, (input_ids.shape[1], places) if parts[0].guesses else None
+        self._in_prompt, self._guessed = not parts[0].picks, tree and (input_ids.shape[1], places, tree)
 
     def note_guesses(self, input_ids: Tensor) -> None:
         """Those of the last step that have proved right."""
         if self._guessed is not None and (count := input_ids.shape[1] - self._guessed[0] - 1) > 0:
-            ids, weights = (part[None, 1 : 1 + count] for part in self._guessed[1])
-            self._add(ids, weights, input_ids[:, -count - 1 : -1])
+            tokens, path = input_ids[:, -count - 1 : -1], [0]
+            for token in tokens[0].tolist():
+                path.append(self._guessed[2].children[path[-1], token])
+            self._add(self._guessed[1][0][None, path[1:]], self._guessed[1][1][None, path[1:]], tokens)
 
     def _note_prompts(self, parts: list[Portion], ids: Tensor, weights: Tensor) -> None:
         if ends := parts[0].picks:

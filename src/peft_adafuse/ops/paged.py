@@ -18,9 +18,12 @@ class Paging(NamedTuple):
         first_pages: `[tokens]`: where the pages of the token's sequence start in `pages`.
         indices: `[tokens]`: how many tokens come before it in its sequence.
         positions: int64 `[tokens]`, for the model. Callers may number tokens otherwise than by their indices.
-        tiles: `None` if no two tokens share a sequence. Else the number of tiles, then each one's first token and
-            length. A tile is up to `TILE_TOKENS` consecutive tokens of one sequence, and every token is in one.
+        tiles: `None` in a step without prompts. Else the number of tiles, then each one's first token and length. A
+            tile is up to `TILE_TOKENS` consecutive tokens of one sequence.
         longest: No sequence has more tokens than this. Only `PagedAttention` reads it.
+        untiled: `None` if every token is in a tile, or none is. Else the number of those that aren't, and then each.
+        hidden: int64 `[tokens]`, in a step of trees: bit `k` hides from a token the one `k + 1` places before it.
+        tree: The tokens of each tree, which lie one after another. It is 1 in other steps.
     """
 
     page_size: int
@@ -30,6 +33,13 @@ class Paging(NamedTuple):
     positions: Tensor
     tiles: Tensor | None
     longest: int
+    untiled: Tensor | None = None
+    hidden: Tensor | None = None
+    tree: int = 1
+
+    def locate(self, first_pages: Tensor, indices: Tensor) -> Tensor:
+        """Where the tokens with these indices lie in the cache."""
+        return self.pages[first_pages + indices // self.page_size].long() * self.page_size + indices % self.page_size
 
 
 class _Group(NamedTuple):
@@ -50,7 +60,7 @@ class PagedAttention:
 
     def __init__(self, paging: Paging) -> None:
         self._paging = paging
-        self._own = self._locate(paging.first_pages, paging.indices)
+        self._own = paging.locate(paging.first_pages, paging.indices)
         self._groups: dict[int | None, list[_Group]] = {}
 
     def __call__(
@@ -63,14 +73,10 @@ class PagedAttention:
         parts = [_attend(q[group.tokens], cache, group, scale, cap) for group in self._groups[window]]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _locate(self, first_pages: Tensor, indices: Tensor) -> Tensor:
-        size = self._paging.page_size
-        return self._paging.pages[first_pages + indices // size].long() * size + indices % size
-
     def _group(self, window: int | None) -> list[_Group]:
         paging = self._paging
         if paging.tiles is None:
-            return [self._see(slice(None), paging.indices[:, None], paging.longest, window)]
+            return [self._see(slice(None), paging.indices.view(-1, paging.tree), paging.longest, window)]
         return [self._see(run, paging.indices[None, run], length, window) for run, length in self._runs]
 
     @functools.cached_property
@@ -87,7 +93,14 @@ class PagedAttention:
         keys = oldest + torch.arange(min(longest, window + count - 1), device=indices.device)
         first_pages = self._paging.first_pages[tokens][::count, None]
         ages = indices[:, None, :, None] - keys[:, None, None]
-        return _Group(tokens, self._locate(first_pages, keys.minimum(indices[:, -1:])), (ages >= 0) & (ages < window))
+        visible = ages >= 0
+        if (hidden := self._paging.hidden) is not None:  # a window counts only the keys that aren't hidden
+            bits = hidden.view(-1, 1, count, 1) >> (ages - 1).clamp(0, 63) & 1
+            visible &= (ages == 0) | (bits == 0)
+            ages = visible.sum(-1, keepdim=True) - visible.cumsum(-1)
+        return _Group(
+            tokens, self._paging.locate(first_pages, keys.minimum(indices[:, -1:])), visible & (ages < window)
+        )
 
 
 def _attend(q: Tensor, cache: Tensor, group: _Group, scale: float, cap: float | None) -> Tensor:

@@ -81,9 +81,7 @@ class Residency:
             self._wait_and_claim(entries, abandoned)
         try:
             slots = {index: self._resident[entry] for index, entry in selection.entries.items()}
-            mixes = tuple(
-                tuple(sorted((slots[i], weight) for i, weight in mix or ())) for mix in selection.choice.mixes
-            )
+            mixes = tuple(tuple((slots[i], weight) for i, weight in mix or ()) for mix in selection.choice.mixes)
             yield replace(selection.choice, mixes=mixes, num_experts=self._count)
         finally:
             if synchronize:

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._compat.threads import PerThread
 from .choice import Choice
 from .record import Replay, RoutingRecord
+from .sampled import SampledRoutes
 
 
 class Pass(Protocol):
@@ -27,12 +28,14 @@ class Scope:
         stops_at_router: Whether a pass ends with `RouterReached` where the router would run.
         records: The open `record_routing` contexts.
         replay: A route to use in place of the router's.
+        sampled: Under a trainer that samples: takes the routes of its answers, and gives them to its passes.
     """
 
     default_choice: Choice | None = None
     stops_at_router: bool = False
     records: tuple[RoutingRecord, ...] = ()
     replay: Replay | None = None
+    sampled: SampledRoutes | None = None
 
 
 class Channel(PerThread):

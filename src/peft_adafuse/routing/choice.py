@@ -14,7 +14,8 @@ from ..config import AdaFuseConfig, unknown_expert
 from .route import Route
 
 Mix = tuple[tuple[int, float], ...]
-"""Pairs of an expert's index and its weight, in index order."""
+"""Pairs of an expert's index and its weight. They are in the order of the adapter's experts or of a pool's
+registrations, whichever slots those have."""
 FUSED = -2
 """The id in the first place of a token that uses its adapter's fusion. To everything else, that place is unused."""
 FUSION: Mix = ((FUSED, 0.0),)

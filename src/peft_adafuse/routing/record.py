@@ -26,6 +26,8 @@ class RoutingRecord:
     Padding tokens, unused places, and rows that one pass had and another hadn't, have id -1 and weight 0.
     """
 
+    has_ended_rows = True  # as in the stock loop, a row reads padding after its end
+
     def __init__(self, expert_names: list[str]) -> None:
         self._expert_names = expert_names
         self._pieces: list[_Piece] = []

@@ -66,11 +66,14 @@ class Router(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             return functional.linear(normalise(x.to(dtype)), self.weight.to(dtype), self.bias.to(dtype))
 
-    def pick(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids and weights `[..., top_k]` of the best experts. The place of no expert is left unused."""
-        best, ids = logits.topk(self.top_k, dim=-1)
-        if self.shared:
-            best = logits.gather(-1, ids := with_first_expert(ids))
+    def pick(self, logits: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The ids and weights `[..., top_k]` of the best experts, or the `given` ones. That of no expert is unused."""
+        if given is not None:
+            best = logits.gather(-1, ids := given.masked_fill(given < 0, logits.shape[-1] - 1))
+        else:
+            best, ids = logits.topk(self.top_k, dim=-1)
+            if self.shared:
+                best = logits.gather(-1, ids := with_first_expert(ids))
         # A softmax over one logit is constant, and would give the router no gradient.
         weights = logits.softmax(-1).gather(-1, ids) if self.top_k == 1 else best.softmax(-1)
         if not self.abstains:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import exact
 from .bias import Bias
 from .settings import Logprobs, Pick, Sampled
 
@@ -96,22 +97,25 @@ class Row(NamedTuple):
         allowed: From the request's `TokenMask`.
         logprobs: How many of the likeliest tokens to report; `None` for no log-probabilities at all.
         given: The token to report on in place of the picked one, for a row inside a prompt.
+        error: What its mask raised, in place of `allowed`.
     """
 
     draws: Draws | None = None
     allowed: numpy.ndarray | None = None
     logprobs: int | None = None
     given: int | None = None
+    error: Exception | None = None
 
 
 class Picks:
     """The outcome for every row. `tokens` is on the device at once."""
 
-    def __init__(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        """`logits` is fp32 `[rows, vocabulary]`, and is overwritten."""
+    def __init__(self, logits: Tensor, rows: Sequence[Row], repeatable: bool = False) -> None:
+        """`logits` is fp32 `[rows, vocabulary]`, and is overwritten. If `repeatable`, rows don't affect each other."""
+        self._repeatable = repeatable
         self._rows, self._scored = rows, [index for index, row in enumerate(rows) if row.logprobs is not None]
         scored = send(self._scored, logits, torch.long) if self._scored else None
-        own = None if scored is None else logits[scored].log_softmax(-1)
+        own = None if scored is None else self._log_softmax(logits[scored])
         wanted = [(index, row.draws) for index, row in enumerate(rows) if row.draws is not None]
         _apply_changes(logits, wanted)
         _add_biases(logits, wanted)
@@ -126,7 +130,8 @@ class Picks:
 
     def at(self, row: int) -> Pick:
         """The device must have caught up."""
-        return Pick(*self._read[row], self._errors.get(row))
+        error = self._rows[row].error or self._errors.get(row)
+        return Pick(*self._read[row]) if error is None else Pick(None, error=error)
 
     @functools.cached_property
     def _read(self) -> list[tuple[int | None, Logprobs | None]]:
@@ -150,10 +155,12 @@ class Picks:
             own = draws.settings
             top_k = min(own.top_k or vocabulary, vocabulary)
             table.append((max(own.temperature, 1e-30), own.min_p, top_k - 1, own.top_p, *draws.uniforms))
-        temperature, least, last, top_p, *uniforms = _send_columns(numpy.array(table, "f4,f4,i8,f8,f8,f8"), logits)
+        temperature, least, last, top_p, first, second = _send_columns(numpy.array(table, "f4,f4,i8,f8,f8,f8"), logits)
         some = None if len(drawing) == len(logits) else send(drawing, logits, torch.long)
         weights, best = (logits, best) if some is None else (logits[some], best[some])
         weights.sub_(best[:, None]).div_(temperature).exp_()
+        for part in (weights, least) if self._repeatable else ():
+            exact.in_whole_units(part)
 
         cut = [(index, 1 + row[2]) for index, row in enumerate(table) if 1 + row[2] < vocabulary or row[3] < 1]
         for group in ([one for one in cut if one[1] <= SMALL_TOP_K], [one for one in cut if one[1] > SMALL_TOP_K]):
@@ -163,10 +170,14 @@ class Picks:
                 least[own_rows] = least[own_rows].clamp_(min=cutoff)
         if cut or any(row[1] for row in table):
             weights.masked_fill_(weights < least, 0)
+        tokens = _draw_by_weight(weights, first, second, torch.float64 if self._repeatable else None)
         if some is None:
-            self.tokens = _draw_by_weight(weights, *uniforms)
+            self.tokens = tokens
         else:
-            self.tokens[some], logits[some] = _draw_by_weight(weights, *uniforms), weights
+            self.tokens[some], logits[some] = tokens, weights
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        return exact.log_softmax(logits) if self._repeatable else logits.log_softmax(-1)
 
     def _score(self, own: Tensor, final: Tensor, scored: Tensor) -> list[Tensor]:
         rows = [self._rows[index] for index in self._scored]
@@ -174,9 +185,11 @@ class Picks:
         given, drew = send([[-1 if row.given is None else row.given for row in rows], draws], own, torch.long)
         tokens = torch.where(given < 0, self.tokens[scored], given)[:, None]
         final = final[scored]
-        final = torch.where(drew[:, None] > 0, final.log(), final).log_softmax(-1)
-        top = own.topk(min(own.shape[1], max(row.logprobs or 0 for row in rows)))
-        return [own.gather(1, tokens)[:, 0], final.gather(1, tokens)[:, 0], top.values, top.indices]
+        final = self._log_softmax(torch.where(drew[:, None] > 0, final.log(), final))
+        top = (exact.topk if self._repeatable else torch.topk)(
+            own, min(own.shape[1], max(row.logprobs or 0 for row in rows))
+        )
+        return [own.gather(1, tokens)[:, 0], final.gather(1, tokens)[:, 0], *top]
 
 
 def _apply_changes(logits: Tensor, wanted: list[tuple[int, Draws]]) -> None:
@@ -252,7 +265,7 @@ def _in_blocks(weights: Tensor) -> Tensor:
     return (functional.pad(weights, (0, missing)) if missing else weights).unflatten(1, (-1, _BLOCK))
 
 
-def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
+def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Draws a block of tokens, and then a token of that block. Running sums over a whole row would take far longer."""
 
     def draw(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -260,7 +273,7 @@ def _draw_by_weight(weights: Tensor, first: Tensor, second: Tensor) -> Tensor:
         return torch.searchsorted(sums, sums[:, -1:] * uniform, right=True)
 
     vocabulary, blocks = weights.shape[1], _in_blocks(weights)
-    block = draw(blocks.sum(-1), first).clamp_(max=blocks.shape[1] - 1)
+    block = draw(blocks.sum(-1, dtype=dtype), first).clamp_(max=blocks.shape[1] - 1)
     inside = draw(blocks.gather(1, block[..., None].expand(-1, 1, _BLOCK))[:, 0], second)
     return inside.add_(block, alpha=_BLOCK).clamp_(max=vocabulary - 1)[:, 0]  # a row of NaN still gives a valid token
 

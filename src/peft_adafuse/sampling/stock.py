@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._compat import generation
 from .settings import Pick
+from .trees import Tree
 
 
 class StockSampler:
@@ -40,23 +41,35 @@ class StockSampler:
         self._posted = torch.cuda.Event() if input_ids.is_cuda else None
         self._heard: list[int] | None = None
 
-    def start(self, logits: Tensor) -> None:
-        """Launch the picks. `logits` has a row for each of the call's, and then one after each guess of a lone row."""
-        self._waiting = logits
+    def start(self, logits: Tensor, tree: Tree | None = None) -> None:
+        """Launch the picks. `logits` has a row for each of the call's, or for each node of a lone row's `tree`.
+
+        A processor may only see a guess that has proved right. So for a tree with any, the host waits for each pick.
+        """
         self._pick(logits[: len(self.input_ids)])
+        self._path: dict[int, Pick] = {}
+        if tree is not None and len(logits) > 1:
+            self._path[node := 0] = pick = self._hear(0)
+            while not pick.ends and (node := tree.children.get((node, pick.token or 0), 0)):
+                self._pick(logits[node, None])
+                self._path[node] = pick = self._hear(0)
+            tokens = [self._path.get(node, Pick(0)).token for node in range(len(logits))]
+            self.tokens = torch.tensor(tokens, device=logits.device)
 
     def at(self, row: int) -> Pick:
-        """The row after a guess is picked from only now, when that guess has proved right."""
-        if row >= len(self.input_ids):
-            self._pick(self._waiting[row, None])
+        pick = self._path.get(row) or self._hear(row)
+        self.done = pick.ends
+        return pick
+
+    def _hear(self, row: int) -> Pick:
         if self._heard is None:
             if self._posted is not None:
                 self._posted.synchronize()
             finished, tokens = self._mailbox
-            self._heard, self.done = tokens.tolist(), all(finished.tolist())
+            self._heard, self._all_ended = tokens.tolist(), all(finished.tolist())
             if self._streamer is not None:
                 self._streamer.put(tokens.clone())
-        return Pick(self._heard[row % len(self._heard)], ends=self.done)
+        return Pick(self._heard[row], ends=self._all_ended)
 
     def _pick(self, logits: Tensor) -> None:
         device = self.input_ids.device
@@ -98,7 +111,7 @@ class LatePicks:
         self.input_ids = input_ids
         self.logits: Tensor | None = None
 
-    def start(self, logits: Tensor) -> None:
+    def start(self, logits: Tensor, tree: None = None) -> None:
         self.logits, self.count = logits, self.count + 1
 
     def at(self, row: int) -> Pick:

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn import functional
 
 from .._compat import generation
 from .settings import Pick
+from .trees import Tree
 
 _ORDER = {
     transformers.RepetitionPenaltyLogitsProcessor: 0,
@@ -41,10 +43,14 @@ def are_usual(processors: Any, criteria: Any, config: Any) -> bool:
 
 
 class UsualSampler:
-    """Like `StockSampler`, with the same tokens and the same use of the random generator."""
+    """Like `StockSampler`, with the same tokens and the same use of the random generator.
+
+    Attributes:
+        ends_rows: Whether a pick ends its own row. Else it ends all, once all have finished.
+    """
 
     tokens: Tensor
-    picks_late, scores, logits = False, None, None
+    picks_late, scores, logits, ends_rows = False, None, None, False
 
     def __init__(
         self, ops: ModuleType, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
@@ -56,15 +62,15 @@ class UsualSampler:
         self._most, self._penalty = found.get("max_length", math.inf), found.get("penalty")
         self._unpenalised = found.get("prompt_ignore_length")
         for ends in (one.eos_token_id for one in criteria if isinstance(one, transformers.EosTokenCriteria)):
-            self._options["ending"] = tuple(
-                part.to(device, torch.long) for part in (ends, generation.pad_token(config))
-            )
-        self._bans = [ban for one in processors if (ban := _ban_of(one, device)) is not None]
+            self._options["ending"] = [part.to(device, torch.long) for part in (ends, generation.pad_token(config))]
+        if bans := [ban for one in processors if (ban := _ban_of(one, device)) is not None]:
+            self._options["banned"] = torch.cat(bans)
         self._finished = torch.zeros(rows, dtype=torch.bool, device=device)
-        self._mailbox = torch.empty(rows, 2, dtype=torch.int32, device="cpu", pin_memory=input_ids.is_cuda)
+        self._mailbox = torch.empty(max(rows, 64), 2, dtype=torch.int32, device="cpu", pin_memory=input_ids.is_cuda)
         self._posted = torch.cuda.Event() if input_ids.is_cuda else None
+        self._generator = torch.cuda.default_generators[device.index] if input_ids.is_cuda else torch.default_generator
         self._unjoined: list[Tensor] = []
-        self._heard: list[list[int]] | None = None
+        self._states: list[Tensor] = []  # of the generator, after the draw for each depth of a tree
 
     @property
     def input_ids(self) -> Tensor:
@@ -72,37 +78,57 @@ class UsualSampler:
             self._text, self._unjoined = torch.cat([self._text, torch.stack(self._unjoined, 1)], 1), []
         return self._text
 
-    def start(self, logits: Tensor) -> None:
-        self._waiting = logits if logits.dtype == torch.float32 else logits.float()
-        self._pick(self._waiting[: len(self._mailbox)].contiguous())
+    def start(self, logits: Tensor, tree: Tree | None = None) -> None:
+        logits, rows = logits.float().contiguous(), len(self._text)
+        self._tree = tree = tree if len(logits) > rows else None
+        if not self.count and self._penalty is not None:
+            self._options["penalty"] = self._penalised(logits.shape[1]), self._penalty
+        options = self._options | {"length": self._length + self.count, "tree": tree and tree.tensor}
+        if self._draws:
+            options["noise"] = torch.empty_like(logits).exponential_() if tree is None else self._noise(logits, tree)
+        self.tokens = self._ops.pick_tokens(logits, self._finished, self._mailbox[: len(logits)], **options)
+        if self._posted is not None:
+            self._posted.record(torch.cuda.current_stream(logits.device))
+        self._unjoined.append(self.tokens[:rows])
+        self._heard: list[list[int]] | None = None
+        self.count += 1
 
     def at(self, row: int) -> Pick:
-        if row >= len(self._mailbox):
-            self._pick(self._waiting[row, None])
+        """Of a tree, the nodes on the accepted path are asked for in order."""
         if self._heard is None:
             if self._posted is not None:
                 self._posted.synchronize()
-            self._heard = self._mailbox.tolist()
-            if any(state > 1 for _, state in self._heard):
-                raise RuntimeError(NO_PROBABILITIES)
-            self.done = self._length + self.count >= self._most or all(state for _, state in self._heard)
-            if self._streamer is not None:
-                self._streamer.put(self._mailbox[:, 0].long())
-        return Pick(self._heard[row % len(self._heard)][0], ends=self.done)
+            self._heard = self._mailbox[: len(self.tokens)].tolist()
+            self._take(0)
+        elif self._tree is not None:
+            self._unjoined.append(self.tokens[row, None])
+            self.count += 1
+            self._take(row)
+        token, finished = self._heard[row]
+        if self._states:
+            self._rewind(not self.done and self._tree is not None and (row, token) in self._tree.children)
+        return Pick(token, ends=self.done or (self.ends_rows and bool(finished)))
 
-    def _pick(self, logits: Tensor) -> None:
-        options, length = self._options, self._length + self.count
-        if not self.count or any(length == until for until, _ in self._bans):
-            banned = [tokens for until, tokens in self._bans if length < until]
-            options["banned"] = torch.cat(banned) if banned else None
-        if not self.count and self._penalty is not None:
-            options["penalty"] = self._penalised(logits.shape[1]), self._penalty
-        noise = torch.empty_like(logits).exponential_() if self._draws else None  # as `torch.multinomial` does
-        self.tokens = self._ops.pick_tokens(logits, self._finished, self._mailbox, noise=noise, **options)
-        if self._posted is not None:
-            self._posted.record(torch.cuda.current_stream(logits.device))
-        self._unjoined.append(self.tokens)
-        self.count, self._heard = self.count + 1, None
+    def _take(self, first: int) -> None:
+        own = slice(first, first + len(self._text))
+        heard = (self._heard or [])[own]
+        if any(state > 1 for _, state in heard):
+            raise RuntimeError(NO_PROBABILITIES)
+        self.done = self._length + self.count >= self._most or all(state for _, state in heard)
+        if self._streamer is not None:
+            self._streamer.put(self._mailbox[own, 0].long())
+
+    def _noise(self, logits: Tensor, tree: Tree) -> Tensor:
+        """For each depth, what `torch.multinomial` would draw if the text got that far."""
+        noise = logits.new_empty(1 + tree.depth, logits.shape[1])
+        self._states = [(row.exponential_(), self._generator.get_state())[1] for row in noise]
+        return noise
+
+    def _rewind(self, goes_on: bool) -> None:
+        """At the end of the accepted path, take back the draws past it; but none that somebody else has followed."""
+        if not goes_on and torch.equal(self._generator.get_state(), self._states[-1]):
+            self._generator.set_state(self._states[0])
+        self._states = self._states[1:] if goes_on else []
 
     def _penalised(self, vocabulary: int) -> Tensor:
         """The prompts' tokens, as the kernel takes them."""
@@ -113,14 +139,14 @@ class UsualSampler:
         return text.new_zeros(len(text), size + 1, dtype=torch.bool).scatter_(1, text, True)[:, :size].contiguous()
 
 
-def _ban_of(processor: Any, device: torch.device) -> tuple[float, Tensor] | None:
-    """The length until which it forbids tokens, and those."""
+def _ban_of(processor: Any, device: torch.device) -> Tensor | None:
+    """The tokens that it forbids, each with the length until which it does."""
     if isinstance(processor, transformers.SuppressTokensLogitsProcessor):
-        until, tokens = math.inf, processor.suppress_tokens
+        until, tokens = 1 << 31, processor.suppress_tokens
     elif isinstance(processor, transformers.MinLengthLogitsProcessor):
         until, tokens = processor.min_length, processor.eos_token_id
     elif isinstance(processor, transformers.MinNewTokensLengthLogitsProcessor):
         until, tokens = processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id
     else:
         return None
-    return until, tokens.to(device, torch.long).flatten()
+    return functional.pad(tokens.to(device, torch.long).view(-1, 1), (0, 1), value=until)

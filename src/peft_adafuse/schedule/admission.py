@@ -16,9 +16,11 @@ from .request import Request
 from .sequence import Sequence
 
 
-def selections_of(state: State, experts: Any, prompts: list[list[int]]) -> list[Choice | Selection]:
+def selections_of(
+    state: State, experts: Any, prompts: list[list[int]], alone: bool = False
+) -> list[Choice | Selection]:
     """Check `experts=`, and give each prompt its part. Where the turn router decides, that is its choice."""
-    experts, count = pinned(state, experts, prompts), len(prompts)
+    experts, count = pinned(state, experts, prompts, alone), len(prompts)
     if not count and experts is None:
         return []
     if isinstance(experts, Choice):

@@ -4,21 +4,25 @@ from array import array
 from collections import Counter
 
 from ..engine.step import SPARE_PAGE, Run
+from .guesser import MOST_GUESSING, most_nodes
 from .line import Line
 from .pages import Pages, PrefixKey, extend_keys
 from .sequence import Portion, Sequence
 from .sliding import SlidingPages, Window
+from .states import States
 
 MOST_SCORED = 256
 """The most tokens of prompts that a step gives logits for, unless more requests than that may run."""
-GUESSING_TOKENS = 16
-"""The most tokens of a step with guesses. Past that, each token costs about what a guess is likely to save."""
 UNKNOWN = 0
 """Stands in a run for a token that only the device knows yet."""
 
 
 class StepBuilder:
-    """First come, first served, with equal shares for groups. Whoever has run longest always gets its pages."""
+    """First come, first served, with equal shares for groups. Whoever has run longest always gets its pages.
+
+    Attributes:
+        shares_answers: Whether an answer's keys and values are those that the same tokens would have in a prompt.
+    """
 
     def __init__(
         self,
@@ -27,19 +31,31 @@ class StepBuilder:
         most_running: int,
         sliding: SlidingPages | None = None,
         rotary_limit: int | None = None,
+        states: States | None = None,
     ) -> None:
-        self.sliding, self._rotary_limit, self._free_states = sliding, rotary_limit, list(range(most_running, 0, -1))
+        self.sliding, self._rotary_limit, self.states = sliding, rotary_limit, states or States(most_running, 1)
         self.pages, self.step_tokens, self.most_running = pages, step_tokens, min(most_running, step_tokens)
-        self.waiting, self.guessing_tokens = Line(), GUESSING_TOKENS
+        self.waiting, self.shares_answers = Line(), True
         self._short_of_pages: Sequence | None = None
         self.running: dict[Sequence, None] = {}
         self.counts: Counter[str] = Counter()
 
     @property
-    def wants_guesses(self) -> bool:
-        """Guesses follow a sequence's last token, so the step in flight should then land before the next is made."""
-        few = 2 * len(self.running) <= self.guessing_tokens
-        return few and any(one.guesser and one.guesser.pays for one in self.running)
+    def must_land(self) -> bool:
+        """Whether the next step can't be made before the one in flight has landed.
+
+        That is so only where trees begin or end: from one to the next, the device keeps track of the texts.
+        """
+        if len(self.running) > MOST_GUESSING:
+            return False
+        sizes = [one.guesser.size for one in self.running if one.pending and one.guesser is not None]
+        return bool(sizes) and (0 in sizes if self._tree_size() else max(sizes) > 1)
+
+    def tokens_left(self, sequence: Sequence) -> int:
+        """How many can follow those that the host knows, before it must look at the sequence again."""
+        left = len(sequence.request.prompt) + sequence.request.max_new_tokens - len(sequence.tokens)
+        limit = None if sequence.long else self._rotary_limit
+        return left if limit is None else min(left, limit - len(sequence.tokens))
 
     def add(self, sequence: Sequence) -> None:
         """Its prompt and answer must fit the pages when it has them all."""
@@ -62,46 +78,52 @@ class StepBuilder:
 
     def build(self) -> list[Portion]:
         """The next step, with at most one other in flight. Pending tokens come first, and prompts last."""
+        if size := self._tree_size():
+            return self._trees(size)
         self._make_way()
         self._make_room()
-        active = [one for one in self.running if one.ready and one.written < max(1, one.request.max_new_tokens)]
+        active = [one for one in self.running if one.is_active]
         active.sort(key=lambda one: (not one.pending, len(one.tokens) - one.cached > 1))
         parts: list[Portion] = []
         tokens, outputs, queue = self.step_tokens, max(self.most_running, MOST_SCORED), iter(active)
         while tokens and outputs and (sequence := next(queue, None) or self._admit()):
             parts.append(part := self._advance(sequence, tokens, outputs))
             tokens, outputs = tokens - len(part.run.tokens), outputs - part.run.outputs
-        return self._guessing(parts)
+        return parts
 
-    def complete(self, part: Portion, token: int) -> None:
-        """Hear the token that `part` picked. Its logits were finite, so the pages that led to it are fit to share."""
+    def complete(self, part: Portion, token: int, guessed: bool = False) -> None:
+        """Hear a token that `part` picked; if `guessed`, after a guess that proved right.
+
+        Its logits were finite, so the pages that led to it are fit to share.
+        """
         sequence, size = part.sequence, self.pages.size
         sequence.tokens.append(token)
-        sequence.pending -= not part.guessed
-        sequence.cached += part.guessed
-        self.counts["guessed_tokens"] += part.guessed
+        sequence.pending -= not guessed
+        sequence.cached += guessed
+        self.counts["guessed_tokens"] += guessed
         if sequence.guesser is not None:
             sequence.guesser.hear(token)
         if part.run.pages is not sequence.pages:  # it was set aside meanwhile
             return
-        cached = part.run.start + len(part.run.tokens)
-        if sequence.origin is not None and cached // size > sequence.published:
+        full = self._shareable(sequence, cached := len(sequence.tokens) - 1)
+        if sequence.origin is not None and full > sequence.published:
             extend_keys(sequence.keys, (sequence.origin, sequence.long), sequence.tokens, size)
-            for index in range(sequence.published, cached // size):
+            for index in range(sequence.published, full):
                 self.pages.publish(sequence.pages[index], sequence.keys[index])
                 if self.sliding is not None and index >= sequence.window.dropped:
                     self.sliding.pages.publish(sequence.window.pages[index], sequence.keys[index])
-            sequence.published = cached // size
+            sequence.published = full
         if self.sliding is not None:
             self.sliding.trim(sequence.window, cached)
 
     def forget_prefixes(self) -> None:
         """For when the weights have changed. What running sequences hold is never shared from then on."""
         self.pages.forget_prefixes()
+        self.states.forget_prefixes()
         if self.sliding is not None:
             self.sliding.pages.forget_prefixes()
         for sequence in self.running:
-            sequence.origin, sequence.keys = None, []
+            sequence.origin, sequence.keys, sequence.stops = None, [], ()
 
     def check_integrity(self) -> None:
         """Raises `AssertionError` unless the pages and states in use are exactly those of the running sequences."""
@@ -111,8 +133,8 @@ class StepBuilder:
             self.sliding.pages.check_integrity(
                 page for one in running for page in one.window.pages[one.window.dropped :]
             )
-        states = sorted([*self._free_states, *(one.state for one in running)])
-        assert states == list(range(1, len(states) + 1)) and len(running) <= self.most_running, "a state is lost"
+        self.states.check_integrity(one.state for one in running)
+        assert len({one.state for one in running}) == len(running) <= self.most_running, "a state is shared"
         assert not any(one.pages or one.window.pages or one in running for one in self.waiting), "a waiting one runs"
         for one in running:
             assert one.published * size <= one.cached <= len(one.pages) * size, "a token has no page"
@@ -153,12 +175,15 @@ class StepBuilder:
         if self._turns_long(sequence):
             sequence.long, sequence.keys = True, []
         pages, sliding, length, shared, window = self.pages, self.sliding, len(sequence.tokens), [], Window()
+        stops: tuple[int, ...] = ()
         if sequence.origin is not None and not sequence.scores_prompt:
             extend_keys(sequence.keys, (sequence.origin, sequence.long), sequence.tokens, pages.size)
-            keys = sequence.keys[: (length - 1) // pages.size]  # the last token must give logits
+            keys = sequence.keys[: self._shareable(sequence, length - 1)]  # the last token must give logits
             shared = pages.find(keys)
             if len(shared) < len(keys) and self._is_being_read(len(shared), keys[len(shared)]):
                 return None
+            common, shared = len(shared) * pages.size, shared[: self.states.reusable(keys[: len(shared)])]
+            stops = self.states.stops(len(shared) * pages.size, common, len(sequence.request.prompt))
             if sliding is not None:
                 window = sliding.find(keys[: len(shared)])
                 shared = shared[: len(window.pages)]
@@ -169,21 +194,28 @@ class StepBuilder:
         if any(source.available - source.count_idle(held) < more + len(self.running) for source, held, more in needs):
             self._short_of_pages = sequence  # each running sequence may soon need one more page
             return None
-        self._start(sequence)
+        self._start(sequence, sequence.keys[len(shared) - 1] if shared else None)
         for source, held, _ in needs:
             source.share(held)
         sequence.pages.extend([*shared, *(pages.take() for _ in range(needs[0][2]))])
-        sequence.window = window
+        sequence.window, sequence.stops = window, stops
         sequence.published, sequence.cached = len(shared), len(shared) * pages.size
         if sequence.reused is None:
             sequence.reused = sequence.cached
             self.counts.update(prompt_tokens=length, cached_tokens=sequence.cached)
         return sequence
 
-    def _advance(self, sequence: Sequence, most_tokens: int, most_outputs: int) -> Portion:
+    def _advance(self, sequence: Sequence, most_tokens: int, most_outputs: int, in_tree: bool = False) -> Portion:
         start, known, scores, sliding = sequence.cached, len(sequence.tokens), sequence.scores_prompt, self.sliding
         end = start + (min(most_tokens, most_outputs) if scores else most_tokens)
         end = end if sliding is None else min(end, sliding.room(sequence.window, spared=len(self.running) - 1))
+        end = end if self.shares_answers else min(end, max(start, len(sequence.request.prompt)) + MOST_SCORED)
+        if sequence.stops and start == sequence.stops[0]:
+            self.states.keep(sequence.state, sequence.keys[start // self.pages.size - 1])
+            sequence.stops = sequence.stops[1:]
+        end = min(end, *sequence.stops) if sequence.stops else end
+        if sequence.guesser is not None and not in_tree:
+            sequence.guesser.size = 0
         tokens = [UNKNOWN] if sequence.pending else sequence.tokens[start:end]
         sequence.cached += len(tokens)
         sequence.pending += (picks := sequence.cached >= known)
@@ -191,30 +223,49 @@ class StepBuilder:
             sliding.grow(sequence.window, sequence.cached)
         outputs, sliding_pages = len(tokens) if scores else int(picks), sliding and sequence.window.pages
         own = {"sliding_pages": sliding_pages, "state": sequence.state, "long": sequence.long, "owner": sequence}
+        own["prompt"] = len(sequence.request.prompt)
         return Portion(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, **own), picks)  # type: ignore
 
-    def _guessing(self, parts: list[Portion]) -> list[Portion]:
-        if not self.wants_guesses or not all(len(part.run.tokens) == part.sequence.pending == 1 for part in parts):
-            return parts
-        return [
-            self._with_guesses(part, min(self.guessing_tokens, self.step_tokens) // len(parts) - 1) for part in parts
-        ]
+    def _tree_size(self) -> int:
+        """Of every tree in the next step; 0 unless each sequence is writing its answer, and has room for one."""
+        if len(self.running) > MOST_GUESSING:
+            return 0
+        if (first := self.waiting.first()) and (len(self.running) < self.most_running or self.waiting.surplus(first)):
+            return 0
+        active = [one for one in self.running if one.is_active]
+        guessers = [one.guesser for one in active if one.guesser is not None and one.written]
+        if not active or len(guessers) < len(active) or any(map(self._turns_long, active)):
+            return 0
+        if any(len(one.tokens) + one.pending - one.cached > 1 for one in active):
+            return 0
+        size = min(most_nodes(len(active)), max(one.wanted for one in guessers))
+        while size and (size * len(active) > self.step_tokens or not self._have_room(active, size)):
+            size //= 2
+        return size
 
-    def _with_guesses(self, part: Portion, most: int) -> Portion:
-        """Guesses take only pages that no running sequence needs for its next token."""
-        sequence, pages, sliding, spared = part.sequence, self.pages, self.sliding, len(self.running)
-        if sequence.guesser is None:
-            return part
-        ends = [(len(sequence.pages) + max(0, pages.available - spared)) * pages.size]
-        ends.append(len(sequence.request.prompt) + sequence.request.max_new_tokens - 1)
-        ends += [] if sliding is None else [sliding.room(sequence.window, spared)]
-        ends += [] if self._rotary_limit is None or sequence.long else [self._rotary_limit]
-        guesses = tuple(sequence.guesser.guess(min(most, min(ends) - sequence.cached)))
-        end = sequence.cached + len(guesses)
-        sequence.pages.extend(pages.take() for _ in range(pages.needed_for(end) - len(sequence.pages)))
-        if sliding is not None:
-            sliding.grow(sequence.window, end)
-        return part._replace(guesses=guesses)
+    def _have_room(self, sequences: list[Sequence], size: int) -> bool:
+        ends = [self.pages.needed_for(_end_of_tree(one, size)) for one in sequences]
+        lists = [(self.pages, [one.pages for one in sequences])]
+        lists += [] if self.sliding is None else [(self.sliding.pages, [one.window.pages for one in sequences])]
+        return all(
+            sum(max(0, end - len(own)) for end, own in zip(ends, held, strict=True)) <= source.available
+            for source, held in lists
+        )
+
+    def _trees(self, size: int) -> list[Portion]:
+        parts = []
+        for sequence in [one for one in self.running if one.is_active]:
+            end, pages = _end_of_tree(sequence, size), self.pages
+            sequence.pages.extend(pages.take() for _ in range(pages.needed_for(end) - len(sequence.pages)))
+            if self.sliding is not None:
+                self.sliding.grow(sequence.window, end)
+            run = self._advance(sequence, 1, 1, in_tree=True).run._replace(tokens=[UNKNOWN] * size, outputs=size)
+            parts.append(Portion(sequence, run, picks=True, tree=size))
+        return parts
+
+    def _shareable(self, sequence: Sequence, tokens: int) -> int:
+        """The pages among its first `tokens` that could be another sequence's."""
+        return (tokens if self.shares_answers else min(tokens, len(sequence.request.prompt))) // self.pages.size
 
     def _turns_long(self, sequence: Sequence) -> bool:
         limit = self._rotary_limit
@@ -229,9 +280,9 @@ class StepBuilder:
         """Whether a running request is about to publish this page, which is then worth the wait of a step or two."""
         return any(one.published <= index < len(one.keys) and one.keys[index] == key for one in self.running)
 
-    def _start(self, sequence: Sequence) -> None:
+    def _start(self, sequence: Sequence, after: PrefixKey | None = None) -> None:
         self.waiting.start(sequence)
-        self.running[sequence], sequence.state = None, self._free_states.pop()
+        self.running[sequence], sequence.state = None, self.states.resume(after)
 
     def _release(self, sequence: Sequence) -> None:
         self.pages.release(sequence.pages)
@@ -242,5 +293,11 @@ class StepBuilder:
         del self.running[sequence]
         self.waiting.stop(sequence)
         self._release(sequence)
-        self._free_states.append(sequence.state)
+        self.states.release([sequence.state])
         sequence.pages, sequence.window = array("i"), Window()
+
+
+def _end_of_tree(sequence: Sequence, size: int) -> int:
+    """At the most, since every guess in flight may prove right."""
+    in_flight = sequence.guesser.size - 1 if sequence.pending and sequence.guesser and sequence.guesser.size else 0
+    return sequence.cached + in_flight + size

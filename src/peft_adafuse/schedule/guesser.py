@@ -1,74 +1,61 @@
-"""Guesses how a text goes on from how it and earlier answers went, so that one step can check several tokens."""
+"""How many guesses a sequence's steps check. The trees themselves grow on the device."""
 
+import secrets
+from array import array
 from collections.abc import Hashable, Iterable
 
-MOST_GUESSES = 7
-"""With the token before them they fill a step of 8, which costs little more than a step of one."""
-LONGEST_CONTEXT = 4
-MOST_REMEMBERED = 1 << 17
-"""Contexts of earlier answers, which take about 20 MB. A full memory starts again."""
-_FIRST_RATE, _LEAST_RATE, _LEARNING = 0.12, 0.07, 0.04
-"""Guessing costs about a tenth of a step, and a right first guess brings about two tokens."""
+from ..sampling.trees import GuessedText, Successors
 
-Memory = dict[tuple[int, ...], int]
-"""What last followed each context in the answers so far. A key starts with the hash of its request's origin."""
+MOST_GUESSES, MOST_GUESSING = 15, 8
+"""For a lone sequence; and the sequences of a step with guesses."""
+_LEAST_RATES = {64: 0.18, 8: 0.11, 4: 0.07}
+"""For trees of up to so many nodes. Of a step of a 7B model, 4 cost about 6% more, 8 cost 9%, and 16 cost 15%."""
+_FIRST_RATE, _FIRST_WEIGHT, _MOST_WEIGHT = 0.35, 4, 32
 
 
 class Guesser:
-    """Belongs to one request. It also scores the guesses that it wasn't asked for.
+    """Belongs to one sequence.
 
     Args:
-        memory: Is read, and learns the answer but not the prompt.
-        origin: Only requests with an equal one learn from each other.
+        origin: Only sequences with an equal one learn from each other. With `None` it learns from itself alone.
+        most: Guesses in a step.
 
     Attributes:
-        length: The tokens that it has heard.
+        size: Of its tree in its last step; 0 if that had none, so that the device doesn't have its text.
     """
 
-    def __init__(
-        self,
-        prompt: list[int],
-        most: int = MOST_GUESSES,
-        longest: int = LONGEST_CONTEXT,
-        memory: Memory | None = None,
-        origin: Hashable = None,
-    ) -> None:
-        self._most, self._longest, self.length = most, longest, len(prompt)
-        self._memory, self._origin = {} if memory is None else memory, (hash(origin),)
-        self._last, self._rate = tuple(prompt[-longest:]), _FIRST_RATE
-        self._successors: dict[tuple[int, ...], int] = {}
-        for size in range(1, longest + 1):
-            contexts = zip(*(prompt[start:] for start in range(size)), strict=False)
-            self._successors.update(zip(contexts, prompt[size:], strict=False))
+    def __init__(self, text: Iterable[int], origin: Hashable, most: int = MOST_GUESSES) -> None:
+        self._text, self._origin, self.most = array("i", text), hash(origin or secrets.token_bytes()), most
+        self.size = 0
+        self._rate, self._weight = _FIRST_RATE, _FIRST_WEIGHT
 
     @property
-    def pays(self) -> bool:
-        """Whether recent guesses were right often enough. A step with guesses can't be launched ahead of time."""
-        return self._rate >= _LEAST_RATE
+    def wanted(self) -> int:
+        """The size of its next tree, by how often one of its first three guesses has lately been right."""
+        size = next((size for size, least in _LEAST_RATES.items() if self._rate >= least), 1)
+        return min(size, 1 << self.most.bit_length())
 
     def hear(self, token: int) -> None:
-        self._rate += _LEARNING * ((self._successor(self._last) == token) - self._rate)
-        if len(self._memory) >= MOST_REMEMBERED:
-            self._memory.clear()
-        for ending in _endings(self._last):
-            self._successors[ending] = self._memory[self._origin + ending] = token
-        self._last, self.length = (*self._last, token)[-self._longest :], self.length + 1
+        self._text.append(token)
 
-    def guess(self, most: int) -> list[int]:
-        guesses: list[int] = []
-        last, most = self._last, min(most, self._most) if self.pays else 0
-        while len(guesses) < most and (token := self._successor(last)) is not None:
-            guesses.append(token)
-            last = (*last, token)[-self._longest :]
-        return guesses
+    def score(self, was_right: bool) -> None:
+        self._weight = min(self._weight + 1, _MOST_WEIGHT)
+        self._rate += (was_right - self._rate) / self._weight
 
-    def _successor(self, last: tuple[int, ...]) -> int | None:
-        """What last followed the longest ending of `last` that has occurred before; in this text rather than others."""
-        for ending in _endings(last):
-            if (token := self._successors.get(ending, self._memory.get(self._origin + ending))) is not None:
-                return token
-        return None
+    def on_device(self, table: Successors, size: int, pending: int, left: int) -> GuessedText:
+        """For a step with a tree of `size`, which may add at most `left` tokens to those that the host has heard."""
+        if not self.size:
+            self._copy = GuessedText.of(self._text, self._origin, table)
+        text, self.size = self._copy, size
+        text.assumed, text.longest, text.guesses = (
+            len(self._text) + pending,
+            len(self._text) + min(left, 1 << 20),
+            self.most,
+        )
+        text.make_room()
+        return text
 
 
-def _endings(tokens: tuple[int, ...]) -> Iterable[tuple[int, ...]]:
-    return (tokens[start:] for start in range(len(tokens)))
+def most_nodes(sequences: int) -> int:
+    """For each one's tree. Past 32 tokens in a step, each costs more than a guess is likely to save."""
+    return 0 if sequences > MOST_GUESSING else 64 if sequences == 1 else 8 if sequences <= 4 else 4

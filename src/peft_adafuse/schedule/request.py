@@ -19,6 +19,9 @@ class TokenMask(Protocol):
     def accept(self, token: int) -> None:
         """Hear which token was picked."""
 
+    def fork(self) -> "TokenMask":
+        """A copy, to try a guess on."""
+
 
 @dataclass(eq=False)
 class Request:
@@ -31,6 +34,7 @@ class Request:
         logprobs: With a number, each token comes with its log-probability and that many of the likeliest tokens.
         prompt_logprobs: Give those for the prompt's tokens too. Such a request reuses no prefix.
         counts_experts: Report each expert's share of the answer.
+        keeps_routes: Report the experts of every token that is read for it.
         cache_salt: Prefixes and guesses are shared only between requests with the same salt.
         min_new_tokens: End tokens are forbidden until the answer has so many tokens.
         processors: Transformers' logits processors, for this request alone. They are called once for each token, after
@@ -51,6 +55,7 @@ class Request:
     min_new_tokens: int = 0
     processors: Callable[[Tensor, Tensor], Tensor] | None = None
     group: Hashable = None
+    keeps_routes: bool = False
 
 
 @dataclass
@@ -61,6 +66,7 @@ class Output:
         token: The new token, an end token too; `None` if the request ends without one.
         prompt_logprobs: In the first output only: one entry for each token of the prompt after its first.
         experts: With `counts_experts`: the route that wrote `token`, as each expert's index and weight.
+        routes: With `keeps_routes`, in the last output: the expert ids of each token that was read, by its index.
         cached_tokens: How much of the prompt came from a reused prefix.
         error: The cause, when `finish` is `"error"`.
     """
@@ -73,6 +79,7 @@ class Output:
     cached_tokens: int = 0
     finish: Literal["stop", "length", "error"] | None = None
     error: Exception | None = None
+    routes: dict[int, list[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,7 @@ class Limits:
         graphs: Whether to replay steps from CUDA graphs, where there are any.
         reuses_prefixes: Whether requests share the pages of a common prefix.
         speculates: Whether small batches check guessed tokens.
+        repeatable: Whether a request's results must not depend on the others, to the last bit.
     """
 
     page_size: int = 16
@@ -100,6 +108,7 @@ class Limits:
     graphs: bool = True
     reuses_prefixes: bool = True
     speculates: bool = False
+    repeatable: bool = False
 
 
 class Stats(NamedTuple):

@@ -1,5 +1,6 @@
 """Sets up what runs a `Scheduler`'s steps: the engine with a cache of the right size, or a stand-in for it."""
 
+import dataclasses
 from typing import Any, NamedTuple, Protocol
 
 import psutil
@@ -7,8 +8,9 @@ import torch
 
 from .._compat.patches import FAST_DECODING
 from ..engine import graphs
-from ..engine.cache import PAGE_MULTIPLE, Sizes, unit_bytes
-from ..engine.engine import LEAST_CHUNKED, LEAST_GUESSING, Engine, Result, bucket
+from ..engine.apart import CHUNK_TOKENS
+from ..engine.cache import PAGE_MULTIPLE, Copies, Sizes, unit_bytes
+from ..engine.engine import LEAST_CHUNKED, Engine, Result, bucket
 from ..engine.executors.unpaged import UnpagedRunner
 from ..engine.graphs import lasting_tensors
 from ..engine.inspection import Inspection
@@ -16,13 +18,16 @@ from ..engine.layout import Layout
 from ..engine.plan import Path, Plan
 from ..engine.step import SPARE_PAGE, Run, Step
 from ..routing.choice import BASE
+from ..sampling.trees import GuessRules, Successors
 from ..tuner.report import DecodeReport
 from ..tuner.state import State
-from .builder import GUESSING_TOKENS, StepBuilder
+from .builder import StepBuilder
 from .flight import Sampler
+from .guesser import MOST_GUESSES, most_nodes
 from .pages import Pages
 from .request import Limits
 from .sliding import SlidingPages
+from .states import States
 
 MEMORY_SHARES = {"cuda": 0.8, "other": 0.1}
 DEFAULT_CONTEXT = 4096
@@ -46,6 +51,7 @@ class Equipment(NamedTuple):
         capacity: The most tokens of one request.
         shares: Whether requests can share prefixes.
         reasons: Why there is no faster runner.
+        guessing: If steps may check guesses.
         overlaps: Whether a step is launched before the host has the tokens of the one before it.
         sampler: Picks for all requests together, in place of their own settings.
     """
@@ -55,16 +61,17 @@ class Equipment(NamedTuple):
     capacity: int
     shares: bool
     reasons: list[str]
-    speculates: bool = False
+    guessing: GuessRules | None = None
     overlaps: bool = False
     sampler: Sampler | None = None
+    repeatable: bool = False
 
 
-def _find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
+def _find_path(state: State, inspection: Inspection, repeatable: bool) -> tuple[Plan, Path] | str:
     """How the engine can serve the model in a batch, or why it can't."""
     if objection := inspection.objection or FAST_DECODING.problem:
         return objection
-    plan = Plan(state, inspection)
+    plan = Plan(state, inspection, repeatable=repeatable)
     if plan.layout is not None and plan.layout.prompt_limit is not None:
         return "its cache has a sliding window that its attention doesn't"
     return plan.reasons[-1] if (path := plan.path(rows=1)) is None else (plan, path)
@@ -73,11 +80,11 @@ def _find_path(state: State, inspection: Inspection) -> tuple[Plan, Path] | str:
 def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: int | None) -> Equipment:
     """`most_tokens` is what all requests together will need, if that is known."""
     context, overlaps = limits.context or model_context(state.model), graphs.available(state.model.device)
-    if isinstance(found := _find_path(state, inspection), str):
-        running = min(limits.running, MOST_UNPAGED)
+    if isinstance(found := _find_path(state, inspection, limits.repeatable), str):
+        running = 1 if limits.repeatable else min(limits.running, MOST_UNPAGED)
         reasons = [f"{found}, so the requests of a step run one by one{', and nothing is guessed' * limits.speculates}"]
         builder = StepBuilder(Pages(2 * running, context), running * context, running)
-        return Equipment(UnpagedRunner(state), builder, context, False, reasons, False, overlaps)
+        return Equipment(UnpagedRunner(state), builder, context, False, reasons, None, overlaps)
     plan, path = found
     layout = plan.layout
     assert layout is not None
@@ -85,37 +92,55 @@ def set_up(state: State, inspection: Inspection, limits: Limits, most_tokens: in
         raise ValueError(
             f"{type(state.model).__name__} can't speculate: a recurrent state can't take a wrong guess back."
         )
+    if plan.runs_apart(path):
+        alone: dict[str, Any] = {
+            "running": 1,
+            "step_tokens": CHUNK_TOKENS,
+            "reuses_prefixes": False,
+            "speculates": False,
+        }
+        limits = dataclasses.replace(limits, **alone)
     size = -(-limits.page_size // PAGE_MULTIPLE) * PAGE_MULTIPLE
     sizes = _cache_sizes(state, layout, limits, size, most_tokens or 2 * limits.running * context)
     plan.allows("CUDA graphs were turned off" if plan.has_graphs and not limits.graphs else None)
     with lasting_tensors():
         engine = plan.new_engine(path, plan.new_linears(path.ops), size, limits.graphs)
     engine.reserve(Sizes(*(1 + count for count in sizes)))
-    engine.least_outputs = sizes.states
+    engine.least_outputs = running = min(limits.running, limits.step_tokens, sizes.states)
     sliding = None if layout.window is None else SlidingPages(Pages(sizes.sliding_pages, size), layout.window)
-    builder = StepBuilder(Pages(sizes.pages, size), limits.step_tokens, sizes.states, sliding, layout.rotary_limit)
+    states = States(sizes.states, size, engine.copy if layout.is_recurrent else None)
+    builder = StepBuilder(Pages(sizes.pages, size), limits.step_tokens, running, sliding, layout.rotary_limit, states)
+    builder.shares_answers = not limits.repeatable
     slides_for_ever = sliding is None or sizes.sliding_pages >= sliding.least(context) + 1
     capacity = min(context, size * (sizes.pages if slides_for_ever else min(sizes[:2])))
-    shares = limits.reuses_prefixes and not layout.is_recurrent
-    return Equipment(engine, builder, capacity, shares, plan.reasons, limits.speculates, overlaps)
+    shares = limits.reuses_prefixes and not (layout.is_recurrent and sliding)
+    guessing = guess_rules(engine, Successors(plan.device)) if limits.speculates else None
+    return Equipment(engine, builder, capacity, shares, plan.reasons, guessing, overlaps, repeatable=limits.repeatable)
+
+
+def guess_rules(engine: Engine, table: Successors) -> GuessRules:
+    """In a branch a guess would lie further on in the cache than if it were picked, which changes its bits."""
+    vocabulary = engine.linears.state.model.config.get_text_config().vocab_size
+    return GuessRules(table, engine.cache, vocabulary, branches=not engine.linears.repeatable)
 
 
 def _cache_sizes(state: State, layout: Layout, limits: Limits, size: int, most_tokens: int) -> Sizes:
-    """States take up to half of the memory. There is one for each running request, whether it takes memory or not."""
+    """States take up to half of the memory. Each running request has one, even of no size, and prefixes have more."""
     unit, running = unit_bytes(layout.layers, size), min(limits.running, limits.step_tokens)
     share = limits.memory_share or MEMORY_SHARES["cuda" if state.model.device.type == "cuda" else "other"]
     budget = int(share * _free_bytes(state))
-    running = max(1, min(running, budget // 2 // (unit.states or 1)))
-    budget, most = budget - running * unit.states, most_tokens // size + 2 * running
+    spare = max(4, running // 4) if unit.states and limits.reuses_prefixes else 0
+    running = min(running, states := max(1, min(running + spare, budget // 2 // (unit.states or 1))))
+    budget, most = budget - states * unit.states, most_tokens // size + 2 * running
     even = min(most, budget // (unit.pages + unit.sliding_pages or 1))
     if limits.pages is not None:
         pages = -(-limits.pages * limits.page_size // size)
-        return Sizes(pages, pages, running)
+        return Sizes(pages, pages, states)
     if even < 1:
         raise MemoryError("No page of the cache fits into the device's free memory.")
     window, step = (layout.window or 0) // size + 2, limits.step_tokens // size
     sliding = min(even, running * window + 2 * step, max(window + step, even if even == most else even * 3 // 4))
-    return Sizes(min(most, (budget - sliding * unit.sliding_pages) // (unit.pages or 1)), sliding, running)
+    return Sizes(min(most, (budget - sliding * unit.sliding_pages) // (unit.pages or 1)), sliding, states)
 
 
 def warm_up(setup: Equipment) -> None:
@@ -127,10 +152,14 @@ def warm_up(setup: Equipment) -> None:
             {bucket(max(n, LEAST_CHUNKED)) for n in range(1, setup.builder.step_tokens + 1)}, reverse=True
         ):
             engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE, outputs=0)]), least_tokens=tokens)
-        for tokens in (GUESSING_TOKENS, LEAST_GUESSING) if setup.speculates else ():
-            engine.run(Step([Run((0, 0), 0, (SPARE_PAGE,), BASE, outputs=2)], guesses=True), least_tokens=tokens)
+        for rows in (8, 4, 2, 1) if setup.guessing else ():
+            for size in (size for size in (16, 8, 4) if size <= min(most_nodes(rows), 1 + MOST_GUESSES)):
+                tree = Run((0,) * size, 0, (SPARE_PAGE,), BASE, outputs=size, prompt=0)
+                engine.run(Step([tree] * rows, grow=lambda step: None))
+    if engine.cache.has_states:
+        engine.copy(Copies([], [], [(SPARE_PAGE, SPARE_PAGE)]))
     for tokens in sorted({bucket(n) for n in range(1, setup.builder.most_running + 1)}, reverse=True):
-        engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE)]), least_tokens=tokens)
+        engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE, prompt=0)]), least_tokens=tokens)
 
 
 def model_context(model: Any) -> int:

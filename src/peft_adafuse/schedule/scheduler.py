@@ -14,13 +14,14 @@ from ..engine.inspection import inspect_model
 from ..engine.step import Step
 from ..routing.choice import Choice
 from ..sampling.sampler import Draws
+from ..sampling.trees import Forest
 from ..tuner.report import DecodeReport
 from ..tuner.state import Selection, State
 from . import runner
 from .admission import Admission, selections_of
 from .checks import check_limits, check_request
 from .flight import Flight, Progress
-from .guesser import Guesser, Memory
+from .guesser import MOST_GUESSES, Guesser
 from .request import Limits, Output, Request, Stats, TokenMask
 from .sequence import Portion, Sequence
 from .weights import checksum
@@ -53,9 +54,10 @@ class Scheduler:
         wake: Callable[[], None] | None = None,
     ) -> None:
         self._state, self._most_tokens, self._wake, self._weights_change = state, most_tokens, wake, weights_change
+        self._limits = source if isinstance(source, Limits) else None
         if isinstance(source, Limits):
             check_limits(source)
-            self._limits, self._adapter = source, state.active_adapter()
+            self._adapter = state.active_adapter()
             self._vocabulary = state.model.config.get_text_config().vocab_size
             self._set_up()
         else:
@@ -70,7 +72,6 @@ class Scheduler:
         self._masking = ThreadPoolExecutor(1, "adafuse-masks")
         self._masks: queue.SimpleQueue[tuple[Sequence, numpy.ndarray | Exception]] = queue.SimpleQueue()
         self._outputs: list[Output] = []
-        self._successors: Memory = {}
         self._flight: Flight | None = None
         self._checksum: torch.Tensor | None = None
 
@@ -79,7 +80,7 @@ class Scheduler:
         if self._state.active_adapter() != self._adapter:
             raise ValueError(MODEL_CHANGED)
         check_request(request, self._vocabulary, self.capacity)
-        return selection or selections_of(self._state, request.experts, [request.prompt])[0]
+        return selection or selections_of(self._state, request.experts, [request.prompt], self._setup.repeatable)[0]
 
     def add(self, request: Request, selection: Choice | Selection) -> None:
         self._new[request] = selection
@@ -108,13 +109,14 @@ class Scheduler:
         """
         self._admit(admits)
         flew = self._flight is not None
-        if self._flight is not None and (self._flight.guesses or self._builder.wants_guesses):
+        if self._setup.guessing is not None and self._builder.must_land:
             self._retire()
         parts = self._builder.build()
-        result = self._run(parts) if parts else None
+        forest = self._forest_for(parts)
+        result = self._run(parts, forest) if parts else None
         self._retire()
         if result is not None and any(part.sequence in self._answers for part in parts):
-            self._sample(parts, result)
+            self._sample(parts, result, forest)
         if not self._setup.overlaps:
             self._retire()
         self.stalled = not (flew or parts or self._outputs)
@@ -184,9 +186,10 @@ class Scheduler:
         builder.check_integrity()
         if isinstance(engine := self._setup.runner, Engine):
             sliding = 0 if builder.sliding is None else builder.sliding.pages.count
-            engine.cache.check_integrity(Sizes(builder.pages.count, sliding, builder.most_running))
+            engine.cache.check_integrity(Sizes(builder.pages.count, sliding, builder.states.count))
 
     def _set_up(self) -> None:
+        assert self._limits is not None
         state, self._revision = self._state, self._state.revision
         self._setup = runner.set_up(state, inspect_model(state), self._limits, self._most_tokens)
         self._builder = self._setup.builder
@@ -218,13 +221,13 @@ class Scheduler:
             return self._fail(request, ValueError(MODEL_CHANGED))
         del self._held[request]
         self.seat(outcome)
-        if self._setup.speculates and request.mask is None and request.processors is None:  # neither can go back
-            memory = None if outcome.origin is None else self._successors
-            outcome.guesser = Guesser(request.prompt, memory=memory, origin=outcome.origin)
         return None
 
     def _seat(self, sequence: Sequence) -> None:
         request, sequence.origin = sequence.request, sequence.origin if self._setup.shares else None
+        if self._limits is not None:  # processors can't go back, and a group's masks are kept off the steps' path
+            most = 0 if request.processors or (request.mask and request.group is not None) else MOST_GUESSES
+            sequence.guesser = self._setup.guessing and Guesser(sequence.tokens, sequence.origin, most)
         self._seated[request] = sequence
         self._builder.add(sequence)
         if len(request.prompt) + request.max_new_tokens > self._setup.capacity:
@@ -264,39 +267,49 @@ class Scheduler:
             self._seat(sequence)
         self._seat_held()
 
-    def _run(self, parts: list[Portion]) -> Result | None:
-        pending = [part.sequence for part in parts if part.sequence.pending > part.picks]
+    def _forest_for(self, parts: list[Portion]) -> Forest | None:
+        if (rules := self._setup.guessing) is None or not (size := parts[0].tree if parts else 0):
+            return None
+        left, sequences = self._builder.tokens_left, [part.sequence for part in parts]
+        texts = [
+            one.guesser.on_device(rules.table, size, one.pending - 1, left(one)) for one in sequences if one.guesser
+        ]
+        return Forest(rules, texts, size)
+
+    def _run(self, parts: list[Portion], forest: Forest | None) -> Result | None:
+        pending = [part.sequence for part in parts if part.sequence.pending > part.picks and not part.tree]
         leading = self._flight.tokens_of(pending) if self._flight is not None and pending else None
         try:
-            step = Step([part.whole_run for part in parts], leading, any(part.guesses for part in parts))
-            return self._setup.runner.run(step)
+            return self._setup.runner.run(
+                Step([part.run for part in parts], leading, None if forest is None else forest.grow)
+            )
         except torch.OutOfMemoryError as error:
             for part in parts:
                 self._fail(part.sequence.request, error.with_traceback(None))
             return None
 
-    def _sample(self, parts: list[Portion], result: Result) -> None:
+    def _sample(self, parts: list[Portion], result: Result, forest: Forest | None) -> None:
         for sequence in [part.sequence for part in parts if part.sequence.request.mask is not None and part.picks]:
             if (answer := self._answers.get(sequence)) is not None:
                 if answer.allowed is None:
                     self._take_mask(sequence, _next_mask(sequence))
                 sequence.ready = sequence.request.group is None
-        self._flight = Flight(parts, result, self._answers, self._setup.sampler)
+        self._flight = Flight(parts, result, self._answers, self._setup.sampler, forest, self._setup.repeatable)
         self._builder.counts["steps"] += 1
 
     def _retire(self) -> None:
         flight, self._flight = self._flight, None
-        for part, output in () if flight is None else flight.land():
-            self._take(part, output)
+        for part, output, guessed in () if flight is None else flight.land():
+            self._take(part, output, guessed)
             self._outputs.append(output)
             if output.finish is not None:
                 self.cancel(output.request)
 
-    def _take(self, part: Portion, output: Output) -> None:
+    def _take(self, part: Portion, output: Output, guessed: bool) -> None:
         sequence, request, answer = part.sequence, output.request, self._answers[part.sequence]
         if output.token is None:
             return
-        self._builder.complete(part, output.token)
+        self._builder.complete(part, output.token, guessed)
         if not request.max_new_tokens:
             output.token, output.logprobs, output.experts, output.finish = None, None, None, "length"
             return
@@ -336,12 +349,13 @@ class Scheduler:
 
 
 def _next_mask(sequence: Sequence) -> numpy.ndarray | Exception:
-    """Tell its mask the last token of the answer, and ask what may follow."""
+    """Tell its mask the new tokens of the answer, and ask what may follow."""
     mask: TokenMask | None = sequence.request.mask
     assert mask is not None
     try:
-        if len(sequence.tokens) > len(sequence.request.prompt):
-            mask.accept(sequence.tokens[-1])
+        for token in sequence.tokens[len(sequence.request.prompt) + sequence.masked :]:
+            mask.accept(token)
+            sequence.masked += 1
         return mask.allowed()
     except Exception as error:
         return error

@@ -30,6 +30,8 @@ class Sequence:
         reused: The tokens of its prompt that it found in shared pages.
         guesser: If its steps may check guesses.
         ready: False while it sits out, until its mask for the next token is known.
+        masked: The tokens of its answer that its mask has been told.
+        stops: The lengths at which its recurrent state is to be kept for others.
     """
 
     request: Request
@@ -48,6 +50,8 @@ class Sequence:
     reused: int | None = None
     guesser: Guesser | None = None
     ready: bool = True
+    masked: int = 0
+    stops: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.tokens = list(self.request.prompt)
@@ -62,6 +66,11 @@ class Sequence:
         return len(self.tokens) + self.pending - len(self.request.prompt)
 
     @property
+    def is_active(self) -> bool:
+        """Whether it wants a share of the next step."""
+        return self.ready and self.written < max(1, self.request.max_new_tokens)
+
+    @property
     def scores_prompt(self) -> bool:
         return self.request.prompt_logprobs and not self.written
 
@@ -71,22 +80,10 @@ class Portion(NamedTuple):
 
     Attributes:
         picks: Whether the run's last output gives the sequence's next token.
-        guesses: Tokens to check after the run. They count as cached only once they have proved right.
-        guessed: Whether the run is such a token.
+        tree: The nodes of its tree, if the run is one. Past the root, they count as cached only once they prove right.
     """
 
     sequence: Sequence
     run: Run
     picks: bool
-    guesses: tuple[int, ...] = ()
-    guessed: bool = False
-
-    @property
-    def whole_run(self) -> Run:
-        if not self.guesses:
-            return self.run
-        return self.run._replace(tokens=[*self.run.tokens, *self.guesses], outputs=1 + len(self.guesses))
-
-    def for_guess(self, index: int) -> "Portion":
-        run = self.run._replace(tokens=self.guesses[index : index + 1], start=self.run.start + 1 + index)
-        return Portion(self.sequence, run, picks=True, guessed=True)
+    tree: int = 0

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from transformers.trainer_utils import get_last_checkpoint
 
 from .._compat.patches import EXPERTS_COLUMN
-from .._compat.trainer import AroundMethod, keeping_column, packs_evaluation, trainer_sums_losses
+from .._compat.trainer import AroundMethod, keeping_column, packs_evaluation, samples_answers, trainer_sums_losses
 from ..config import AdaFuseConfig
+from ..routing.sampled import SampledRoutes
 from ..saving.card import write_card
 from ..tuner.passes.balance import share_of_step
 from ..tuner.state import find_state, optional_state
 from .column import COLUMN, ONE_ROW_EACH, ExpertsCollator, has_column, pinned_by_column
-from .metrics import RoutingMetrics
+from .metrics import RoutingMetrics, flips_since_last
 from .resuming import freeze_as_saved, keep_in_optimizer, note_frozen
 
 Method = Callable[..., Any]
@@ -30,6 +31,7 @@ class TrainerHooks:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._metrics = RoutingMetrics()
+        self._sampled: dict[tuple[str, bool], SampledRoutes] = {}  # by the adapter, and whether it trains on them
         self._run: ExitStack | None = None
         self._checkpoint: Any = None
         for name in ("train", "call_model_init", "evaluate", "compute_loss", "log", "save_model", "create_model_card"):
@@ -37,7 +39,7 @@ class TrainerHooks:
         for name in ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"):
             AroundMethod(trainer, name, self.make_loader)
         for name in ("training_step", "prediction_step"):
-            AroundMethod(trainer, name, self.step)
+            AroundMethod(trainer, name, functools.partial(self.step, name == "training_step"))
 
     def train(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
         self._metrics = RoutingMetrics()
@@ -73,14 +75,14 @@ class TrainerHooks:
         with keeping_column(trainer, COLUMN, functools.partial(ExpertsCollator, config=config)):
             return stock(*args, **kwargs)
 
-    def step(self, stock: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with pinned_by_column(model, inputs) as others, self._as_passes_choose():
+    def step(self, trains: bool, stock: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        with pinned_by_column(model, inputs) as others, self._as_passes_choose(), self._on_sampled_routes(trains):
             return stock(model, others, *args, **kwargs)
 
     def compute_loss(self, stock: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """The trainer's loss, whatever it is made of, plus the balance loss of the passes that it ran."""
         if (config := self._active_config()) is None or not model.training:
-            return self.step(stock, model, inputs, *args, **kwargs)
+            return self.step(False, stock, model, inputs, *args, **kwargs)
         state, device = find_state(self._trainer.model), self._trainer.args.device
         items_in_step = args[1] if len(args) > 1 else kwargs.get("num_items_in_batch")
         share = self._share_of_step(inputs, items_in_step)  # first: a trainer may take the labels out
@@ -103,6 +105,8 @@ class TrainerHooks:
         """Only the trainer's own log of a step is sure to come on every rank."""
         if {"loss", "learning_rate"} <= logs.keys() and (config := self._active_config()) is not None:
             logs.update(self._metrics.take(config._names, self._trainer.accelerator))
+            for sampled in (own for (_, trains), own in self._sampled.items() if trains):
+                logs.update(flips_since_last(sampled, self._trainer.accelerator))
         stock(logs, *args, **kwargs)
 
     def save_model(self, stock: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -139,6 +143,20 @@ class TrainerHooks:
             return nullcontext()
         choice = state.unnamed_choice(learning=True)
         return state.channel.scoped(default_choice=choice) if choice.fuses else nullcontext()
+
+    def _on_sampled_routes(self, trains: bool) -> AbstractContextManager:
+        """Rounding would send about 1% of tokens to other experts in a pass than when they were sampled.
+
+        An evaluation may come between two steps on the same answers, so it keeps its own.
+        """
+        state = optional_state(self._trainer.model)
+        if state is None or (adapter := state.active_adapter()) is None or state.channel.scope.sampled is not None:
+            return nullcontext()
+        if not (samples_answers(self._trainer) and state.config(adapter)._has_router):
+            return nullcontext()
+        sampled = self._sampled.setdefault((adapter, trains), SampledRoutes(adapter))
+        sampled.expire()
+        return state.channel.scoped(sampled=sampled)
 
     def _active_config(self) -> AdaFuseConfig | None:
         state = optional_state(self._trainer.model)

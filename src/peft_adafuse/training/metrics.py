@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..routing.sampled import SampledRoutes
 from ..tuner.passes.balance import Load
 
 _MOST_EXPERTS_LOGGED = 32
@@ -39,3 +40,10 @@ class RoutingMetrics:
             "expert_load_max": max(loads.values()),
             **(loads | shares if len(loads) <= _MOST_EXPERTS_LOGGED else {}),
         }
+
+
+def flips_since_last(sampled: SampledRoutes, accelerator: Any) -> dict[str, float]:
+    """The share of sampled tokens that the router would have sent to other experts. Each rank must call this."""
+    counts, sampled.counts = torch.zeros(2, dtype=torch.long) if sampled.counts is None else sampled.counts, None
+    tokens, flipped = accelerator.reduce(counts.to(accelerator.device), "sum").tolist()
+    return {"route_flips": flipped / tokens} if tokens else {}

@@ -26,13 +26,13 @@ class _Idle(NamedTuple):
 
 
 class Kept:
-    """A store that never looks inside what it holds. A copy or a pickle of the model starts with an empty one.
+    """A copy or a pickle of the model starts with an empty one.
 
     Attributes:
         findings: Layouts, passed checks and failed captures, so that no call has to repeat them.
         memory: Stands for the places of the tensors that the idle engines read.
         watch: The last inspection of the model.
-        successors: What the guessers of `generate` have learned from earlier answers.
+        successors: What `generate` has learned from earlier answers, to guess from.
         trunk: The graphs that read messages for the turn router.
         training: The graphs of the fused training pass.
         sampled_by_turn: For some rows of the last call that was routed by turn, the tokens around the answer's start.
@@ -46,7 +46,7 @@ class Kept:
         self.findings: dict[Hashable, Any] = {}
         self.memory: int | None = None
         self.watch: object = None
-        self.successors: dict[tuple[int, ...], int] = {}
+        self.successors: Any = None
         self.trunk: object = None
         self.training: object = None
         self.sampled_by_turn: list[Any] = []
@@ -84,15 +84,17 @@ class Kept:
     def release(self) -> bool:
         """Whether there was an engine or a training pass's graph to free."""
         with self._lock:
-            training, self.training, self.watch = self.training, None, None
-            return self.release_engines() or training is not None
-
-    def release_engines(self) -> bool:
-        """Free what only decoding uses."""
-        with self._lock:
-            idle, self._idle, self.successors, self.trunk = self._idle, [], {}, None
+            held = bool(self._idle or self.training)
+            self._idle, self.successors, self.trunk, self.training, self.watch = [], None, None, None, None
             self._retired.clear()
-            return bool(idle)
+            return held
+
+    def make_way_for_training(self) -> None:
+        """Free what only decoding uses, but for the graphs of the last engine if they outlast its cache."""
+        with self._lock:
+            self._idle = [idle for idle in self._idle[-1:] if idle.engine.vacate()]
+            self.successors = self.trunk = None
+            self._retired.clear()
 
     def note_sampled(self, rows: Iterable[tuple[Any, int]]) -> None:
         """Each row is a prompt with its answer, and the prompt's length."""

@@ -22,13 +22,13 @@ def _objection(state: State) -> str | None:
     return inspect_model(state).objection
 
 
-def turn_router(state: State) -> TurnRouter | None:
+def turn_router(state: State, alone: bool = False) -> TurnRouter | None:
     """A pool's or the active adapter's, whether or not it is the one that serves requests."""
     if state.residency is not None:  # its LoRAs are unread, and may have whole modules or chat templates
-        return None if (fit := state.residency.turn_fit) is None else TurnRouter(state.trunk, fit)
+        return None if (fit := state.residency.turn_fit) is None else TurnRouter(state.trunk, fit, alone=alone)
     if (adapter := state.active_adapter()) is None or (fit := state.turn_fit(adapter)) is None:
         return None
-    return TurnRouter(state.trunk, fit, mixes=not state.config(adapter).expert_edits)
+    return TurnRouter(state.trunk, fit, mixes=not state.config(adapter).expert_edits, alone=alone)
 
 
 def routes_by_turn(state: State) -> bool:
@@ -51,9 +51,9 @@ def choose(state: State, router: TurnRouter, questions: Sequence[Question]) -> l
         return router.choose(questions)
 
 
-def choose_for_prompts(state: State, prompts: Sequence[Sequence[int]]) -> list[NamedMix]:
+def choose_for_prompts(state: State, prompts: Sequence[Sequence[int]], alone: bool = False) -> list[NamedMix]:
     """A value of `experts=` for each."""
-    router = turn_router(state)
+    router = turn_router(state, alone)
     assert router is not None
     return choose(state, router, [Question(router.finder.in_ids(prompt)) for prompt in prompts])
 
@@ -64,14 +64,14 @@ def leaves_to_turns(state: State, experts: Any) -> bool:
     return not isinstance(experts, Choice) and any(entry is None for entry in entries) and routes_by_turn(state)
 
 
-def pinned(state: State, experts: Any, prompts: Sequence[Sequence[int]]) -> Any:
+def pinned(state: State, experts: Any, prompts: Sequence[Sequence[int]], alone: bool = False) -> Any:
     """`experts=`, with an entry for each prompt if the turn router has any. A list of the wrong length stays."""
     if not leaves_to_turns(state, experts) or not prompts:
         return experts
     if len(entries := experts if isinstance(experts, list) else [None] * len(prompts)) != len(prompts):
         return [{} if entry is None else entry for entry in entries]
     rows = [row for row, entry in enumerate(entries) if entry is None]
-    chosen = dict(zip(rows, choose_for_prompts(state, [prompts[row] for row in rows]), strict=True))
+    chosen = dict(zip(rows, choose_for_prompts(state, [prompts[row] for row in rows], alone), strict=True))
     return [chosen.get(row, entry) for row, entry in enumerate(entries)]
 
 

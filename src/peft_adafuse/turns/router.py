@@ -60,9 +60,13 @@ class TurnRouter:
     Args:
         replays: Whether it serves requests, which are worth CUDA graphs.
         mixes: Whether two experts may share a close case.
+        alone: Whether each message is read and scored by itself, so that no choice depends on other chats.
     """
 
-    def __init__(self, trunk: Trunk, fit: TurnFit, replays: bool = True, mixes: bool = False) -> None:
+    def __init__(
+        self, trunk: Trunk, fit: TurnFit, replays: bool = True, mixes: bool = False, alone: bool = False
+    ) -> None:
+        self._alone = alone
         self.trunk, self.fit, self._replays, self._mixes = trunk, fit, replays, mixes
         self.finder = Finder(fit.marks, fit.token_kinds.numpy())
 
@@ -79,8 +83,8 @@ class TurnRouter:
     def choose(self, questions: Sequence[Question]) -> list[NamedMix]:
         """The answer to a chat's last question, which is still being written, isn't read."""
         keys = [
-            ([_key(turn.question, salt) for turn in chat], [_key(turn.answer, salt) for turn in chat[:-1]])
-            for chat, _, salt in questions
+            ([_key(turn.question, own) for turn in chat], [_key(turn.answer, own) for turn in chat[:-1]])
+            for chat, own in ((chat, (salt, self._alone)) for chat, _, salt in questions)
         ]
         messages: dict[bytes, MessageIds] = {}
         for (chat, _, _), (asked, answered) in zip(questions, keys, strict=True):
@@ -125,7 +129,8 @@ class TurnRouter:
         prepared = self._prepare()
         with prepared.lock:
             found = {key: prepared.known[key] for key in messages if key in prepared.known}
-        if new := [key for key in messages if key not in found]:
+        unread = [key for key in messages if key not in found]
+        for new in [[key] for key in unread] if self._alone else [unread] * bool(unread):
             features = read(self.trunk, self.finder, [messages[key] for key in new], self._replays)
             if features[0].shape[1] != len(self.fit.scatter):
                 self.check_base()
@@ -139,5 +144,5 @@ class TurnRouter:
         return found
 
 
-def _key(message: MessageIds, salt: str | None) -> bytes:
+def _key(message: MessageIds, salt: object) -> bytes:
     return hashlib.blake2b(f"{salt!r}\n".encode() + message.tobytes(), digest_size=16).digest()

@@ -21,6 +21,7 @@ from .pick import pick_tokens
 from .pointwise import cross_entropy, glu_grad, rotate_heads
 from .route import route
 from .shrink import hidden_shape, pack_again, sgmm_shrink
+from .trees import find_likeliest, grow_trees, keep_paths, settle_trees
 
 __all__ = [
     "Groups",
@@ -30,10 +31,13 @@ __all__ = [
     "check_device",
     "cross_entropy",
     "expert_grads",
+    "find_likeliest",
     "gated_delta",
     "glu_grad",
     "group_tokens",
+    "grow_trees",
     "hidden_shape",
+    "keep_paths",
     "mixture",
     "new_counters",
     "pack_again",
@@ -42,6 +46,7 @@ __all__ = [
     "rms_norm_grad",
     "rotate_heads",
     "route",
+    "settle_trees",
     "sgmm_expand",
     "sgmm_linear",
     "sgmm_merge",

@@ -11,15 +11,15 @@ from . import driver
 from .operands import COUNTERS, address, ceil_div, is_bf16, structure
 
 _Args = structure(
-    "qkv keys values pages first_pages indices positions tiles frequency second_row query_gain key_gain out partials "
-    "counters",
+    "qkv keys values home pages first_pages indices positions tiles rows hidden frequency second_row query_gain "
+    "key_gain out partials counters",
     "capacity window",
     "scale cap rotary_scale eps gain_offset boost boost_period",
 )
 
 SPLIT_KEYS = 512
 """A stretch shorter than this isn't worth the extra trip through memory that joining the splits takes."""
-MAX_SPLITS = 32
+MAX_SPLITS, REPEATABLE_SPLITS = 32, 16
 TILE = 128
 LEAST_WIDE = 256
 """A step with fewer tokens has too few tiles for the larger blocks of `attend_wide`."""
@@ -51,10 +51,22 @@ class Paging(Protocol):
 
     @property
     def tiles(self) -> Tensor | None:
-        """`None` if no two tokens share a sequence. Else the number of tiles, then each one's first token and length.
+        """`None` in a step without prompts. Else the number of tiles, then each one's first token and length.
 
-        A tile is up to 128 consecutive tokens of one sequence, and every token is in one.
+        A tile is up to `TILE` consecutive tokens of one sequence.
         """
+
+    @property
+    def untiled(self) -> Tensor | None:
+        """`None` if every token is in a tile, or none is. Else the number of those that aren't, and then each."""
+
+    @property
+    def hidden(self) -> Tensor | None:
+        """int64 `[tokens]`, in a step of trees: bit `k` hides from a token the one `k + 1` places before it."""
+
+    @property
+    def tree(self) -> int:
+        """The tokens of each tree, which lie one after another. It is 1 in other steps."""
 
 
 def attend(
@@ -73,6 +85,8 @@ def attend(
     boost: tuple[float, int] | None = None,
     gated: bool = False,
     cached_parts: int = 2,
+    home: Tensor | None = None,
+    repeatable: bool = False,
     chained: bool = False,
 ) -> Tensor:
     """Rotate the tokens of a step, write them to the cache, and have each attend to its sequence up to itself.
@@ -90,6 +104,8 @@ def attend(
         boost: `(b, n)` multiplies the queries by `1 + b * log(1 + position // n)`.
         gated: Each query head is followed by as many gates, whose sigmoids multiply its output.
         cached_parts: 1 if the key heads are also the values, and 0 if another layer has cached both for this step.
+        home: int64 `[1]`: the address of the cache when the kernels run. A graph then outlasts a move of the cache.
+        repeatable: A token's bits then depend only on its sequence, and on whether it is in a tile.
 
     Returns:
         `[tokens, query_heads * dim]`.
@@ -104,13 +120,16 @@ def attend(
         rotary or (None, 1),
         head_norm or (None, None, 0, 0),
     )
+    lists = paging.tiles, paging.untiled
     args = _Args(
         address(qkv, qkv, [tokens, ((1 + gated) * query_heads + cached_parts * key_heads) * dim]),
         *(address(part, qkv, [key_heads, capacity, dim]) for part in cache),
+        address(home, qkv, [1], torch.int64),
         address(paging.pages, qkv, paging.pages.shape, torch.int32),
         *(address(part, qkv, [tokens], torch.int32) for part in (paging.first_pages, paging.indices)),
         address(paging.positions, qkv, [tokens], torch.int64),
-        None if paging.tiles is None else address(paging.tiles, qkv, paging.tiles.shape, torch.int32),
+        *(part if part is None else address(part, qkv, part.shape, torch.int32) for part in lists),
+        address(paging.hidden, qkv, [tokens], torch.int64),
         address(frequency, qkv, [turning] if second_row is None else [2, turning], torch.float32),
         address(second_row, qkv, [tokens], torch.bool),
         *(address(gain, qkv, [dim]) for gain in (query_gain, key_gain)),
@@ -122,40 +141,53 @@ def attend(
     macros = {"IS_BF16": is_bf16(qkv), "DIM": dim, "QUERY_HEADS": query_heads, "KEY_HEADS": key_heads}
     macros |= {"PAGE": paging.page_size, "CAPPED": bool(cap), "GATED": gated, "CACHED_PARTS": cached_parts}
     macros |= {"ROTARY": 2 * turning, "HEAD_NORM": bool(head_norm), "VALUE_NORM": value_norm, "BOOSTED": bool(boost)}
-    if paging.tiles is None:
-        _attend_new_tokens(qkv, args, macros, chained)
-    else:
-        _attend_chunks(qkv, args, macros, len(paging.tiles) // 2, chained)
+    if stored := paging.tiles is not None or paging.hidden is not None:
+        macros, chained = _store(qkv, args, macros, chained), True
+    if paging.tiles is not None:
+        _attend_chunks(qkv, args, macros, len(paging.tiles) // 2, repeatable or tokens >= LEAST_WIDE)
+    if paging.tiles is None or paging.untiled is not None:
+        rows = tokens if paging.untiled is None else len(paging.untiled) - 1
+        _attend_new_tokens(qkv, args, macros | {"STORED": stored}, (rows, paging.tree), repeatable, chained)
     return out
 
 
-def _attend_new_tokens(qkv: Tensor, args: Any, macros: dict[str, Any], chained: bool) -> None:
-    rows, query_heads, dim, limits = len(qkv), macros["QUERY_HEADS"], macros["DIM"], driver.limits(qkv.device)
+def _attend_new_tokens(
+    qkv: Tensor, args: Any, macros: dict[str, Any], counts: tuple[int, int], repeatable: bool, chained: bool
+) -> None:
+    """`counts` are the tokens in all, and those of each tree."""
+    query_heads, dim, limits = macros["QUERY_HEADS"], macros["DIM"], driver.limits(qkv.device)
     heads = max(n for n in range(1, 9) if query_heads // macros["KEY_HEADS"] % n == 0)
-    blocks, resident = query_heads // heads, 2 * limits.multiprocessors
-    splits = max(1, min(MAX_SPLITS, min(resident, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
-    warps, stages = (4, 3) if rows * blocks <= resident else (2, 2)  # many small blocks overlap better
+    tokens = 1 if repeatable else max(n for n in (1, 2, 4, 8) if counts[1] % n == 0 and n * heads <= 8)
+    rows, blocks, resident = counts[0] // tokens, query_heads // heads, 2 * limits.multiprocessors
+    at_once = max(1, min(MAX_SPLITS, min(resident, COUNTERS - _FIRST_COUNTER) // (rows * blocks)))
+    splits = REPEATABLE_SPLITS if repeatable else at_once
+    warps, stages = (4, 3) if rows * blocks <= resident else (4, 2) if repeatable else (2, 2)  # small ones overlap
     tile_bytes = 32 * (ceil_div(dim, 64) * 128 + 40)
-    warps = warps if warps * tile_bytes < limits.shared_bytes - 16384 else 2
-    other_bytes = 2 * (heads + 2) * dim + 8 * (warps + 1) * heads + 32
+    warps = warps if 4 * tile_bytes < limits.shared_bytes - 24576 else 2
+    other_bytes = 2 * (heads + 2) * tokens * dim + 8 * (warps + 1) * heads * tokens + 32
     stages = max(1, min(stages, (limits.shared_bytes // 2 - 512 - other_bytes) // (warps * tile_bytes)))
-    partials = qkv.new_empty(rows, query_heads, splits, dim + 2, dtype=torch.float32)
+    partials = qkv.new_empty(counts[0], query_heads, splits, dim + 2, dtype=torch.float32)
     args.partials = partials.data_ptr()
-    tuning = {"HEADS": heads, "SPLITS": splits, "SPLIT_KEYS": SPLIT_KEYS, "STAGES": stages}
+    tuning = {"HEADS": heads, "TOKENS": tokens, "SPLITS": splits, "SPLIT_KEYS": SPLIT_KEYS, "STAGES": stages}
     shared_bytes = warps * stages * tile_bytes + other_bytes
-    kernel = driver.Kernel.of("attend", "attend", 32 * warps, shared_bytes, **macros, **tuning)
-    driver.launch(kernel, (blocks, rows, splits), args, qkv.device, chained)
+    kernel = driver.Kernel.of(
+        "attend", "attend", 32 * warps, shared_bytes, **macros, **tuning, SEVERAL_SPLITS=repeatable
+    )
+    driver.launch(kernel, (blocks, rows, min(splits, at_once)), args, qkv.device, chained)
 
 
-def _attend_chunks(qkv: Tensor, args: Any, macros: dict[str, Any], most_tiles: int, chained: bool) -> None:
-    query_heads, dim, warps, batch = macros["QUERY_HEADS"], macros["DIM"], 4, 4
+def _store(qkv: Tensor, args: Any, macros: dict[str, Any], chained: bool) -> dict[str, Any]:
+    """Returns the macros for the kernels that follow, which find that work done."""
+    heads, warps, batch = macros["QUERY_HEADS"] + 2 * macros["KEY_HEADS"] * bool(macros["CACHED_PARTS"]), 4, 4
     store = driver.Kernel.of("store", "store_tokens", 32 * warps, 0, **macros | {"CAPPED": False}, BATCH=batch)
-    grid = (len(qkv), ceil_div(query_heads + 2 * macros["KEY_HEADS"] * bool(macros["CACHED_PARTS"]), warps * batch), 1)
-    driver.launch(store, grid, args, qkv.device, chained)
+    driver.launch(store, (len(qkv), ceil_div(heads, warps * batch), 1), args, qkv.device, chained)
+    return macros | dict.fromkeys(("ROTARY", "HEAD_NORM", "VALUE_NORM", "BOOSTED"), 0)
 
-    macros = macros | dict.fromkeys(("ROTARY", "HEAD_NORM", "VALUE_NORM", "BOOSTED"), 0) | {"TILE": TILE}
-    limits = driver.limits(qkv.device)
-    if limits.capability == (9, 0) and dim in (64, 128, 256) and len(qkv) >= LEAST_WIDE:
+
+def _attend_chunks(qkv: Tensor, args: Any, macros: dict[str, Any], most_tiles: int, wide: bool) -> None:
+    query_heads, dim, limits = macros["QUERY_HEADS"], macros["DIM"], driver.limits(qkv.device)
+    macros = macros | {"TILE": TILE}
+    if wide and limits.capability == (9, 0) and dim in (64, 128, 256):
         keys, others = 128 if dim <= 128 else 64, 2 * TILE * dim + 1200
         stages = min(4, (limits.shared_bytes - others) // (2 * keys * dim))
         sizes = {"KEYS": keys, "STAGES": stages}

@@ -28,10 +28,10 @@ from .shrink import BankArgs, Shrunk
 _Layer = structure("base y bias gains biases", "size pitch y_pitch b_first")
 _Args = structure(
     "hidden ids weights bundles listed listed_rows residual gated",
-    *("tokens count outputs width rank rows entries span", "factor"),
+    *("tokens outputs width rank rows entries span", "factor"),
     first=[("banks", BankArgs * MAX_LAYERS), ("strips", ctypes.c_int * MAX_LAYERS), ("layers", _Layer * MAX_LAYERS)],
 )
-EXPAND = {"warps": 4, "span": 128, "resident": 512}
+EXPAND = {"warps": 4, "span": 256, "resident": 512, "held": 2}
 
 
 def sgmm_expand(
@@ -78,7 +78,7 @@ def expand_sum(like: Tensor, layers: Sequence[Layer], shrunk: Shrunk) -> Tensor:
     """The sum of all layers' products, in the shape of `like`."""
     y, size = like.new_empty(like.shape), like.shape[1]
     args = _Args(layers=((None, y.data_ptr(), None, None, None, size, 0, size, 0),), factor=1)
-    macros = {"ALIGNED": aligned([y]), "GLU": 0, "VECTORS_TOO": False, "SUMMED": True}
+    macros = {"ALIGNED": aligned([y]), "GLU": 0, "VECTORS_TOO": False, "SUMMED": len(layers)}
     _launch(args, macros, like, [size] * len(layers), layers, shrunk, chained=False)
     return y
 
@@ -93,8 +93,8 @@ def _launch(
     chained: bool,
 ) -> None:
     tokens, written = like.shape[0], sizes[:1] if macros["GLU"] or macros["SUMMED"] else sizes
-    warps, span = EXPAND["warps"], EXPAND["span"] if tokens * sum(written) >= 1 << 23 else 64
-    args.tokens, args.count, args.outputs, args.span = tokens, len(layers), sum(sizes), span
+    warps, span = EXPAND["warps"], max(64, min(EXPAND["span"], tokens * sum(written) >> 22 << 6))
+    args.tokens, args.outputs, args.span = tokens, sum(sizes), span
     if shrunk is not None:
         hidden, packed, groups = shrunk
         strips = [ceil_div(size, 64) if own is None else own.shape[2] for size, own in zip(sizes, packed)]
@@ -105,7 +105,13 @@ def _launch(
         args.width, args.entries = groups.ids.shape[1], groups.listed.shape[1]
         tables = groups.ids, groups.weights, groups.bundles, groups.listed, groups.listed_rows
         args.ids, args.weights, args.bundles, args.listed, args.listed_rows = map(Tensor.data_ptr, tables)
-    macros |= {"IS_BF16": is_bf16(like), "BANK": "float", "BITS": 0, "RESIDENT": EXPAND["resident"]}
+    macros |= {
+        "IS_BF16": is_bf16(like),
+        "BANK": "float",
+        "BITS": 0,
+        "RESIDENT": EXPAND["resident"],
+        "HELD": EXPAND["held"],
+    }
     grid = (sum(ceil_div(size, span) for size in written), ceil_div(tokens, BUNDLE * warps), 1)
     driver.launch(driver.Kernel.of("expand", "sgmm_expand", 32 * warps, 0, **macros), grid, args, like.device, chained)
 

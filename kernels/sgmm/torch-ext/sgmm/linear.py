@@ -31,7 +31,8 @@ from .tiling import Problem
 MAX_TOKENS = 64
 MAX_PACKED_TOKENS = 32
 MAX_PLACES = 1024
-"""More tokens, or more places of all tokens together, take several launches."""
+"""More tokens, or more places of all tokens together, take several launches; or if repeatable, chunks."""
+MAX_CHUNKS = 64
 
 _Layer = structure("weight bias a b ranks gains biases", "rank b_first b_features", "scale")
 _Args = structure(
@@ -52,6 +53,8 @@ def sgmm_linear(
     gelu: bool = False,
     factor: float = 1.0,
     residual: Tensor | None = None,
+    repeatable: bool = False,
+    products: Sequence[Tensor] | None = None,
     chained: bool = False,
 ) -> Tensor:
     """The outputs of one to four layers, side by side: `W x + bias + scale * sum_j weights_j B[ids_j] A[ids_j] x`.
@@ -67,14 +70,24 @@ def sgmm_linear(
         glu: Return `activation(first layer) * second layer`, for `"silu"` or `"gelu_tanh"`.
         gelu: Apply GELU to each `A x`. It can't go with `norm`.
         residual: Added to the result, after that is multiplied by `factor`.
+        repeatable: A token's bits then depend on no other token, and with `ranks` not on where its experts lie in
+            the banks. It can't go with `norm`.
+        products: With `repeatable`, each layer's `W x + bias`, in place of the kernel's own. The bits stay the same
+            if these are what the kernel gives for a layer without experts.
     """
     gain, eps, offset = norm or (None, 0.0, 0)
     if gelu and norm:
         raise ValueError("`gelu` can't go with `norm`, whose factor is applied last.")
+    if (repeatable and norm) or (products and not repeatable):
+        raise ValueError("`products` need `repeatable`, which can't go with `norm`.")
     problem = _describe(x, layers, route, gain, GATES[glu], residual is not None)
     problem = problem._replace(gelu=gelu, gain_offset=offset, vectors=has_vectors(layers))
     if problem.vectors and not problem.base:
         raise ValueError("The experts-only form takes no `gains` or `biases`. `sgmm_expand` does.")
+    if repeatable:
+        problem = problem._replace(repeatable=True, chunked=len(x) > problem.tokens)
+    if products:
+        problem = problem._replace(base=False, given=True, out_aligned=problem.out_aligned and aligned(products))
     bias_type = next((layer.bias.dtype for layer in layers if layer.bias is not None), x.dtype)
     if problem.packing and bias_type != x.dtype:
         problem = problem._replace(bias=TYPE_NAMES[bias_type])
@@ -87,8 +100,9 @@ def sgmm_linear(
         b, args.scales[i][1] = bank_addresses(layer.b, x, [problem.experts, rank, features], first_bank)
         if problem.packing:
             args.packed[i] = packed.addresses(layer.weight, x)  # type: ignore[arg-type]
+        weight = None if problem.packing else address(layer.weight, x, [out, problem.inputs])
         args.layers[i] = _Layer(
-            None if problem.packing else address(layer.weight, x, [out, problem.inputs]),
+            address(products[i], x, [len(x), out]) if products else weight,
             address(layer.bias, x, [out], bias_type if problem.packing else None),
             a,
             b,
@@ -99,18 +113,23 @@ def sgmm_linear(
 
     kernel, blocks, splits = _specialise(problem, driver.limits(x.device))
     y = x.new_empty(len(x), problem.outputs[0] if glu else sum(problem.outputs))
-    partials = x.new_empty(len(layers), splits, problem.in_use, problem.tokens, problem.rank, dtype=torch.float32)
+    chunks = min(MAX_CHUNKS, ceil_div(len(x), problem.tokens)) if problem.chunked else 1
+    partials = x.new_empty(
+        chunks, len(layers), splits, problem.in_use, problem.tokens, problem.rank, dtype=torch.float32
+    )
     args.partials = partials.data_ptr()
-    for start in range(0, len(x), problem.tokens):
-        part = slice(start, start + problem.tokens)
-        args.tokens = tokens = min(problem.tokens, len(x) - start)
+    for start in range(0, len(x), chunks * problem.tokens):
+        part = slice(start, start + chunks * problem.tokens)
+        args.tokens = tokens = min(part.stop, len(x)) - start
+        for own, product in zip(args.layers, products or ()):
+            own.weight = product[part].data_ptr()
         args.x, args.y = address(x[part], x, [tokens, problem.inputs]), y[part].data_ptr()
         if residual is not None:
             args.residual = address(residual[part], x, [tokens, y.shape[1]])
         if route is not None and problem.width:
             args.ids = address(route[0][part], x, [tokens, problem.width], torch.int32)
             args.weights = address(route[1][part], x, [tokens, problem.width], torch.float32)
-        driver.launch(kernel, (blocks, 1, 1), args, x.device, chained)
+        driver.launch(kernel, (blocks, ceil_div(tokens, problem.tokens), 1), args, x.device, chained)
     return y
 
 
@@ -170,7 +189,8 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
     kernel = driver.Kernel.of(
         "linear",
         "sgmm_linear",
-        32 * (tiles.row_warps * tiles.column_warps + tiles.loader_warps + (4 if problem.width else 0)),
+        32
+        * (tiles.row_warps * tiles.column_warps * tiles.token_warps + tiles.loader_warps + (4 if problem.width else 0)),
         # More than half keeps two blocks off one multiprocessor, where they would finish last.
         max(tiles.shared_bytes(problem), (limits.shared_bytes // 2 + 1024) * problem.base),
         IS_BF16=problem.bf16,
@@ -181,6 +201,9 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         IN_ALIGNED=problem.in_aligned,
         OUT_ALIGNED=problem.out_aligned,
         BASE=problem.base,
+        REPEATABLE=problem.repeatable,
+        GIVEN=problem.given,
+        CHUNKED=problem.chunked,
         NORM=problem.norm,
         GAIN_OFFSET=problem.gain_offset,
         VECTORS_TOO=problem.vectors,
@@ -195,7 +218,7 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         RANK=problem.rank,
         RAGGED=problem.ragged,
         WIDTH=problem.width,
-        BLOCKS_PER_SM=1 if problem.base else 2,
+        BLOCKS_PER_SM=1 if problem.base or tiles.rows > 64 else 2,
         JOB_BLOCKS=tiling.job_blocks(tiles, problem, limits),
         **(problem.packing.macros() if problem.packing else {"FORMAT": 0}),
         **{name.upper(): value for name, value in dataclasses.asdict(tiles).items()},

@@ -108,7 +108,7 @@ def shrink(
     )
     macros = _macros(like, first, inputs) | {"TOKEN_TILES": tile // 16, "BATCH": batch, "SHARING": sharing}
     kernel = driver.Kernel.of("shrink", "sgmm_shrink", 32 * warps, 0, **macros)
-    driver.launch(kernel, (tiles, sum(spans), shape[2] // 16), args, like.device)
+    driver.launch(kernel, (tiles, sum(spans), shape[2] // 16), args, like.device, chained=True)
 
     args = _PrepareArgs(
         order=args.order, experts=args.experts, weights=groups.weights.data_ptr(), partials=args.partials

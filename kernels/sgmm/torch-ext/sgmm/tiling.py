@@ -14,6 +14,9 @@ MAX_SPLITS = 16
 RAGGED_SPLITS = 4
 """At least, where the true ranks may leave far fewer jobs than the banks' sizes suggest."""
 MAX_TILES = 16
+REPEATABLE: dict = {"rows": 64, "one": (32, 512, 4), "few": (32, 256, 4)}
+MOST_STAGED = 16
+"""Experts. A repeatable launch with more multiplies by B token by token, however many tokens it has."""
 
 
 class Problem(NamedTuple):
@@ -30,6 +33,9 @@ class Problem(NamedTuple):
         ragged: Whether experts come with true ranks, which only the device knows.
         packing: How the base weights are quantized, if they are.
         bias: The type of the biases. bitsandbytes casts them to its own compute dtype.
+        repeatable: Whether every tiling must give a token the same bits.
+        given: Whether the base products come from the caller.
+        chunked: Whether the grid has a row for each of several chunks of `tokens`.
     """
 
     bf16: bool
@@ -53,6 +59,9 @@ class Problem(NamedTuple):
     vectors: bool = False
     packing: Packing | None = None
     bias: str = "Element"
+    repeatable: bool = False
+    given: bool = False
+    chunked: bool = False
 
     @property
     def in_use(self) -> int:
@@ -67,11 +76,11 @@ class Problem(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    """The macros of csrc/linear.cu that affect speed alone.
+    """The macros of csrc/linear.cu that affect speed, and the order of sums.
 
     Attributes:
         rows: Rows of W in a stage; a block owns `tiles` times as many.
-        row_warps: The multiplier warps form a grid of `row_warps` by `column_warps`.
+        row_warps: The multiplier warps form a grid of `row_warps` by `column_warps`, or else by `token_warps`.
         job_unroll: Loads of A that a lane has in flight.
         terms: Rows of B that are staged at a time.
         splits: Jobs along a row of A, each of `split_columns` columns.
@@ -92,6 +101,7 @@ class Tiling:
     split_columns: int = 128
     patience: int = 1 << 15
     by_token: bool = False
+    token_warps: int = 1
 
     def stage_bytes(self, problem: Problem) -> int:
         inputs, packing = problem.tokens + problem.norm, problem.packing
@@ -108,6 +118,7 @@ class Tiling:
         sums = 4 * self.column_warps * tokens * (block_rows + 5)
         base = (max(stages, sums) if self.tiles == 1 else stages + sums) + 16 * self.stages
         size = base * problem.base + 4 * block_rows + 64 + (problem.packing.table_bytes if problem.packing else 0)
+        size += 2 * tokens * block_rows * problem.given
         if problem.width:
             span, chunk = block_rows // (2 if problem.glu else 1), 4 if problem.bank == "float" else 8
             b = self.terms * (ceil_div(span, 4 * chunk) * 64 + 16)
@@ -130,6 +141,7 @@ def _with_splits(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
     row_groups = len(problem.outputs) * problem.in_use * problem.rank // 8
     splits = min(MAX_SPLITS, job_blocks(tiling, problem, limits) // row_groups)
     splits = min(max(splits, RAGGED_SPLITS if problem.ragged else 1), RAGGED_SPLITS if tiling.by_token else MAX_SPLITS)
+    splits = RAGGED_SPLITS if problem.repeatable else splits
     split_columns = ceil_div(problem.inputs, splits * 128) * 128
     return replace(tiling, splits=ceil_div(problem.inputs, split_columns), split_columns=split_columns)
 
@@ -142,7 +154,11 @@ def job_blocks(tiling: Tiling, problem: Problem, limits: Limits) -> int:
 def _preferred(problem: Problem, limits: Limits) -> Tiling:
     """More stages speed the base product up a little, and lengthen the queue that the experts' loads wait in."""
     if not problem.base:
-        return Tiling(32, 128, 0, 1, 4, loader_warps=0)
+        return (
+            Tiling(REPEATABLE["rows"], 128, 0, 2, 4, 0) if problem.given else Tiling(32, 128, 0, 1, 4, loader_warps=0)
+        )
+    if problem.repeatable:
+        return _in_order(problem, limits)
     if problem.tokens <= 4:
         stages = 5 if not problem.width else 4 if problem.tokens <= 2 else 3
         return Tiling(16, 1024, stages, 1, 4, loader_warps=2, job_unroll=8)
@@ -152,6 +168,16 @@ def _preferred(problem: Problem, limits: Limits) -> Tiling:
     if problem.blocks(64) > limits.multiprocessors:  # every block reads all of x, so taller is better
         return Tiling(96, 128, stages, 2, 2, loader_warps=4)
     return Tiling(32, 256, stages, 1, 4, loader_warps=4)
+
+
+def _in_order(problem: Problem, limits: Limits) -> Tiling:
+    """No two warps share an output. Each of a warp's products waits for the last, so memory outruns a lone warp."""
+    if problem.tokens <= 4:
+        return Tiling(*REPEATABLE["one"], REPEATABLE["one"][0] // 16, 1, loader_warps=2, job_unroll=8)
+    if problem.tokens <= 16:
+        return Tiling(*REPEATABLE["few"], 2, 1, loader_warps=4, job_unroll=6, token_warps=problem.tokens // 8)
+    rows, columns = (96, 128) if problem.blocks(64) > limits.multiprocessors else (32, 256)
+    return Tiling(rows, columns, 3 if problem.width else 4, 2, 1, loader_warps=4, token_warps=2)
 
 
 def _spread(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
@@ -166,6 +192,8 @@ def _spread(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
 
 def _with_terms(tiling: Tiling, problem: Problem) -> Tiling:
     by_token = problem.tokens >= 16 and not problem.bits and 0 < problem.tokens * problem.width <= 2 * problem.experts
+    if problem.repeatable:  # by token, sums follow the route's order. A pool's banks have true ranks, and no order
+        by_token = bool(problem.width) and not problem.bits and (problem.ragged or problem.experts > MOST_STAGED)
     terms = 8 if by_token else min(tiling.terms, problem.in_use * problem.rank)
     return replace(tiling, terms=terms, by_token=by_token)
 
@@ -182,7 +210,8 @@ def _fit(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
         elif tiling.tiles > 1:
             tiling = replace(tiling, tiles=tiling.tiles - 1)
         else:
-            return Tiling(32, 64, 2, 2, 2, loader_warps=2, terms=min(tiling.terms, 32), by_token=tiling.by_token)
+            warps = 2, 1 if problem.repeatable else 2
+            return Tiling(32, 64, 2, *warps, loader_warps=2, terms=min(tiling.terms, 32), by_token=tiling.by_token)
     return tiling
 
 
@@ -191,15 +220,20 @@ def _for_packed(problem: Problem, limits: Limits) -> Iterator[Tiling]:
     assert problem.packing is not None
     few, bits = problem.tokens <= 8, problem.packing.bits
     warp_rows = 96 if problem.tokens <= 16 and problem.packing.table_bytes else 48  # more would spill registers
-    for tallest in (768, 192, 32) if few else (192, 96, 32):
+    for tallest in (768, 192, 32) if few else (192, 96, 32)[problem.repeatable :]:
         waves = ceil_div(problem.blocks(tallest), limits.multiprocessors)
         span = next(n for n in range(16, tallest + 1, 16) if problem.blocks(n) <= waves * limits.multiprocessors)
         tiles = ceil_div(span, 384 // bits) if few else 1
         row_warps = 1 if few or span <= 32 else 2 if span <= 2 * warp_rows else 4
+        if problem.repeatable:  # the warps must share out the columns alike
+            tiles, row_warps = ceil_div(span, 96), 2
         rows, column_warps = ceil_div(span, 16 * row_warps * tiles) * 16 * row_warps, 8 // row_warps
         for stages, terms in ((4, 128), (3, 128), (3, 64), (2, 64)):
             tiling = Tiling(rows, 64 * column_warps, stages, row_warps, column_warps, stages, tiles=tiles)
             yield _with_terms(replace(tiling, terms=terms), problem)
+    if problem.repeatable:
+        yield _with_terms(Tiling(16, 256, 1, 1, 4, loader_warps=1, terms=8), problem)
+        return
     yield _with_terms(Tiling(32, 128, 2, 2, 2, loader_warps=2, terms=32), problem)
     strips = 2 if problem.packing.format == "int4" else 1
     yield _with_terms(Tiling(16, 64 * strips, 1, 1, strips, loader_warps=1, terms=8), problem)

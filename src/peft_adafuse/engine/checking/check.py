@@ -41,7 +41,15 @@ def check_engine(state: State, engine: Engine, layout: Layout, rows: int) -> Non
 
     def run(row: int, tokens: slice) -> Run:
         route = (ids[row, tokens], weights[row, tokens])
-        return Run(texts[row, tokens].tolist(), tokens.start, [1 + row], choice, route=route, state=1 + row)
+        return Run(
+            texts[row, tokens].tolist(),
+            tokens.start,
+            [1 + row],
+            choice,
+            route=route,
+            state=1 + row,
+            prompt=length - row,
+        )
 
     engine.reserve(Sizes(3, 3, 3))
     prompts = engine.run(Step([run(0, slice(0, length)), run(1, slice(0, length - 1))])).logits

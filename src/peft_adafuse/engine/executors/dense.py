@@ -119,6 +119,10 @@ class DenseExecutor:
         reason = joined([*reasons, *self._uncapturable])
         return DecodeReport(self.linears.strategy, self.linears.launched, not self._uncapturable, reason=reason)
 
+    def vacate(self) -> bool:
+        """Its graph wouldn't outlast its cache."""
+        return False
+
     def keep(self) -> None:
         nbytes = self._cache.nbytes + self.linears.held_bytes
         self.linears.state.kept.keep(self._key, self, nbytes, self._graphs.last, self.linears.device)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._compat import generation
 from ...ops.reference import Operand
@@ -25,7 +26,7 @@ from ..graphs import DeviceConstants
 from ..layout import Layout
 from ..step import StepTensors
 from ..storage.weights import is_kernel_linear
-from .linears import Linears
+from .linears import SMALL_STEP, Linears
 
 
 class FusedExecutor:
@@ -39,6 +40,7 @@ class FusedExecutor:
         bodies = [part.body for block in decoder.blocks for part in block.parts]
         rotaries = [body.options["rotary"] for body in bodies if isinstance(body, Attention)]
         self._frequencies = {rotary[0] for rotary in rotaries if rotary is not None}
+        self._has_layer_inputs = any(isinstance(body, LayerInput) for body in bodies)
         # In fp32, a mixture's grouped product waits for the device.
         self.captures_prompts = not any(isinstance(one, Mixture) and one.down.dtype == torch.float32 for one in bodies)
 
@@ -50,7 +52,7 @@ class FusedExecutor:
         # `model.to(dtype)` narrows them. A cast inside a block would break the chain of its kernels.
         frequencies = {stored: stored.float() for stored in self._frequencies}
         with self._constants:
-            embedded, for_blocks = decoder.embed(step.tokens[:, None])
+            embedded, for_blocks = self._embed(step.tokens[:, None])
         x = embedded[:, 0].to(decoder.norm.gain.dtype).contiguous()
         for index, block in enumerate(decoder.blocks):
             for part in block.parts:
@@ -72,6 +74,13 @@ class FusedExecutor:
         linears.outputs = step.outputs
         logits = self._head(x if step.outputs is None else torch.index_select(x, 0, step.outputs), norm)
         return logits if not decoder.logit_cap else (logits / decoder.logit_cap).tanh_().mul_(decoder.logit_cap)
+
+    def _embed(self, tokens: Tensor) -> Any:
+        """The inputs for the blocks take a product in cuBLAS, whose bits repeat only for one number of tokens."""
+        if not (self._linears.repeatable and self._has_layer_inputs):
+            return self._decoder.embed(tokens)
+        pieces = functional.pad(tokens, (0, 0, 0, -len(tokens) % SMALL_STEP)).split(SMALL_STEP)
+        return [torch.cat(parts)[: len(tokens)] for parts in zip(*map(self._decoder.embed, pieces), strict=True)]
 
     def _unless_edited(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
         """The kernels take one gain for all tokens. So a norm that some LoRA edits is applied here, by its module."""
@@ -127,7 +136,7 @@ class FusedExecutor:
                 "second_row": step.long if rotary[0].ndim > 1 else None,
             }
         window: Any = self._layout.layers[source].window
-        cache: Any = self._cache.layers[source]
+        cache, options["home"] = self._cache.layers[source], self._cache.home_of(source)
         return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=True, **options)
 
     def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor, residual: Tensor) -> Tensor:

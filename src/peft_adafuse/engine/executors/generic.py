@@ -50,7 +50,10 @@ class GenericExecutor:
         if picked := step.outputs is not None and self._picks_outputs:
             inputs["logits_to_keep"] = self._linears.outputs = step.outputs
         decodes = step.outputs is None and len(step.tokens) <= SMALL_STEP
-        self._attention.begin(step, [(self._layout.layers[at], self._cache.layers[at]) for at in self._layout.sources])
+        cache = self._cache
+        self._attention.begin(
+            step, [(cache.layout[at], cache.layers[at], cache.home_of(at)) for at in self._layout.sources]
+        )
         with generation.decoding_mode(self._model) if decodes else contextlib.nullcontext(), self._constants:
             logits = self._twin(**inputs, use_cache=False, return_dict=True).logits[0]
         return logits if picked or step.outputs is None else logits[step.outputs]
@@ -64,15 +67,15 @@ class _Attention:
         stock = generation.attention_implementation(model.config.get_text_config())
         self._caps = stock != "sdpa"  # Transformers' `sdpa` ignores a model's soft cap
 
-    def begin(self, step: StepTensors, layers: list[tuple[Any, Any]]) -> None:
+    def begin(self, step: StepTensors, layers: list[tuple[Any, Any, Any]]) -> None:
         self._step, self._layers = step, deque(layers)  # emptied by the pass, so that nothing here keeps the cache
         self._references = functools.cache(lambda window: PagedAttention(step.paging_for(window)))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: None, given: dict[str, Any]) -> Tensor:
-        (layer, cache), scale = self._layers.popleft(), given.get("scaling")
+        (layer, cache, home), scale = self._layers.popleft(), given.get("scaling")
         options = {"scale": layer.dim**-0.5 if scale is None else float(scale), "window": layer.window}
         options["cap"] = given.get("softcap") if self._caps else None
         if not self.on_kernels:
             return self._references(layer.window)(q, k, v, cache, **options).to(v.dtype)  # type: ignore[arg-type]
         qkv = torch.cat([q, k, v], 1).flatten(1).to(layer.dtype)
-        return self._linears.attend(qkv, cache, self._step.paging_for(layer.window), **options).view(q.shape)
+        return self._linears.attend(qkv, cache, self._step.paging_for(layer.window), home=home, **options).view(q.shape)

@@ -37,12 +37,13 @@ class Linears:
         routes: Those of the step in progress.
         counters: The memory through which the blocks of a launch meet.
         large: Whether the step in progress hands its base products to cuBLAS.
+        repeatable: Whether a token's bits must not depend on the rest of its step.
         launched: Whether a CUDA kernel has been launched.
         outputs: The tokens of the step that the head is given; `None` for all. The executor sets it.
         edited: The experts whose edits the step applies, each with a stamp that tells where those lie.
     """
 
-    strategy = "gather"
+    strategy, repeatable = "gather", False
     routes: Routes
 
     def __init__(self, state: State, adapter: str | None, ops: ModuleType) -> None:
@@ -131,7 +132,7 @@ class Linears:
         operands = _halves(*operands) if options.get("glu") and len(operands) == 1 else operands
         route = self._route_of(*layers)
         launches = [list(alike) for _, alike in itertools.groupby(operands, lambda one: storage_of(one.weight))]
-        if self.large or len(launches) == 1:
+        if (self.large and not self.repeatable) or len(launches) == 1:
             return self._launch(x, operands, route, norm=norm, **options)
         outputs: list[Tensor] = []
         for alike in launches:  # a quantized Qwen3.5, for one, keeps two of four in 16 bits
@@ -145,7 +146,7 @@ class Linears:
     def attend(self, qkv: Tensor, cache: Tensor, paging: Paging, **options: Any) -> Tensor:
         """The attention kernels, which share the linears' counters."""
         self.launched = True
-        return self.ops.attend(qkv, cache, paging, self.counters, **options)
+        return self.ops.attend(qkv, cache, paging, self.counters, repeatable=self.repeatable, **options)
 
     def run_router(self, router: Router, x: Tensor) -> None:
         route, routed = self.routes.route, self.routes.routed
@@ -183,16 +184,17 @@ class Linears:
     ) -> Tensor:
         """cuBLAS does the base products, and `sgmm_expand` adds it all up."""
         x, gelu = self.normalised(x, norm), options.pop("gelu", False)
+        if (bank := next((operand.a for operand in operands if operand.a is not None), None)) is not None:
+            if id(route) not in self._arranged:
+                self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
+            shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)], gelu)  # first, while `x` is in L2
         if operands[0].weight is None:
             bases = [options.pop("residual")]
         else:
             bases = [large_product(x, operand.weight, operand.bias, self.ops) for operand in operands]  # type: ignore
-        if (bank := next((operand.a for operand in operands if operand.a is not None), None)) is None:
+        if bank is None:
             alone = len(bases) == 1 and options.get("residual") is None and options.get("factor", 1) == 1
             return bases[0] if alone else self.ops.sgmm_expand(bases, operands, None, **options)
-        if id(route) not in self._arranged:
-            self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
-        shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)], gelu)
         return self.ops.sgmm_expand(bases, operands, shrunk, chained=True, **options)
 
     def _in_pytorch(self, x: Tensor, operand: Operand, route: Places, **options: Any) -> Tensor:

@@ -41,7 +41,7 @@ class UnpagedRunner:
         logits, records = zip(*map(self._run, [*runs, *step.runs[len(runs) :]]), strict=True)
         width = max(ids.shape[1] for ids, _ in records)
         ids, weights = map(torch.cat, zip(*(widen(ids, weights, width) for ids, weights in records), strict=True))
-        return Result(torch.cat(logits).float(), Routes((ids, weights), (ids, weights), [], torch.empty(0)))
+        return Result(torch.cat(logits).float(), Routes.known(ids, weights))
 
     def _run(self, run: Run) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """A prompt that comes in chunks is read from its start each time: few recurrent caches can take a second."""

@@ -13,6 +13,7 @@ from ..._compat.wrapping import PendingCall
 from ...schedule.admission import selections_of
 from ...tuner.state import State, optional_state
 from ...turns.pinning import leaves_to_turns
+from ..call import require_flags
 from .manager import Manager, Workload
 
 logger = logging.getLogger(__name__)
@@ -28,30 +29,36 @@ def patch_batching() -> None:
 
 
 def _init_manager(call: PendingCall) -> Any:
-    if (state := optional_state(model := call["self"])) is None:
+    if (state := optional_state(model := call.args[0])) is None:
         if isinstance(batching.cached_manager(model), Manager):
             model.destroy_cached_continuous_batching_manager()
         return call()
+    repeatable = call.kwargs.pop("adafuse_repeatable", False)
     if any(hasattr(weight, "device_mesh") for weight in model.parameters()):
         raise ValueError(
             "A manager can't serve sharded weights, because its ranks would take different steps. Call "
             "`generate_batch` with the same prompts on every rank."
         )
-    return _manager(state, call["generation_config"] or model.generation_config, call["continuous_batching_config"])
+    return _manager(
+        state, call["generation_config"] or model.generation_config, call["continuous_batching_config"], repeatable
+    )
 
 
-def _manager(state: State, config: Any, batching_config: Any, workload: Workload | None = None) -> Manager:
+def _manager(
+    state: State, config: Any, batching_config: Any, repeatable: bool, workload: Workload | None = None
+) -> Manager:
     """The model's kept manager with these settings, or a new one. One that somebody has started again is theirs."""
+    require_flags(adafuse_repeatable=repeatable)
     model = state.model.eval()
     batching_config = batching_config or getattr(config, "continuous_batching_config", None)
     batching_config = batching_config or transformers.ContinuousBatchingConfig()
     if (cached := batching.cached_manager(model)) is not None and not cached.is_running():
-        if isinstance(cached, Manager) and cached.fits(batching_config):
+        if isinstance(cached, Manager) and cached.fits(batching_config, repeatable):
             cached.configure(config, batching_config)
             cached.batcher.reopen()
             return cached
         model.destroy_cached_continuous_batching_manager()
-    return Manager(state, config, batching_config, workload)
+    return Manager(state, config, batching_config, repeatable, workload)
 
 
 def _generate_batch(call: PendingCall) -> Any:
@@ -60,7 +67,8 @@ def _generate_batch(call: PendingCall) -> Any:
         return call()
     prompts, experts, keeps = call["inputs"], call["experts"], call["persistent_manager"]
     experts = state.channel.scope.default_choice if experts is None else experts
-    selections = selections_of(state, experts, prompts)
+    repeatable = call.kwargs.get("adafuse_repeatable", False)
+    selections = selections_of(state, experts, prompts, repeatable)
     if not prompts:
         return {}
     if state.residency is not None:
@@ -72,7 +80,8 @@ def _generate_batch(call: PendingCall) -> Any:
     known = None if keeps else Workload(copies * len(prompts), tokens)
 
     with state.guard.hold(exclusive=True):  # a kept manager serves one call at a time
-        manager = _manager(state, config, call["continuous_batching_config"], known)
+        manager = _manager(state, config, call["continuous_batching_config"], repeatable, known)
+        manager.sampled = state.channel.scope.sampled
         try:
             names = manager.add_selected(prompts, selections, record_timestamps=call["record_timestamps"])
             manager.start()  # only now, so that the steps don't depend on timing, and all ranks take the same
@@ -83,7 +92,7 @@ def _generate_batch(call: PendingCall) -> Any:
             return results
         finally:
             manager.stop(keep_for_next_session=keeps, hard_stop=True)
-            state.last.report = manager.report
+            state.last.report, manager.sampled = manager.report, None
             if not keeps:
                 batching.cache_manager(model, None)
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ..._compat import batching
 from ..._compat.batching import ContinuousBatchingManager, GenerationOutput, RequestStatus
 from ...routing.choice import Choice
+from ...routing.sampled import SampledRoutes
 from ...schedule.admission import loading_order, selections_of
 from ...schedule.batcher import Batcher
 from ...schedule.request import Output, Request
@@ -40,10 +41,16 @@ class Manager(ContinuousBatchingManager):
     """`add_request` and `add_requests` also take `experts=`, and the fields of `Sampling` for those requests alone.
 
     It is a subclass so that Transformers recognises it. It shares no code with its base class.
+
+    Attributes:
+        sampled: Is told the routes of each answer, for a trainer.
     """
 
-    def __init__(self, state: State, generation_config: Any, batching_config: Any, workload: Workload | None) -> None:
-        self.model = state.model
+    def __init__(
+        self, state: State, generation_config: Any, batching_config: Any, repeatable: bool, workload: Workload | None
+    ) -> None:
+        self.model, self._repeatable = state.model, repeatable
+        self.sampled: SampledRoutes | None = None
         self.configure(generation_config, batching_config)
         self.warmed_up = workload is not None  # one known workload needs only some of the graphs
         self._state, self._numbers = state, itertools.count()
@@ -51,7 +58,7 @@ class Manager(ContinuousBatchingManager):
         self._requests: dict[str, Request] = {}
         self._queue: queue.Queue[Any] = queue.Queue()
         self._handlers: dict[str, tuple[Callable[[Any], None], asyncio.AbstractEventLoop]] = {}
-        self._limits = limits = limits_of(batching_config)
+        self._limits = limits = limits_of(batching_config, repeatable)
         options: dict[str, Any] = {}
         if workload is not None:  # its caller has the model to itself
             limits = dataclasses.replace(limits, running=min(limits.running, workload.requests))
@@ -83,9 +90,13 @@ class Manager(ContinuousBatchingManager):
     def report(self) -> DecodeReport:
         return self._last_report if self._batcher is None else self._batcher.report
 
-    def fits(self, batching_config: Any) -> bool:
+    def fits(self, batching_config: Any, repeatable: bool) -> bool:
         """Whether its cache and graphs can serve the model as it is now, with the sizes in `batching_config`."""
-        return self._batcher is not None and self._limits == limits_of(batching_config) and self._batcher.fits_model()
+        return (
+            self._batcher is not None
+            and self._limits == limits_of(batching_config, repeatable)
+            and self._batcher.fits_model()
+        )
 
     def warmup(self) -> None:
         self.batcher.warm_up()
@@ -131,11 +142,14 @@ class Manager(ContinuousBatchingManager):
     def add_request(
         self, input_ids: list[int], request_id: str | None = None, *args: Any, experts: Any = None, **kwargs: Any
     ) -> str | None:
-        selections, name = selections_of(self._state, experts, [input_ids]), request_id or f"req_{next(self._numbers)}"
+        selections, name = (
+            selections_of(self._state, experts, [input_ids], self._repeatable),
+            request_id or f"req_{next(self._numbers)}",
+        )
         return name if self._add([input_ids], selections, [name], *args, **kwargs) else None
 
     def add_requests(self, inputs: list[list[int]], *args: Any, experts: Any = None, **kwargs: Any) -> list[str]:
-        return self.add_selected(inputs, selections_of(self._state, experts, inputs), *args, **kwargs)
+        return self.add_selected(inputs, selections_of(self._state, experts, inputs, self._repeatable), *args, **kwargs)
 
     def add_selected(
         self, inputs: list[list[int]], selections: list[Choice | Selection], *args: Any, **kwargs: Any
@@ -194,9 +208,13 @@ class Manager(ContinuousBatchingManager):
             prompt, parent = [*map(int, prompts[index])], names[index]
             for name in batching.result_names(parent, self.num_return_sequences):
                 output = GenerationOutput(name, prompt, timestamps=[] if record_timestamps else None)
-                own, request = maker.seeded(sampling, parent, name.removeprefix(parent)), Request(prompt, 0)
+                own, request = (
+                    maker.seeded(sampling, str(prompt) if self._repeatable else parent, name.removeprefix(parent)),
+                    Request(prompt, 0),
+                )
                 try:
                     request = maker.request(prompt, own, max_new_tokens, eos_token_id, batcher.capacity)
+                    request.keeps_routes = self.sampled is not None
                     self._results[request], self._requests[name] = _Result(output, streaming), request
                     batcher.submit(request, selections[index])
                 except ValueError as error:
@@ -228,6 +246,8 @@ class Manager(ContinuousBatchingManager):
                 self._requests.pop(output.request_id, None)
                 output.lifespan, output.error = (began, now), None if step.error is None else str(step.error)
                 output.status = RequestStatus.FINISHED if step.error is None else RequestStatus.FAILED
+                if self.sampled is not None and step.routes is not None:
+                    self.sampled.add_known([*output.prompt_ids, *output.generated_tokens], step.routes)
                 self._publish(output)
             elif result.streaming:
                 lists = {name: getattr(output, name) for name in ("generated_tokens", "logprobs", "timestamps")}

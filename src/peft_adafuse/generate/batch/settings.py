@@ -120,7 +120,7 @@ def _in_use(config: GenerationConfig, neutral: Mapping[str, Any]) -> list[str]:
     return [name for name, value in neutral.items() if getattr(config, name, None) not in (None, value, [])]
 
 
-def limits_of(config: Any) -> Limits:
+def limits_of(config: Any, repeatable: bool) -> Limits:
     """Transformers 5.17 calls a page a block. Its size matters to us only as the unit of `num_blocks`."""
     size = getattr(config, "page_size", None) or config.block_size
     graphs = config.use_cuda_graph
@@ -130,5 +130,6 @@ def limits_of(config: Any) -> Limits:
         memory_share=config.max_memory_percent,
         graphs=graphs is None or (any(graphs) if isinstance(graphs, tuple) else graphs),
         reuses_prefixes=config.allow_block_sharing,
+        repeatable=repeatable,
         **{name: value for name, value in given.items() if value is not None},
     )

@@ -19,10 +19,11 @@ class TurnChooser:
 
     Args:
         answer: Gets each call's number, with a mix for each of its prompts, or with an error.
+        alone: Whether a choice must not depend on the others.
     """
 
-    def __init__(self, state: State, tokenizer: Any, answer: Callable[[int, Any], None]) -> None:
-        self._state, self._tokenizer, self._answer = state, tokenizer, answer
+    def __init__(self, state: State, tokenizer: Any, answer: Callable[[int, Any], None], alone: bool) -> None:
+        self._state, self._tokenizer, self._answer, self._alone = state, tokenizer, answer, alone
         self._waiting: queue.SimpleQueue[tuple[int, RoutingJob]] = queue.SimpleQueue()
         if (router := turn_router(state)) is not None:
             router.check_base()
@@ -58,7 +59,7 @@ class TurnChooser:
                 self._answer(number, result)
 
     def _choose(self, requests: list[RoutingJob]) -> list[NamedMix]:
-        router = turn_router(self._state)
+        router = turn_router(self._state, self._alone)
         assert router is not None
         questions = [
             Question(chat, routing.among, routing.salt)

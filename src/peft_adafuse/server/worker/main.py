@@ -85,7 +85,7 @@ class Worker:
         self._batcher = Batcher(model, settings.limits, self._deliver, weights_change=False)
         self._batcher.warm_up()
         # Only now, because sizing the cache drops the graphs that the turn router has captured.
-        self._chooser = TurnChooser(find_state(model), vocabulary.tokenizer, self._return)
+        self._chooser = TurnChooser(find_state(model), vocabulary.tokenizer, self._return, settings.limits.repeatable)
         self._served = describe(model, self._batcher, settings, sources.base)
         self._grammars = Grammars(vocabulary, self._served.vocabulary_size)
 

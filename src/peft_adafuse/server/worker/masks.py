@@ -1,5 +1,6 @@
 """Holds an answer to a grammar, with llguidance."""
 
+import copy
 import functools
 
 import numpy
@@ -77,6 +78,11 @@ class GrammarMask:
         if token not in self._ends:
             self._first = None
             self._matcher.consume_token(token)
+
+    def fork(self) -> "GrammarMask":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
 
 def _next_tokens(matcher: LLMatcher) -> bytes:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...routing.choice import FUSED, Choice
 from ...routing.route import Route, choose_by_row
 from ...routing.router import Router
+from ...routing.sampled import UNKNOWN, SampledRoutes
 from ..layers.linear import AdaFuseLinear
 
 
@@ -31,6 +32,7 @@ class ForwardPass:
         logits_to_keep: The model's argument of that name, if it lists positions.
         expects_grad: Whether a layer that runs without gradients would lose the router's.
         add_experts: Stands in for the layers' method of that name.
+        sampled: The routes that its texts were sampled with, and their ids for its tokens. They replace the router's.
     """
 
     def __init__(self, adapter: str | None, choice: Choice, inputs: Tensor, mask: Any, dtype: torch.dtype) -> None:
@@ -47,6 +49,7 @@ class ForwardPass:
         self.logits_to_keep: Tensor | None = None
         self.expects_grad = torch.is_grad_enabled()
         self.switches_seen = 0
+        self.sampled: tuple[SampledRoutes, Tensor] | None = None
         self.add_experts: Callable[[AdaFuseLinear, Tensor, Tensor, str, Route], Tensor] | None = None
 
     def linear(self, layer: AdaFuseLinear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -100,6 +103,11 @@ class ForwardPass:
         """Complete the route from the router's scores."""
         self.logits = logits
         ids, weights = router.pick(logits)
+        if self.sampled is not None:
+            source, given = self.sampled[0], self.sampled[1].to(ids.device)
+            if torch.is_grad_enabled():
+                source.count(given, ids)
+            ids, weights = router.pick(logits, torch.where(given == UNKNOWN, ids, given))
         if any(mix is not None for mix in self.choice.mixes):
             pinned = (self.pinned.ids, self.pinned.weights) if self.pinned else (ids[..., :0], weights[..., :0])
             ids, weights = choose_by_row(self.choice.routed_rows(logits.device), (ids, weights), pinned)

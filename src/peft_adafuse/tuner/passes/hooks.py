@@ -13,6 +13,7 @@ from ..._compat.trainer import skips_head
 from ..._compat.transformers import wrap_checkpoint_function
 from ...routing.choice import BASE, Choice
 from ...routing.route import Route
+from ...routing.sampled import SampledRoutes
 from ..state import UNTRAINED_ROUTER, State
 from .balance import share_of_step
 from .checkpointing import RestoreRoute, RoutedCheckpoint
@@ -136,6 +137,8 @@ class PassHooks:
                 *channel.scope.replay.take(started.length, inputs.device), choice.num_experts
             )
             started.needs_router = False
+        if channel.scope.sampled is not None:
+            self._find_sampled(started, channel.scope.sampled)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self._state.shield_frozen_experts()
         if torch.is_grad_enabled() and decoder.training:
@@ -146,13 +149,19 @@ class PassHooks:
             self._warn_if_untrained(self._state.require_adapter())
         return args, kwargs
 
+    @torch.compiler.disable
+    def _find_sampled(self, started: ForwardPass, sampled: SampledRoutes) -> None:
+        if started.needs_router and started.adapter == sampled.adapter and (tokens := started.tokens) is not None:
+            ids = sampled.find(tokens, started.real_tokens(tokens.device), self._state.config(sampled.adapter).top_k)
+            started.sampled = None if ids is None else (sampled, ids)
+
     def _warn_if_untrained(self, adapter: str) -> None:
         if not torch.compiler.is_compiling() and not self._state.router_is_ready(adapter):
             warnings.warn(UNTRAINED_ROUTER, stacklevel=1)
 
     def _prepare_training(self) -> None:
         if not torch.compiler.is_compiling():
-            self._state.kept.release_engines()
+            self._state.kept.make_way_for_training()
         for block in self._bare_blocks:  # enabling checkpointing replaces the function, at any time
             wrap_checkpoint_function(
                 block, lambda f: f if isinstance(f, RoutedCheckpoint) else RoutedCheckpoint(f, self._state.channel)

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from ...routing.choice import Choice
 from ...routing.record import Replay, RoutingRecord
-from ..state import find_state
+from ...routing.sampled import SamplingRecord
+from ..state import State, find_state
 
 
 @contextmanager
@@ -33,3 +35,15 @@ def replay_routing(model: nn.Module, ids: Tensor, weights: Tensor) -> Iterator[N
     """Give the tokens that `model` reads in this thread a recorded route, so that two paths can be compared."""
     with find_state(model).channel.scoped(replay=Replay(ids, weights)):
         yield
+
+
+@contextmanager
+def remembering(state: State, adapter: str | None, choice: Choice) -> Iterator[None]:
+    """Around a `generate` call: tell a trainer's `SampledRoutes` what the router chooses."""
+    scope, record = state.channel.scope, SamplingRecord([])
+    if (sampled := scope.sampled) is None or adapter != sampled.adapter or not choice.needs_router:
+        yield
+        return
+    with state.channel.scoped(sampled=None, records=(*scope.records, record)):
+        yield
+    sampled.add_record(record)

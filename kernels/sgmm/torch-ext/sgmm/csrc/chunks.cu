@@ -151,7 +151,8 @@ DEVICE void attend_rows(const Args& p, int first_token, int count, int key_head,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 1 : 2)
-    attend_chunks(const BY_CONST_REFERENCE Args p) {
+    attend_chunks(const BY_CONST_REFERENCE Args given) {
+  const Args p = at_home(given);
   await_earlier_kernels();
   constexpr int OF_TILE = TILE / ROWS * QUERY_HEADS;
   int items = p.tiles[0] * OF_TILE * PARTS;

@@ -215,7 +215,8 @@ DEVICE void attend_rows(const Args& p, Ring& ring, const Item& item, int side) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const BY_CONST_REFERENCE Args p) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) attend_wide(const BY_CONST_REFERENCE Args given) {
+  const Args p = at_home(given);
   Shared& shared = *reinterpret_cast<Shared*>(align_for_panels(dynamic_shared()));
   if (threadIdx.x < STAGES) set_up(shared.full[threadIdx.x], 128), set_up(shared.empty[threadIdx.x], 8);
   __syncthreads();

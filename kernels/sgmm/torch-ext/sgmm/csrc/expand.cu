@@ -1,12 +1,12 @@
 // sgmm_expand: adds the product of `sgmm_prepare`'s two results to the base layers' outputs, with the gate or the
-// residual. The bank is B in a large step, and A in a backward pass, where all layers are SUMMED into one output.
+// residual. The bank is B in a large step, and A in a backward pass, where SUMMED layers add up to one output.
 //
 // The tokens come in bundles of 16, sorted so that a bundle uses few experts. A warp takes a bundle and goes through
 // its experts, 64 columns at a time. A block's warps take the same columns, so they find a bank's part in L1.
 #include "bank.cuh"
 
 struct Layer {
-  const Element* base;  // [tokens, size], in rows of `pitch`; null for zeros
+  const Element* base;  // [tokens, size], in rows of `pitch`; unless SUMMED
   Element* y;           // in rows of `y_pitch`. It may be `base`. With GLU it may be null
   const Element* bias;  // [size], or null: the part of `base` that `gains` don't act on
   const float* gains;   // [experts, the bank's features], or null: an expert's addition to the factor on W x
@@ -26,7 +26,7 @@ struct Args {
   const int* listed_rows;   // [bundles, entries, 16]: each token's row of `hidden` for that expert, or -1
   const Element* residual;  // [tokens, the layers' sizes together], or null
   Element* gated;           // [tokens, size], with GLU
-  int tokens, count, outputs, width, rank, rows, entries, span;
+  int tokens, outputs, width, rank, rows, entries, span;
   float factor;
 };
 
@@ -68,27 +68,74 @@ DEVICE void store_part(const Bundle& bundle, Element* to, int pitch, int left, V
   }
 }
 
-DEVICE void add_experts(const Args& p, const Bundle& bundle, int layer, int column, Outputs& out) {
-  const Bank& bank = p.banks[layer];
-  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+struct Hidden {
+  Pack<Element, 4> halves[2];
+};
+struct Strip {
+  uint4 parts[4];
+};
+
+DEVICE Hidden load_hidden(const Args& p, int layer, int entry, int first_rank, bool wanted) {
+  Hidden hidden;
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    int row = wanted ? p.listed_rows[entry * 16 + threadIdx.x % 32 / 4 + i * 8] : -1;
+    const Element* from = p.hidden + (i64(layer) * p.rows + row) * p.rank + first_rank + threadIdx.x % 4 * 4;
+    hidden.halves[i] = load<4, true, FRESH>(from, row >= 0);
+  }
+  return hidden;
+}
+
+DEVICE Strip load_strip(const Args& p, int layer, int expert, int first_rank, int column) {
+  const uint4* from = static_cast<const uint4*>(p.banks[layer].values);
+  from += packed_strip(p.banks[layer].rank, p.strips[layer], expert, first_rank / 16, column / 64);
+  return {{from[0], from[32], from[64], from[96]}};
+}
+
+DEVICE void multiply(Outputs& out, const Hidden& hidden, const Strip& strip) {
+  const u32 *near = hidden.halves[0].words, *far = hidden.halves[1].words;
+#pragma unroll
+  for (int j = 0; j < 8; j++) {
+    const uint4& b = strip.parts[j / 2];
+    mma(out.sums[j], near[0], far[0], near[1], far[1], j % 2 ? b.z : b.x, j % 2 ? b.w : b.y);
+  }
+}
+
+// Most bundles have two experts of 16 ranks. A warp keeps that much of `hidden` in registers for all its columns.
+struct Held {
+  int experts[2];  // -1 if this layer has none there
+  Hidden hidden[2];
+  bool is_all;
+};
+
+DEVICE Held hold(const Args& p, const Bundle& bundle, int layer) {
+  Held held;
+  int first = bundle.index * p.entries;
+  auto expert_at = [&](int entry) { return entry < p.entries ? p.listed[first + entry] : -1; };
+#pragma unroll
+  for (int i = 0; i < HELD; i++) {
+    held.experts[i] = p.banks[layer].rank_of(expert_at(i)) ? expert_at(i) : -1;
+    held.hidden[i] = load_hidden(p, layer, first + i, 0, held.experts[i] >= 0);
+  }
+  held.is_all = p.banks[layer].rank <= 16 && expert_at(HELD) < 0;
+  return held;
+}
+
+DEVICE void add_experts(const Args& p, const Bundle& bundle, const Held& held, int layer, int column, Outputs& out) {
+  Strip strips[2] = {};
+#pragma unroll
+  for (int i = 0; i < HELD; i++)
+    if (held.experts[i] >= 0) strips[i] = load_strip(p, layer, held.experts[i], 0, column);
+#pragma unroll
+  for (int i = 0; i < HELD; i++) multiply(out, held.hidden[i], strips[i]);
+  if (held.is_all) return;
 #pragma unroll 1
-  for (int entry = bundle.index * p.entries, end = entry + p.entries; entry < end; entry++) {
-    int expert = p.listed[entry], rows[2] = {p.listed_rows[entry * 16 + g], p.listed_rows[entry * 16 + g + 8]};
+  for (int own = p.banks[layer].rank > 16 ? 0 : HELD; own < p.entries; own++) {
+    int entry = bundle.index * p.entries + own, expert = p.listed[entry];
     if (expert < 0) break;
 #pragma unroll 1
-    for (int first = 0, rank = bank.rank_of(expert); first < rank; first += 16) {
-      const uint4* from = static_cast<const uint4*>(bank.values);
-      from += packed_strip(bank.rank, p.strips[layer], expert, first / 16, column / 64);
-      uint4 b[4] = {from[0], from[32], from[64], from[96]};
-      Pack<Element, 4> h[2];
-#pragma unroll
-      for (int i = 0; i < 2; i++)
-        h[i] = load<4, true>(p.hidden + (i64(layer) * p.rows + rows[i]) * p.rank + first + t * 4, rows[i] >= 0);
-#pragma unroll
-      for (int j = 0; j < 8; j++)
-        mma(out.sums[j], h[0].words[0], h[1].words[0], h[0].words[1], h[1].words[1], j % 2 ? b[j / 2].z : b[j / 2].x,
-            j % 2 ? b[j / 2].w : b[j / 2].y);
-    }
+    for (int first = own < HELD ? 16 : 0, rank = p.banks[layer].rank_of(expert); first < rank; first += 16)
+      multiply(out, load_hidden(p, layer, entry, first, true), load_strip(p, layer, expert, first, column));
   }
 }
 
@@ -113,13 +160,14 @@ DEVICE void add_vectors(const Args& p, const Bundle& bundle, int layer, int colu
 
 DEVICE Part load_base(const Args& p, const Bundle& bundle, int layer, int column) {
   const Layer& own = p.layers[layer];
-  return load_part(bundle, own.base + column, own.pitch, own.base ? own.size - column : 0);
+  return load_part(bundle, own.base + column, own.pitch, !SUMMED ? own.size - column : 0);
 }
 
-DEVICE Outputs outputs_of(const Args& p, const Bundle& bundle, int layer, int column, const Part& base) {
+DEVICE Outputs outputs_of(const Args& p, const Bundle& bundle, const Held* held, int layer, int column,
+                          const Part& base) {
   Outputs out = {};
-#pragma unroll 1
-  for (int one = layer; one < (SUMMED ? p.count : layer + 1); one++) add_experts(p, bundle, one, column, out);
+#pragma unroll
+  for (int i = 0; i < most(1, SUMMED); i++) add_experts(p, bundle, held[i], layer + i, column, out);
 #pragma unroll
   for (int i = 0; i < 32; i++) out.at(i / 16, i % 16) += base.at(i / 16, i % 16);
   if constexpr (VECTORS_TOO) add_vectors(p, bundle, layer, column, base, out);
@@ -138,13 +186,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) sgmm_e
   await_earlier_kernels();
 
   const Layer& own = p.layers[layer];
+  Held held[GLU ? 2 : most(1, SUMMED)];
+#pragma unroll
+  for (int i = 0; i < sizeof held / sizeof *held; i++) held[i] = hold(p, bundle, layer + i);
 #pragma unroll 1
   for (int column = start; column < least(start + p.span, own.size); column += 64) {
     int left = own.size - column;
     Part base = load_base(p, bundle, layer, column);
-    Part other = GLU ? load_base(p, bundle, 1, column)
-                     : load_part(bundle, p.residual + first_output + column, p.outputs, p.residual ? left : 0);
-    Outputs out = outputs_of(p, bundle, layer, column, base);
+    Part other = SUMMED ? Part{}
+                 : GLU  ? load_base(p, bundle, 1, column)
+                        : load_part(bundle, p.residual + first_output + column, p.outputs, p.residual ? left : 0);
+    Outputs out = outputs_of(p, bundle, held, layer, column, base);
     auto output = [&](int half, int at) { return out.at(half, at); };
     if constexpr (GLU) {
       if (own.y) store_part(bundle, own.y + column, own.y_pitch, left, output);
@@ -152,7 +204,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) sgmm_e
       for (int i = 0; i < 16; i++)
         base.octets[i / 8][i / 4 % 2].words[i % 4] =
             round_pair(gate<GLU>(out.at(i / 8, i % 8 * 2)), gate<GLU>(out.at(i / 8, i % 8 * 2 + 1)));
-      out = outputs_of(p, bundle, 1, column, other);
+      out = outputs_of(p, bundle, held + 1, 1, column, other);
       if (own.y) store_part(bundle, p.layers[1].y + column, p.layers[1].y_pitch, left, output);
       store_part(bundle, p.gated + column, own.size, left,
                  [&](int half, int at) { return out.at(half, at) * base.at(half, at); });

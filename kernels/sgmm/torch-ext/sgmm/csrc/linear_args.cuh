@@ -14,7 +14,7 @@ using Stored = BANK;
 #endif
 
 struct Layer {
-  const Element* weight;  // [out, IN]
+  const Element* weight;  // [out, IN]; or if GIVEN its finished product, [tokens, out]
   const BIAS* bias;       // [out], or null
   const Stored* a;        // [EXPERTS, rank, IN], or null for a layer without experts
   const Stored* b;        // [EXPERTS, rank, b_features], whose columns from `b_first` are this layer's
@@ -34,7 +34,7 @@ struct Args {
   const int* ids;           // [tokens, WIDTH]
   const float* weights;     // [tokens, WIDTH]
   float* partials;          // of A x: [LAYERS, SPLITS, IN_USE, TOKENS, RANK], RANK being a multiple of 8
-  int* counters;            // [2], zero before and after
+  int* counters;            // [2], zero before and after. Each chunk has its own, and its own `partials`
   int tokens;
   float eps, factor;
 #if BITS || FORMAT
@@ -45,8 +45,14 @@ struct Args {
 #endif
 };
 
+// A row of the grid takes a chunk of TOKENS tokens.
+DEVICE i64 first_token() { return CHUNKED ? blockIdx.y * TOKENS : 0; }
+DEVICE int own_tokens(const Args& p) { return CHUNKED ? least(TOKENS, p.tokens - first_token()) : p.tokens; }
+DEVICE const Element* own_x(const Args& p) { return p.x + first_token() * IN; }
+DEVICE int* own_counters(const Args& p) { return p.counters + first_token() / TOKENS * 2; }
+
 // A block's threads are these, in this order, then the expert warps.
-constexpr int MULTIPLIERS = 32 * ROW_WARPS * COLUMN_WARPS, LOADERS = 32 * LOADER_WARPS;
+constexpr int MULTIPLIERS = 32 * ROW_WARPS * COLUMN_WARPS * TOKEN_WARPS, LOADERS = 32 * LOADER_WARPS;
 
 // A block owns SPAN adjacent outputs of one layer; with GLU, the same ones of both.
 constexpr int BLOCK_ROWS = TILES * ROWS, SPANS = GLU ? 2 : 1, SPAN = BLOCK_ROWS / SPANS;

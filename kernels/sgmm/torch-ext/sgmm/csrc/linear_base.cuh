@@ -34,7 +34,7 @@ DEVICE void run_multipliers(BaseShared& shared) {
       int row = lane.row(i) / TILE_SPAN * SPAN + tile * TILE_SPAN + lane.row(i) % TILE_SPAN;
 #pragma unroll
       for (int n = 0; n < TOKEN_TILES * 2; n++)
-        if (int token = n / 2 * 8 + 2 * lane.t + n % 2; token < TOKENS)
+        if (int token = lane.first_token + n / 2 * 8 + 2 * lane.t + n % 2; token < TOKENS)
           shared.sums.products[lane.column_warp][token][row] = products[i / 2][n / 2][i % 2 * 2 + n % 2];
     }
   }

@@ -47,7 +47,7 @@ DEVICE void expand(const Args& p, ExpertShared& shared, int thread) {
         for (int u = 0; u < BATCH; u++) {
           float hidden = join_splits(parts[u / 4], u % 4) * shared.weights[pair] * layer.scale;
 #pragma unroll
-          for (int k = 0; k < B_CHUNK; k++) sums[k] += hidden * b[u][k];
+          for (int k = 0; k < B_CHUNK; k++) sums[k] = fmaf(hidden, b[u][k], sums[k]);
         }
       }
     }
@@ -140,6 +140,17 @@ DEVICE void multiply_b(ExpertShared& shared, int span_index, bool add, int threa
 #pragma unroll 1
   for (int row = thread / 32 * 8; row < SPAN; row += STRIPS * STRIDE) {
     float sums[STRIPS][TOKEN_TILES][4] = {};
+    auto exchange = [&](bool reads) {
+#pragma unroll
+      for (int u = 0; u < STRIPS; u++)
+#pragma unroll
+        for (int i = 0; i < TOKEN_TILES * 4; i++)
+          if (int token = i / 2 * 8 + g; token < TOKENS && row + u * STRIDE < SPAN) {
+            float& entry = shared.delta[token][span_index * SPAN + row + u * STRIDE + 2 * t + i % 2];
+            reads ? sums[u][i / 4][i % 4] = entry : entry = sums[u][i / 4][i % 4];
+          }
+    };
+    if (add) exchange(true);  // so the bits don't depend on TERMS
 #pragma unroll 4
     for (int term = 2 * t; term - 2 * t < TERMS; term += 8) {
       u32 b[STRIPS][2];
@@ -154,14 +165,7 @@ DEVICE void multiply_b(ExpertShared& shared, int span_index, bool add, int threa
         for (int u = 0; u < STRIPS; u++) mma_tf32(sums[u][m], near.x, far.x, near.y, far.y, b[u][0], b[u][1]);
       }
     }
-#pragma unroll
-    for (int u = 0; u < STRIPS; u++)
-#pragma unroll
-      for (int i = 0; i < TOKEN_TILES * 4; i++)
-        if (int token = i / 2 * 8 + g; token < TOKENS && row + u * STRIDE < SPAN) {
-          float& entry = shared.delta[token][span_index * SPAN + row + u * STRIDE + 2 * t + i % 2];
-          entry = (add ? entry : 0.f) + sums[u][i / 4][i % 4];
-        }
+    exchange(false);
   }
 }
 

@@ -37,9 +37,9 @@ DEVICE void list_experts(const Args& p, ExpertShared& shared, int thread) {
   sync_expert_warps();
 #pragma unroll 1
   for (int pair = thread; pair < PAIRS; pair += EXPERT_THREADS) {
-    bool present = pair < p.tokens * WIDTH;
-    int expert = present ? p.ids[pair] : -1;
-    shared.weights[pair] = present ? p.weights[pair] : 0.f;
+    bool present = pair < own_tokens(p) * WIDTH;
+    int expert = present ? p.ids[first_token() * WIDTH + pair] : -1;
+    shared.weights[pair] = present ? p.weights[first_token() * WIDTH + pair] : 0.f;
     shared.ids[pair] = expert = expert < EXPERTS ? expert : -1;
     if (expert >= 0) atomicOr(&shared.users[expert], 1ull << (pair / WIDTH));
   }
@@ -68,5 +68,7 @@ DEVICE void list_experts(const Args& p, ExpertShared& shared, int thread) {
 }
 
 DEVICE float* partials_of(const Args& p, int layer, int split, int place, int token) {
-  return p.partials + i64(((layer * SPLITS + split) * IN_USE + place) * TOKENS + token) * RANK;
+  return p.partials +
+         (first_token() * LAYERS * SPLITS * IN_USE + ((layer * SPLITS + split) * IN_USE + place) * TOKENS + token) *
+             RANK;
 }

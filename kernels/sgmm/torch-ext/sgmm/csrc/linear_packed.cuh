@@ -112,8 +112,8 @@ DEVICE void run_loaders(const Args& p, BaseShared& shared) {
     if constexpr (NORM)
       stage_lines<1, 2 * STAGE_COLUMNS, 0, 0>(stage.x[TOKENS], p.gain + first_column, 1, 2 * columns, member);
     if (step == team) await_tables(), await_earlier_kernels();
-    stage_lines<TOKENS, 2 * STAGE_COLUMNS, 2 * X_PITCH, 2 * IN>(stage.x, p.x + first_column, p.tokens, 2 * columns,
-                                                                member);
+    stage_lines<TOKENS, 2 * STAGE_COLUMNS, 2 * X_PITCH, 2 * IN>(stage.x, own_x(p) + first_column, own_tokens(p),
+                                                                2 * columns, member);
     arrive_after_copies(shared.filled[team]);
     u32 finished[SPANS * OWN_SCALES];  // all before the first store, which the compiler keeps lookups behind
 #pragma unroll

@@ -5,7 +5,8 @@
 constexpr int ROW_LOADERS = least(STAGE_COLUMNS / 8, LOADERS), PASS_ROWS = LOADERS / ROW_LOADERS;
 static_assert(TILE_SPAN % PASS_ROWS == 0 && TILE_SPAN % 8 == 0 && STAGE_COLUMNS % (32 * COLUMN_WARPS) == 0);
 
-constexpr int PITCH = STAGE_COLUMNS + 32;  // 64 bytes of each of two rows then fill the 32 banks
+// 64 bytes of each of two rows then fill the 32 banks, or 16 of each of eight.
+constexpr int PITCH = STAGE_COLUMNS + (REPEATABLE ? 8 : 32);
 struct alignas(16) Stage {
   Element w[ROWS][PITCH], x[TOKENS + NORM][PITCH];  // the last row of x is the gain
 };
@@ -58,10 +59,10 @@ DEVICE void run_loaders(const Args& p, BaseShared& shared) {
       }
     }
     if (turn >= ahead) {
-      const Element* from = p.x + (row * IN + first_column + column);
-      if (whole && p.tokens == TOKENS)
+      const Element* from = own_x(p) + (row * IN + first_column + column);
+      if (whole && own_tokens(p) == TOKENS)
         stage_rows<TOKENS, IN_ALIGNED>(&stage.x[row][column], from, row, TOKENS, STAGE_COLUMNS);
-      else stage_rows<TOKENS, false>(&stage.x[row][column], from, row, p.tokens - row, columns - column);
+      else stage_rows<TOKENS, false>(&stage.x[row][column], from, row, own_tokens(p) - row, columns - column);
       if constexpr (NORM)
         stage_rows<1, false>(&stage.x[TOKENS][column], p.gain + first_column + column, row, 1, columns - column);
       IN_ALIGNED ? arrive_after_copies(shared.filled[ring.stage]) : arrive(shared.filled[ring.stage]);
@@ -80,6 +81,36 @@ DEVICE int column_of(const Lane& lane, int slice) {
   return (slice * COLUMN_WARPS + lane.column_warp) * 32 + lane.t * 8;
 }
 
+#if REPEATABLE
+// One warp adds up all of an output's terms, 16 at a time and in their order. cuBLAS does the same in large products.
+static_assert(COLUMN_WARPS == 1 && !NORM);
+DEVICE void multiply(const BaseShared&, const Stage& stage, const Lane& lane,
+                     float (&products)[WARP_TILES][TOKEN_TILES][4]) {
+  int own = threadIdx.x % 32;
+  constexpr int BATCH = least(STAGE_COLUMNS / 32, 2 * WARP_TILES + TOKEN_TILES <= 4 ? 4 : 2);
+#pragma unroll 2
+  for (int start = 0; start < STAGE_COLUMNS; start += 32 * BATCH) {
+    u32 w[2 * BATCH][WARP_TILES][4], x[BATCH][TOKEN_TILES][4];
+#pragma unroll
+    for (int i = 0; i < 2 * BATCH * WARP_TILES; i++)
+      load_matrices<false>(
+          w[i / WARP_TILES][i % WARP_TILES],
+          &stage.w[lane.row(i % WARP_TILES * 2) - lane.g + own % 16][start + i / WARP_TILES * 16 + own / 16 * 8]);
+#pragma unroll
+    for (int i = 0; i < BATCH * TOKEN_TILES; i++)
+      load_matrices<false>(x[i / TOKEN_TILES][i % TOKEN_TILES],
+                           &stage.x[least(lane.first_token + i % TOKEN_TILES * 8 + own % 8, TOKENS - 1)]
+                                   [start + i / TOKEN_TILES * 32 + own / 8 * 8]);
+#pragma unroll
+    for (int k = 0; k < 2 * BATCH; k++)
+#pragma unroll
+      for (int i = 0; i < WARP_TILES * TOKEN_TILES; i++) {
+        const u32 *a = w[k][i % WARP_TILES], *b = x[k / 2][i / WARP_TILES] + k % 2 * 2;
+        mma(products[i % WARP_TILES][i / WARP_TILES], a[0], a[1], a[2], a[3], b[0], b[1]);
+      }
+  }
+}
+#else
 DEVICE void multiply(const BaseShared&, const Stage& stage, const Lane& lane,
                      float (&products)[WARP_TILES][TOKEN_TILES][4]) {
 #pragma unroll
@@ -107,6 +138,8 @@ DEVICE void multiply(const BaseShared&, const Stage& stage, const Lane& lane,
     }
   }
 }
+
+#endif
 
 // The squares of x are the diagonal of x x^T.
 DEVICE void add_squares(const Stage& stage, const Lane& lane, float (&squares)[SQUARED_TILES][4]) {

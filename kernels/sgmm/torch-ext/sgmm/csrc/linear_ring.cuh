@@ -4,7 +4,7 @@
 
 constexpr int TILE_SPAN = ROWS / SPANS;  // a tile has this many rows of each span
 constexpr int PANELS = ceil_div(IN, STAGE_COLUMNS);
-constexpr int WARP_TILES = ROWS / 16 / ROW_WARPS, TOKEN_TILES = ceil_div(TOKENS, 8);
+constexpr int WARP_TILES = ROWS / 16 / ROW_WARPS, TOKEN_TILES = ceil_div(TOKENS, 8) / TOKEN_WARPS;
 constexpr int SQUARED_TILES = ceil_div(TOKEN_TILES, ROW_WARPS);
 
 struct Sums {
@@ -36,7 +36,8 @@ DEVICE int own_tiles() { return least(TILES, ceil_div(own_span(0).rows(), TILE_S
 
 // Where a multiplier stands.
 struct Lane {
-  int row_warp = threadIdx.x / 32 % ROW_WARPS, column_warp = threadIdx.x / 32 / ROW_WARPS;
+  int row_warp = threadIdx.x / 32 % ROW_WARPS, column_warp = TOKEN_WARPS > 1 ? 0 : threadIdx.x / 32 / ROW_WARPS;
+  int first_token = TOKEN_WARPS > 1 ? threadIdx.x / 32 / ROW_WARPS * TOKEN_TILES * 8 : 0;
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   DEVICE int row(int i) const { return row_warp * WARP_TILES * 16 + i * 8 + g; }
   DEVICE int squared_token(int i) const { return (i * ROW_WARPS + row_warp) * 8 + g; }

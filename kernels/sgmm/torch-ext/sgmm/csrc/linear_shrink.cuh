@@ -37,7 +37,8 @@ DEVICE auto load_a(const Args& p, const Job& job, int g, int column, int count) 
 #endif
 }
 
-// One job, for the first JOB_TOKENS tokens in `users`. The warps share out its columns.
+// One job, for the first JOB_TOKENS tokens in `users`. The warps share out its columns; if REPEATABLE, in the same way
+// for any BATCH.
 DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 users, int thread) {
   constexpr int OCTETS = TOKENS > 8 ? JOB_TOKENS / 8 : 1, BATCH = least(JOB_UNROLL, SPLIT_COLUMNS / EXPERT_THREADS);
   int g = thread % 32 / 4, t = thread % 4, tokens[OCTETS];
@@ -50,12 +51,13 @@ DEVICE void shrink(const Args& p, ExpertShared& shared, const Job& job, u64 user
     Octet x[BATCH][JOB_TOKENS / 8] = {}, gain[BATCH];
 #pragma unroll
     for (int u = 0; u < BATCH; u++) {
-      int column = start + (thread / 32 * BATCH + u) * 32 + t * 8, left = job.end() - column;
+      int slice = REPEATABLE ? u * EXPERT_WARPS + thread / 32 : thread / 32 * BATCH + u;
+      int column = start + slice * 32 + t * 8, left = job.end() - column;
       a[u] = load_a(p, job, g, column, g < job.ranks ? left : 0);
       if constexpr (NORM) gain[u] = load<8, IN_ALIGNED>(p.gain + column, left);
 #pragma unroll
       for (int i = 0; i < OCTETS; i++)
-        x[u][i] = load<8, IN_ALIGNED, FRESH>(p.x + tokens[i] * IN + column, tokens[i] >= 0 ? left : 0);
+        x[u][i] = load<8, IN_ALIGNED, FRESH>(own_x(p) + tokens[i] * IN + column, tokens[i] >= 0 ? left : 0);
     }
 #pragma unroll
     for (int u = 0; u < BATCH; u++) {
@@ -104,10 +106,10 @@ DEVICE void complete_jobs(const Args& p, ExpertShared& shared, int thread) {
     }
     if (alone) return;
     if (thread == 0) {
-      if (is_owner) increment_release(p.counters);
+      if (is_owner) increment_release(own_counters(p));
       int polls = 0;
 #pragma unroll 1
-      while (polls < PATIENCE && load_acquire(p.counters) < owners) polls++;
+      while (polls < PATIENCE && load_acquire(own_counters(p)) < owners) polls++;
       shared.complete = polls < PATIENCE;
     }
     sync_expert_warps();

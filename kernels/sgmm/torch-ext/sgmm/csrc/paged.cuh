@@ -6,17 +6,20 @@ struct Args {
   Element* qkv;   // [tokens, QKV]
   Element* keys;  // [KEY_HEADS, capacity, DIM], in pages of PAGE tokens
   Element* values;
+  Element* const* home;       // [1], or null: where the keys, and after them the values, lie by now
   const int* pages;           // the pages of all sequences, each in order
   const int* first_pages;     // [tokens]: where those of the token's sequence start in `pages`
   const int* indices;         // [tokens]: how many tokens come before it in its sequence
   const i64* positions;       // [tokens]
   const int* tiles;           // their number, then each tile's first token and its length
+  const int* rows;            // null for all tokens; else the number of those that `attend` takes, and then each
+  const u64* hidden;          // [tokens], in a step of trees: bit k hides the key k + 1 places before the token
   const float* frequency;     // [ROTARY / 2], or two such rows
   const bool* second_row;     // [tokens], or null: which tokens take the second
   const Element* query_gain;  // [DIM], if HEAD_NORM
   const Element* key_gain;
   Element* out;     // [tokens, QUERY_HEADS * DIM]
-  float* partials;  // [tokens, QUERY_HEADS, SPLITS, DIM + 2]
+  float* partials;  // [rows, QUERY_HEADS, SPLITS, DIM + 2]
   int* counters;    // [tokens, gridDim.x], zero before and after
   int capacity, window;
   float scale, cap, rotary_scale, eps, gain_offset, boost, boost_period;
@@ -29,6 +32,11 @@ constexpr int QKV = QUERY_HEADS * QUERY_PITCH + CACHED_PARTS * KEY_HEADS * DIM;
 DEVICE int key_column(int key_head) { return QUERY_HEADS * QUERY_PITCH + key_head * DIM; }
 DEVICE int value_column(int key_head) { return key_column(key_head) + (CACHED_PARTS - 1) * KEY_HEADS * DIM; }
 static_assert(PAGE % 16 == 0, "an aligned group of 16 keys must lie in one page");
+
+DEVICE Args at_home(Args p) {
+  if (p.home) p.keys = *p.home, p.values = p.keys + i64(KEY_HEADS) * p.capacity * DIM;
+  return p;
+}
 
 // Where a sequence's token lies in the keys and in the values, given its page.
 DEVICE i64 offset_of(const Args& p, int key_head, int page, int index) {
@@ -44,6 +52,7 @@ DEVICE float gated(float value, const Element* query) {
   return GATED ? value * sigmoid(to_float(read_fresh(query + DIM))) : value;
 }
 
+// `attend` and `store_tokens` must give the same bits, so the compiler has no choice of what to fuse.
 // A warp holds a head as DIM / 2 pairs. The first ROTARY dimensions turn; the others are paired to stay as they are.
 constexpr int TURNS = ceil_div(DIM / 2, 32);
 DEVICE int pair_of(int turn) { return threadIdx.x % 32 + turn * 32; }
@@ -89,7 +98,7 @@ DEVICE Head load_head(const Element* from) {
 DEVICE float inverse_rms_of(const Args& p, const Head& head) {
   float squares = 0.f;
 #pragma unroll
-  for (int i = 0; i < TURNS; i++) squares += head.low[i] * head.low[i] + head.high[i] * head.high[i];
+  for (int i = 0; i < TURNS; i++) squares = fmaf(head.low[i], head.low[i], fmaf(head.high[i], head.high[i], squares));
   return rsqrtf(sum_lanes(squares) / DIM + p.eps);
 }
 
@@ -102,8 +111,8 @@ DEVICE void store_rotated(const Args& p, const Head& head, const Element* gain, 
       float low = head.low[i] * factor, high = head.high[i] * factor;
       if constexpr (HEAD_NORM)
         low *= p.gain_offset + to_float(gain[low_of(pair)]), high *= p.gain_offset + to_float(gain[high_of(pair)]);
-      to[low_of(pair)] = to_element(low * angles.cosine[i] - high * angles.sine[i]);
-      to[high_of(pair)] = to_element(high * angles.cosine[i] + low * angles.sine[i]);
+      to[low_of(pair)] = to_element(fmaf(low, angles.cosine[i], -high * angles.sine[i]));
+      to[high_of(pair)] = to_element(fmaf(high, angles.cosine[i], low * angles.sine[i]));
     }
 }
 

@@ -77,7 +77,6 @@ DEVICE void pack(const Args& p, int block) {
 #pragma unroll
       for (int i = 0, r = slice * 16 + lane % 4 * 4; i < 4; i++, r++)
         b[i] = load_bank(bank, expert, r, column, r < rank);
-      await_earlier_kernels();
       uint4* to = p.layers[layer].packed + packed_strip(bank.rank, p.layers[layer].strips, expert, slice, strip);
 #pragma unroll
       for (int j = 0; j < 8; j += 2)

@@ -27,7 +27,8 @@ DEVICE i64 place_of(const Args& p, int matrix, int row) {
 
 extern "C" __global__ void __launch_bounds__(THREADS) sgmm_shrink(const BY_CONST_REFERENCE Args p) {
   __shared__ float shares[WARPS][TILE][17];
-  let_next_kernel_start();
+  await_earlier_kernels();
+  let_next_kernel_start();  // only now, so that `sgmm_prepare` can pack without waiting
   int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first_rank = blockIdx.z * 16;
   int expert = p.experts[blockIdx.x], job = 0, span = blockIdx.y, ranks[SHARING], widest = 0;
   while (span >= spans_of(p, job)) span -= spans_of(p, job++);

@@ -3,7 +3,8 @@
 // A block takes one token, and each of its warps BATCH heads, whose loads are in flight together.
 #include "paged.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) store_tokens(const BY_CONST_REFERENCE Args p) {
+extern "C" __global__ void __launch_bounds__(THREADS) store_tokens(const BY_CONST_REFERENCE Args given) {
+  const Args p = at_home(given);
   constexpr int HEADS = QUERY_HEADS + (CACHED_PARTS ? 2 * KEY_HEADS : 0);
   let_next_kernel_start();
   int token = blockIdx.x, first = (blockIdx.y * WARPS + threadIdx.x / 32) * BATCH, index = p.indices[token];
