@@ -21,7 +21,7 @@ from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfi
 
 from peft_adafuse import last_decode
 from peft_adafuse._compat.generation import CACHE
-from peft_adafuse.schedule.guesser import Guesser
+from peft_adafuse.schedule.building.guesser import Guesser
 
 REQUESTS, LENGTHS = (6, (4, 12)) if TINY else (128, (100, 500))
 PROMPTS, ROWS = ((8, 32), (2, 3)) if TINY else ((128, 512, 2048), (128, 256))

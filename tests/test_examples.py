@@ -77,6 +77,16 @@ def test_trl_on_a_4_bit_base_in_two_processes(run, datasets):
     assert torch.load("out/training_args.bin", weights_only=False).distributed_state.num_processes == ranks
 
 
+@pytest.mark.slow
+def test_grpo(run, datasets):
+    pytest.importorskip("trl")
+    tokenizer = AutoTokenizer.from_pretrained("base")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+    tokenizer.save_pretrained("base")
+    assert re.search(r"Rewards: -?\d", run("grpo.py", "--model base --steps 5 --output out"))
+    assert distance(logits(stock("out")), logits(base_model())) > 1e-3
+
+
 def test_combine_loras(run, datasets):
     assert "Chosen: ['swap', 'json', 'range']" in run("combine_loras.py", "--model base --steps 2 --output out")
     assert distance(logits(trained(), experts="json"), logits(stock("out/json"))) < 1e-5

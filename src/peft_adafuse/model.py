@@ -1,5 +1,7 @@
 """The class that PEFT builds for an `AdaFuseConfig`."""
 
+import functools
+
 from .generate.hook import install_generate, remove_generate
 from .generate.rereading import install_rereading, remove_rereading
 from .training.fused.hooks import FusedTraining
@@ -11,8 +13,7 @@ class AdaFuseModel(Tuner):
     """A causal language model with AdaFuse experts. Create it with `get_peft_model(model, AdaFuseConfig(...))`."""
 
     def _add_hooks(self, state: State) -> None:
-        super()._add_hooks(state)
-        state.training = FusedTraining(state)
+        state.training = FusedTraining(state, functools.partial(super()._add_hooks, state))
         install_generate(state)
         install_rereading(state.model)
 

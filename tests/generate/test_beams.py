@@ -11,7 +11,7 @@ from tiny import adapt, base_model, batch, distance, seeing_base, with_images
 from peft_adafuse import last_decode, record_routing
 from peft_adafuse.engine import cache
 from peft_adafuse.generate import paged
-from peft_adafuse.schedule import lockstep
+from peft_adafuse.schedule.building import lockstep
 
 GRAPH = ("gather", False, True, False)
 

@@ -23,7 +23,7 @@ from peft_adafuse._compat import generation
 from peft_adafuse._compat.generation import CACHE
 from peft_adafuse.engine.families.catalogue import FAMILIES
 from peft_adafuse.generate import paged
-from peft_adafuse.schedule import lockstep
+from peft_adafuse.schedule.building import lockstep
 
 
 def test_every_family_has_a_row():

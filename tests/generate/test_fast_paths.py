@@ -12,7 +12,7 @@ from peft_adafuse.engine import plan
 from peft_adafuse.engine.checking import rounding
 from peft_adafuse.engine.executors import linears
 from peft_adafuse.ops import loader
-from peft_adafuse.schedule import lockstep
+from peft_adafuse.schedule.building import lockstep
 from peft_adafuse.tuner.state import find_state
 
 BF16, FP16 = torch.bfloat16, torch.float16

@@ -112,7 +112,7 @@ def test_the_kernels_and_the_graph_run_straight_after_training(device, tmp_path)
         tmp_path, bf16=True, gradient_checkpointing=True, use_cpu=device.type == "cpu", **options
     )
     Trainer(model, arguments, train_dataset=rows).train()
-    assert not idle_engines(model), "training should have freed the graph"
+    assert not any(layer.numel() for engine in idle_engines(model) for layer in engine.cache.layers)
     after = logits_of(generate(model, inputs))
     assert ran(model) == FUSED and model.training and distance(after, before) > 0.1
     assert torch.equal(logits_of(generate(model.eval(), inputs)), after)

@@ -70,7 +70,7 @@ def test_it_backs_off_while_guesses_miss_and_resumes_when_they_would_be_right(gr
     generate(model, {"input_ids": text[:, :60]}, 99, adafuse_speculate=True, logits_processor=[Dictate(text)])
     guessed = collections.Counter(step.runs[0].start // 30 for step in steps if step.tree > 1)
     assert guessed[2] > 10 and guessed[3] < 5 and 0 < guessed[4] < 12
-    assert [step.tree for step in steps[1:3]] == [16, 16] and {4, 8} < {step.tree for step in steps}
+    assert [*dict.fromkeys(step.tree for step in steps if step.grow)] == [16, 8, 4, 1]
 
 
 @pytest.mark.parametrize("sampled", [False, True])

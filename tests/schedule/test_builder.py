@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from peft_adafuse.routing.choice import BASE
-from peft_adafuse.schedule.builder import StepBuilder
-from peft_adafuse.schedule.pages import Pages, extend_keys
+from peft_adafuse.schedule.building.builder import StepBuilder
+from peft_adafuse.schedule.memory.pages import Pages, extend_keys
+from peft_adafuse.schedule.memory.sliding import SlidingPages
 from peft_adafuse.schedule.request import Request
 from peft_adafuse.schedule.sequence import Sequence
-from peft_adafuse.schedule.sliding import SlidingPages
 
 
 def next_token(origin, tokens):

@@ -6,6 +6,7 @@ import dataclasses
 import numpy
 import pytest
 import torch
+from families import LONGROPE, model_of
 from test_batcher import Client
 from test_scheduler import Driver, overlaps  # noqa: F401
 from tiny import VOCAB, adapt, base_model, text
@@ -139,3 +140,17 @@ def test_sampling_keeps_its_distribution(monkeypatch, always_accepts):
     actual = torch.tensor([seen[second, third] for second in KEPT for third in KEPT])
     assert client.batcher.stats().guessed_tokens > 20
     assert (((actual - expected) ** 2 / expected).sum() > 26.1) == always_accepts  # chi-square, 8 degrees, p = 0.001
+
+
+@torch.no_grad()
+def test_guesses_stop_where_the_rotary_frequencies_change(device):
+    model = model_of("phi3", device, original_max_position_embeddings=40, rope_parameters=dict(LONGROPE))
+    drivers = [Driver(model, speculates=speculates, repeatable=True) for speculates in (False, True)]
+    request = Request(text(3), 42, sampling=Sampling(logit_bias={7: 99}), logprobs=0)
+    scores = [[], []]
+    for driver, own in zip(drivers, scores, strict=True):
+        driver.scheduler.add(request, driver.scheduler.check(request))
+        while driver.scheduler.has_work:
+            own += [output.logprobs.own for output in driver.scheduler.step()]
+    assert scores[0] == scores[1] and len(scores[0]) == 42
+    assert driver.scheduler.stats().guessed_tokens > 20 and driver.scheduler.stats().set_aside == 1

@@ -5,8 +5,8 @@ from families import model_of
 from test_scheduler import Driver
 from tiny import text
 
-from peft_adafuse.schedule import states
-from peft_adafuse.schedule.states import States
+from peft_adafuse.schedule.memory import states
+from peft_adafuse.schedule.memory.states import States
 
 
 @pytest.mark.slow

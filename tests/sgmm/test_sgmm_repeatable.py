@@ -21,7 +21,7 @@ def test_bits_do_not_depend_on_other_tokens(sgmm, device, kind):
     stored = layers = [*map(with_vectors, layers)] if count > 2 else layers
     if kind in FORMATS:
         packed, values = FORMATS[kind](outputs, inputs, device)
-        stored, layers = [layers[0]._replace(weight=packed)], [layers[0]._replace(weight=values)]
+        stored, layers = [layers[0]._replace(weight=packed)], [layers[0]._replace(weight=values.to(device))]
     tokens, counters = 150 if on_gpu else 70, sgmm.new_counters(device)
     x, route = randn(tokens, inputs, dtype=dtype, device=device), random_route(tokens, 3, 12, device, holes=True)
     residual = randn(tokens, outputs, dtype=dtype, device=device) if count == 1 else None

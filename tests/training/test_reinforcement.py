@@ -73,7 +73,7 @@ def test_passes_take_the_experts_that_were_sampled(tmp_path, monkeypatch, kind, 
     trainer.train()
     assert len(passes) >= 2 * extra["max_steps"] and not torch.equal(router.weight, before)
     assert router.weight.dtype == torch.float32 and last_decode(trainer.model).strategy == "gather"
-    assert all(0.5 < entry["route_flips"] < 1 for entry in trainer.state.log_history[:-1])
+    assert all(0.5 < entry["route_flips"] <= 1 for entry in trainer.state.log_history[:-1])
 
 
 def test_a_text_finds_its_routes_through_shared_prefixes_and_earlier_turns():

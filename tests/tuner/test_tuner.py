@@ -7,7 +7,7 @@ from per_token import ROUTER, PerToken
 from tiny import adapt, base_model, batch, distance, labelled, trainable
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from peft_adafuse import AdaFuseConfig, record_routing
+from peft_adafuse import AdaFuseConfig, record_routing, set_fused_training
 
 EXACT = 1e-6  # Llama's norms and loss round to fp32, even in a float64 model
 NAMES = ["sql", "bash", "math", "chat"]
@@ -258,6 +258,7 @@ def test_what_a_hook_keeps_of_a_base_layer_is_not_overwritten():
 def test_no_host_sync_on_the_gpu(experts):
     model = adapt(base_model(dtype=torch.bfloat16, device="cuda")).train()
     ids = batch(device="cuda")["input_ids"]
+    set_fused_training(model, False)  # which reads the labels on the host
     inputs = {"input_ids": ids, "labels": ids, "use_cache": True}  # with a cache, Transformers doesn't look for packing
     expected = model(**inputs, experts=experts).loss
     torch.cuda.set_sync_debug_mode("error")

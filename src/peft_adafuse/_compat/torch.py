@@ -41,12 +41,15 @@ def own_tensors(module: nn.Module) -> list[torch.Tensor]:
 
 
 def registries(module: nn.Module, children_only: bool) -> list[dict[Any, Any]]:
-    """The live dicts that hold a module's children, tensors and forward hooks. compressed-tensors wraps two of them."""
+    """The live dicts that hold a module's children and tensors. compressed-tensors wraps two of them."""
     if children_only:
         return [module._modules]
-    hooks = module._forward_pre_hooks, module._forward_hooks
     tensors = (getattr(table, "offloaded_values", table) for table in (module._parameters, module._buffers))
-    return [module._modules, *tensors, *hooks]
+    return [module._modules, *tensors]
+
+
+def forward_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks]
 
 
 def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:

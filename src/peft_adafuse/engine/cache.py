@@ -101,7 +101,8 @@ class PagedCache:
         self.layout, self.page_size, self.sizes, self._device = layout, page_size, Sizes(), device
         self.layers: list[Any] = [self._allocate(layer, 0) for layer in layout]
         self.has_states, self.is_vacant = any(isinstance(layer, RecurrentLayer) for layer in layout), False
-        self.places = torch.zeros(5, len(layout), dtype=torch.long, device=device)
+        with torch.inference_mode(False):
+            self.places = torch.zeros(5, len(layout), dtype=torch.long, device=device)
 
     @property
     def nbytes(self) -> int:

@@ -5,6 +5,7 @@ nothing has changed. The values of weights aren't part of it: a graph reads thos
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -13,12 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from .._compat import generation
-from .._compat.torch import all_modules, forward_hooks, has_global_hooks, own_tensors, registries
+from .._compat.torch import all_modules, forward_hook_tables, forward_hooks, has_global_hooks, own_tensors, registries
 from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.state import State
 
 _SCALARS = (int, float, str, bool, type(None))
-_UNREAD = ("training", "rope_deltas")
+_UNREAD = ("training", "gradient_checkpointing", "rope_deltas")
 """Steps always run in evaluation mode, and are given their positions."""
 _DTYPE = operator.attrgetter("dtype")
 
@@ -75,11 +76,26 @@ class _Watch:
         self.found = Inspection(modules, None, *fingerprint(model, modules))
         self._values, self._summary = [table[key] for table, key in entries], self._summarise()
         self._places = self._locate()
+        self._hook_tables = [
+            table for one in modules if type(one) is not nn.ModuleDict for table in forward_hook_tables(one)
+        ]
+        self._hooks = self._list_hooks()
 
     def is_current(self) -> bool:
         """No loop here runs Python code, which makes it ten times as quick as a walk."""
         same = map(operator.is_, map(dict.get, self._tables, self._keys), self._values)
-        return self._locate() == self._places and self._summarise() == self._summary and all(same)
+        return (
+            self._locate() == self._places and self._summarise() == self._summary and all(same) and self._hooks_hold()
+        )
+
+    def _hooks_hold(self) -> bool:
+        """Transformers registers new ones whenever checkpointing is turned on, as TRL does after each `generate`."""
+        if (hooks := self._list_hooks()) != self._hooks and all(map(generation.is_library_code, hooks)):
+            self._hooks = hooks
+        return hooks == self._hooks
+
+    def _list_hooks(self) -> list[Any]:
+        return [*itertools.chain.from_iterable(map(dict.values, filter(None, self._hook_tables)))]
 
     def _summarise(self) -> list[list[Any]]:
         return [list(map(len, self._sized)), list(map(type, self.found.modules))]

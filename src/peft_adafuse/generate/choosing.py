@@ -18,8 +18,8 @@ from ..engine.plan import Plan
 from ..engine.routes import Routes, width_for
 from ..ops import reference
 from ..sampling.trees import LONGEST_MATCH, GuessRules, Successors
-from ..schedule.guesser import MOST_GUESSES, Guesser
-from ..schedule.lockstep import UNLIMITED
+from ..schedule.building.guesser import MOST_GUESSES, Guesser
+from ..schedule.building.lockstep import UNLIMITED
 from ..schedule.runner import guess_rules
 from ..schedule.sequence import Sequence
 from .call import GenerateCall

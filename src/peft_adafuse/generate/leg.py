@@ -14,7 +14,7 @@ from ..sampling.settings import Pick
 from ..sampling.stock import LatePicks, StockSampler
 from ..sampling.trees import GuessRules, Tree
 from ..sampling.usual import UsualSampler
-from ..schedule.lockstep import UNLIMITED, LockstepBuilder
+from ..schedule.building.lockstep import UNLIMITED, LockstepBuilder
 from ..schedule.runner import Equipment, Runner
 from ..schedule.scheduler import Scheduler
 from ..schedule.sequence import Portion, Sequence

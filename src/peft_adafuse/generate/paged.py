@@ -14,7 +14,7 @@ from ..engine.cache import HEADROOM, RecurrentLayer, Sizes
 from ..engine.engine import Engine, Result, bucket
 from ..engine.layout import Layout, held_layers
 from ..engine.step import SPARE_PAGE, Run, Step
-from ..schedule.lockstep import UNLIMITED, LockstepBuilder
+from ..schedule.building.lockstep import UNLIMITED, LockstepBuilder
 from ..schedule.sequence import Sequence
 from ..tuner.report import DecodeReport
 from .rows import Prompt

@@ -21,13 +21,13 @@ from ..routing.choice import BASE
 from ..sampling.trees import GuessRules, Successors
 from ..tuner.report import DecodeReport
 from ..tuner.state import State
-from .builder import StepBuilder
+from .building.builder import StepBuilder
+from .building.guesser import MOST_GUESSES, most_nodes
 from .flight import Sampler
-from .guesser import MOST_GUESSES, most_nodes
-from .pages import Pages
+from .memory.pages import Pages
+from .memory.sliding import SlidingPages
+from .memory.states import States
 from .request import Limits
-from .sliding import SlidingPages
-from .states import States
 
 MEMORY_SHARES = {"cuda": 0.8, "other": 0.1}
 DEFAULT_CONTEXT = 4096

@@ -19,9 +19,9 @@ from ..tuner.report import DecodeReport
 from ..tuner.state import Selection, State
 from . import runner
 from .admission import Admission, selections_of
+from .building.guesser import MOST_GUESSES, Guesser
 from .checks import check_limits, check_request
 from .flight import Flight, Progress
-from .guesser import MOST_GUESSES, Guesser
 from .request import Limits, Output, Request, Stats, TokenMask
 from .sequence import Portion, Sequence
 from .weights import checksum
@@ -270,10 +270,11 @@ class Scheduler:
     def _forest_for(self, parts: list[Portion]) -> Forest | None:
         if (rules := self._setup.guessing) is None or not (size := parts[0].tree if parts else 0):
             return None
-        left, sequences = self._builder.tokens_left, [part.sequence for part in parts]
-        texts = [
-            one.guesser.on_device(rules.table, size, one.pending - 1, left(one)) for one in sequences if one.guesser
-        ]
+        texts = []
+        for sequence in (part.sequence for part in parts):
+            assert sequence.guesser is not None
+            left = len(sequence.request.prompt) + sequence.request.max_new_tokens - len(sequence.tokens)
+            texts.append(sequence.guesser.on_device(rules.table, size, sequence.pending - 1, left))
         return Forest(rules, texts, size)
 
     def _run(self, parts: list[Portion], forest: Forest | None) -> Result | None:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ..engine.step import Run
 from ..routing.choice import Choice
-from .guesser import Guesser
-from .pages import PrefixKey
+from .building.guesser import Guesser
+from .memory.pages import PrefixKey
+from .memory.sliding import Window
 from .request import Request
-from .sliding import Window
 
 
 @dataclass(eq=False)

@@ -31,7 +31,9 @@ _Args = structure(
     *("tokens outputs width rank rows entries span", "factor"),
     first=[("banks", BankArgs * MAX_LAYERS), ("strips", ctypes.c_int * MAX_LAYERS), ("layers", _Layer * MAX_LAYERS)],
 )
-EXPAND = {"warps": 4, "span": 256, "resident": 512, "held": 2}
+WARPS, WIDEST_SPAN = 4, 256
+FEW_TOKENS = 256
+"""Up to here a bundle has more experts, and there are few blocks. So a warp holds four experts, rather than two."""
 
 
 def sgmm_expand(
@@ -93,7 +95,8 @@ def _launch(
     chained: bool,
 ) -> None:
     tokens, written = like.shape[0], sizes[:1] if macros["GLU"] or macros["SUMMED"] else sizes
-    warps, span = EXPAND["warps"], max(64, min(EXPAND["span"], tokens * sum(written) >> 22 << 6))
+    span = max(64, min(WIDEST_SPAN, tokens * sum(written) // (1 << 22) * 64))
+    resident, held = (384, 4) if tokens <= FEW_TOKENS else (512, 2)
     args.tokens, args.outputs, args.span = tokens, sum(sizes), span
     if shrunk is not None:
         hidden, packed, groups = shrunk
@@ -105,15 +108,9 @@ def _launch(
         args.width, args.entries = groups.ids.shape[1], groups.listed.shape[1]
         tables = groups.ids, groups.weights, groups.bundles, groups.listed, groups.listed_rows
         args.ids, args.weights, args.bundles, args.listed, args.listed_rows = map(Tensor.data_ptr, tables)
-    macros |= {
-        "IS_BF16": is_bf16(like),
-        "BANK": "float",
-        "BITS": 0,
-        "RESIDENT": EXPAND["resident"],
-        "HELD": EXPAND["held"],
-    }
-    grid = (sum(ceil_div(size, span) for size in written), ceil_div(tokens, BUNDLE * warps), 1)
-    driver.launch(driver.Kernel.of("expand", "sgmm_expand", 32 * warps, 0, **macros), grid, args, like.device, chained)
+    macros |= {"IS_BF16": is_bf16(like), "BANK": "float", "BITS": 0, "RESIDENT": resident, "HELD": held}
+    grid = (sum(ceil_div(size, span) for size in written), ceil_div(tokens, BUNDLE * WARPS), 1)
+    driver.launch(driver.Kernel.of("expand", "sgmm_expand", 32 * WARPS, 0, **macros), grid, args, like.device, chained)
 
 
 def _describe(layer: Layer, packed: Tensor | None) -> tuple[Any, ...]:

@@ -218,9 +218,9 @@ def _specialise(problem: Problem, limits: driver.Limits) -> tuple[driver.Kernel,
         RANK=problem.rank,
         RAGGED=problem.ragged,
         WIDTH=problem.width,
-        BLOCKS_PER_SM=1 if problem.base or tiles.rows > 64 else 2,
+        BLOCKS_PER_SM=1 if problem.base else 2,
         JOB_BLOCKS=tiling.job_blocks(tiles, problem, limits),
         **(problem.packing.macros() if problem.packing else {"FORMAT": 0}),
         **{name.upper(): value for name, value in dataclasses.asdict(tiles).items()},
     )
-    return kernel, problem.blocks(tiles.tiles * tiles.rows), tiles.splits
+    return kernel, problem.blocks(tiles.block_rows), tiles.splits

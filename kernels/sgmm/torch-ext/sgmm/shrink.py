@@ -36,9 +36,8 @@ _PrepareArgs = structure(
     "count rows rank tile used_count adding_blocks packing_blocks",
     first=[("banks", BankArgs * MAX_LAYERS), ("layers", _Layer * MAX_LAYERS)],
 )
-SHAPES = {16: (8, 4), 32: (4, 4), 64: (4, 1)}
-"""By the size of a tile: a block's warps, and how many loads of 32 columns each has in flight for one layer."""
-BLOCKS_PER_MULTIPROCESSOR = 4
+SHAPES = {16: (8, 4, 2), 32: (4, 4, 4), 64: (4, 1, 4)}
+"""By the size of a tile: a block's warps, each one's loads of 32 columns in flight, and blocks a multiprocessor."""
 MOST_PACKED_AT_ONCE = 64
 
 
@@ -96,7 +95,7 @@ def shrink(
     if tokens != like.shape[0] or groups.ids.device != like.device:
         raise ValueError(f"Expected a route for {len(like)} tokens on {like.device}; got {tokens}.")
     warps, batch = SHAPES[tile][0], max(1, SHAPES[tile][1] // sharing)
-    wanted = BLOCKS_PER_MULTIPROCESSOR * driver.limits(like.device).multiprocessors / tiles
+    wanted = SHAPES[tile][2] * driver.limits(like.device).multiprocessors / tiles
     widest = min(int(sum(sizes) / wanted), (1 << 23) // tokens)  # a span of all tokens stays in L2, for its second read
     span = (widest // (32 * warps * batch) + 1) * 32 * warps * batch
     spans = [ceil_div(size, span) for size in sizes]

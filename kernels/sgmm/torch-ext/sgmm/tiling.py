@@ -14,7 +14,6 @@ MAX_SPLITS = 16
 RAGGED_SPLITS = 4
 """At least, where the true ranks may leave far fewer jobs than the banks' sizes suggest."""
 MAX_TILES = 16
-REPEATABLE: dict = {"rows": 64, "one": (32, 512, 4), "few": (32, 256, 4)}
 MOST_STAGED = 16
 """Experts. A repeatable launch with more multiplies by B token by token, however many tokens it has."""
 
@@ -103,6 +102,10 @@ class Tiling:
     by_token: bool = False
     token_warps: int = 1
 
+    @property
+    def block_rows(self) -> int:
+        return self.tiles * self.rows
+
     def stage_bytes(self, problem: Problem) -> int:
         inputs, packing = problem.tokens + problem.norm, problem.packing
         if packing is None:
@@ -113,7 +116,7 @@ class Tiling:
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Shared` in csrc/linear.cu."""
-        tokens, block_rows = problem.tokens, self.tiles * self.rows
+        tokens, block_rows = problem.tokens, self.block_rows
         stages = self.stages * self.stage_bytes(problem)
         sums = 4 * self.column_warps * tokens * (block_rows + 5)
         base = (max(stages, sums) if self.tiles == 1 else stages + sums) + 16 * self.stages
@@ -141,22 +144,22 @@ def _with_splits(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:
     row_groups = len(problem.outputs) * problem.in_use * problem.rank // 8
     splits = min(MAX_SPLITS, job_blocks(tiling, problem, limits) // row_groups)
     splits = min(max(splits, RAGGED_SPLITS if problem.ragged else 1), RAGGED_SPLITS if tiling.by_token else MAX_SPLITS)
-    splits = RAGGED_SPLITS if problem.repeatable else splits
+    if problem.repeatable:  # as for a full step, whatever the tokens
+        most = limits.multiprocessors * 7 // (len(problem.outputs) * min(problem.experts, 8) * problem.rank)
+        splits = RAGGED_SPLITS if tiling.by_token else max(1, min(MAX_SPLITS // 2, most))
     split_columns = ceil_div(problem.inputs, splits * 128) * 128
     return replace(tiling, splits=ceil_div(problem.inputs, split_columns), split_columns=split_columns)
 
 
 def job_blocks(tiling: Tiling, problem: Problem, limits: Limits) -> int:
     """Jobs go to the blocks that start together."""
-    return min(problem.blocks(tiling.tiles * tiling.rows), limits.multiprocessors)
+    return min(problem.blocks(tiling.block_rows), limits.multiprocessors)
 
 
 def _preferred(problem: Problem, limits: Limits) -> Tiling:
     """More stages speed the base product up a little, and lengthen the queue that the experts' loads wait in."""
     if not problem.base:
-        return (
-            Tiling(REPEATABLE["rows"], 128, 0, 2, 4, 0) if problem.given else Tiling(32, 128, 0, 1, 4, loader_warps=0)
-        )
+        return Tiling(64, 128, 0, 2, 4, 0) if problem.given else Tiling(32, 128, 0, 1, 4, loader_warps=0)
     if problem.repeatable:
         return _in_order(problem, limits)
     if problem.tokens <= 4:
@@ -173,11 +176,10 @@ def _preferred(problem: Problem, limits: Limits) -> Tiling:
 def _in_order(problem: Problem, limits: Limits) -> Tiling:
     """No two warps share an output. Each of a warp's products waits for the last, so memory outruns a lone warp."""
     if problem.tokens <= 4:
-        return Tiling(*REPEATABLE["one"], REPEATABLE["one"][0] // 16, 1, loader_warps=2, job_unroll=8)
-    if problem.tokens <= 16:
-        return Tiling(*REPEATABLE["few"], 2, 1, loader_warps=4, job_unroll=6, token_warps=problem.tokens // 8)
-    rows, columns = (96, 128) if problem.blocks(64) > limits.multiprocessors else (32, 256)
-    return Tiling(rows, columns, 3 if problem.width else 4, 2, 1, loader_warps=4, token_warps=2)
+        return Tiling(32, 256, 8, 2, 1, loader_warps=2, job_unroll=8)
+    is_wide, few = problem.blocks(64) > limits.multiprocessors, problem.tokens <= 16
+    shape = (96, 128, 4 if few else 3, 3 if few else 2) if is_wide else (32, 256, 4 if few else 3, 2)
+    return Tiling(*shape, 1, loader_warps=4, token_warps=min(2, problem.tokens // 8))
 
 
 def _spread(tiling: Tiling, problem: Problem, limits: Limits) -> Tiling:

@@ -184,17 +184,16 @@ class Linears:
     ) -> Tensor:
         """cuBLAS does the base products, and `sgmm_expand` adds it all up."""
         x, gelu = self.normalised(x, norm), options.pop("gelu", False)
-        if (bank := next((operand.a for operand in operands if operand.a is not None), None)) is not None:
-            if id(route) not in self._arranged:
-                self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
-            shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)], gelu)  # first, while `x` is in L2
         if operands[0].weight is None:
             bases = [options.pop("residual")]
         else:
             bases = [large_product(x, operand.weight, operand.bias, self.ops) for operand in operands]  # type: ignore
-        if bank is None:
+        if (bank := next((operand.a for operand in operands if operand.a is not None), None)) is None:
             alone = len(bases) == 1 and options.get("residual") is None and options.get("factor", 1) == 1
             return bases[0] if alone else self.ops.sgmm_expand(bases, operands, None, **options)
+        if id(route) not in self._arranged:
+            self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
+        shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)], gelu)
         return self.ops.sgmm_expand(bases, operands, shrunk, chained=True, **options)
 
     def _in_pytorch(self, x: Tensor, operand: Operand, route: Places, **options: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Sends each training pass of a model down the fastest path that can serve it."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -55,16 +56,20 @@ class FusedTraining:
         notes: Of the last training pass.
     """
 
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, add_pass_hooks: Callable[[], None]) -> None:
+        """Its hooks go around those of the passes. With `prepend`, torch 2.11 couldn't compile the model."""
         self._state, self._thread, self.enabled = state, _ThisThread(), True
         self.notes: Notes | None = None
         model, decoder = state.model, state.decoder
         self._handles = [
-            model.register_forward_pre_hook(self._decide, with_kwargs=True, prepend=True),
+            model.register_forward_pre_hook(self._decide, with_kwargs=True),
+            model.register_forward_hook(self._end, always_call=True),
+        ]
+        add_pass_hooks()
+        self._handles += [
             model.register_forward_pre_hook(self._begin, with_kwargs=True),
             decoder.register_forward_pre_hook(self._start_pass),
             decoder.register_forward_hook(self._end_pass),
-            model.register_forward_hook(self._end, prepend=True, always_call=True),
         ]
 
     def remove(self) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..._compat.torch import flash_attention
 from ...sampling.sampler import send
 
-PLANNED_MULTIPLE = 512
+PLANNED_MULTIPLE = 256
 """PyTorch's own choice of attention is fastest on even rows, but cuDNN plans each new shape for a tenth of a second."""
 WIDEST_FLASH_HEAD = 256
 

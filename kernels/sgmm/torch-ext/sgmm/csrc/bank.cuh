@@ -1,4 +1,4 @@
-// One factor of a layer's experts, as the kernels of large steps read it. grouped.py defines the macros.
+// One factor of a layer's experts, as the kernels of large steps read it. shrink.py and expand.py define the macros.
 #pragma once
 #include "common.cuh"
 #if BITS

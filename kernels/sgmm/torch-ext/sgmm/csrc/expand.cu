@@ -75,13 +75,23 @@ struct Strip {
   uint4 parts[4];
 };
 
-DEVICE Hidden load_hidden(const Args& p, int layer, int entry, int first_rank, bool wanted) {
+// One of the experts that a bundle uses, or -1, and the rows of `hidden` for this lane's tokens.
+struct Entry {
+  int expert, rows[2];
+};
+
+DEVICE Entry entry_of(const Args& p, const Bundle& bundle, int own) {
+  if (own >= p.entries) return {-1, {-1, -1}};
+  const int* rows = p.listed_rows + (bundle.index * p.entries + own) * 16 + threadIdx.x % 32 / 4;
+  return {p.listed[bundle.index * p.entries + own], {rows[0], rows[8]}};
+}
+
+DEVICE Hidden load_hidden(const Args& p, int layer, const Entry& entry, int first_rank, bool wanted) {
   Hidden hidden;
 #pragma unroll
   for (int i = 0; i < 2; i++) {
-    int row = wanted ? p.listed_rows[entry * 16 + threadIdx.x % 32 / 4 + i * 8] : -1;
-    const Element* from = p.hidden + (i64(layer) * p.rows + row) * p.rank + first_rank + threadIdx.x % 4 * 4;
-    hidden.halves[i] = load<4, true, FRESH>(from, row >= 0);
+    const Element* from = p.hidden + (i64(layer) * p.rows + entry.rows[i]) * p.rank + first_rank + threadIdx.x % 4 * 4;
+    hidden.halves[i] = load<4, true, FRESH>(from, wanted && entry.rows[i] >= 0);
   }
   return hidden;
 }
@@ -101,28 +111,26 @@ DEVICE void multiply(Outputs& out, const Hidden& hidden, const Strip& strip) {
   }
 }
 
-// Most bundles have two experts of 16 ranks. A warp keeps that much of `hidden` in registers for all its columns.
+// A warp loads the first 16 ranks of a bundle's first HELD experts together, and keeps `hidden` for all its columns.
 struct Held {
-  int experts[2];  // -1 if this layer has none there
-  Hidden hidden[2];
+  int experts[HELD];  // -1 if this layer has none there
+  Hidden hidden[HELD];
   bool is_all;
 };
 
-DEVICE Held hold(const Args& p, const Bundle& bundle, int layer) {
+DEVICE Held hold(const Args& p, const Entry (&entries)[HELD + 1], int layer) {
   Held held;
-  int first = bundle.index * p.entries;
-  auto expert_at = [&](int entry) { return entry < p.entries ? p.listed[first + entry] : -1; };
 #pragma unroll
   for (int i = 0; i < HELD; i++) {
-    held.experts[i] = p.banks[layer].rank_of(expert_at(i)) ? expert_at(i) : -1;
-    held.hidden[i] = load_hidden(p, layer, first + i, 0, held.experts[i] >= 0);
+    held.experts[i] = p.banks[layer].rank_of(entries[i].expert) ? entries[i].expert : -1;
+    held.hidden[i] = load_hidden(p, layer, entries[i], 0, held.experts[i] >= 0);
   }
-  held.is_all = p.banks[layer].rank <= 16 && expert_at(HELD) < 0;
+  held.is_all = p.banks[layer].rank <= 16 && entries[HELD].expert < 0;
   return held;
 }
 
 DEVICE void add_experts(const Args& p, const Bundle& bundle, const Held& held, int layer, int column, Outputs& out) {
-  Strip strips[2] = {};
+  Strip strips[HELD] = {};
 #pragma unroll
   for (int i = 0; i < HELD; i++)
     if (held.experts[i] >= 0) strips[i] = load_strip(p, layer, held.experts[i], 0, column);
@@ -130,12 +138,12 @@ DEVICE void add_experts(const Args& p, const Bundle& bundle, const Held& held, i
   for (int i = 0; i < HELD; i++) multiply(out, held.hidden[i], strips[i]);
   if (held.is_all) return;
 #pragma unroll 1
-  for (int own = p.banks[layer].rank > 16 ? 0 : HELD; own < p.entries; own++) {
-    int entry = bundle.index * p.entries + own, expert = p.listed[entry];
-    if (expert < 0) break;
+  for (int own = p.banks[layer].rank > 16 ? 0 : HELD;; own++) {
+    Entry entry = entry_of(p, bundle, own);
+    if (entry.expert < 0) break;
 #pragma unroll 1
-    for (int first = own < HELD ? 16 : 0, rank = p.banks[layer].rank_of(expert); first < rank; first += 16)
-      multiply(out, load_hidden(p, layer, entry, first, true), load_strip(p, layer, expert, first, column));
+    for (int first = own < HELD ? 16 : 0, rank = p.banks[layer].rank_of(entry.expert); first < rank; first += 16)
+      multiply(out, load_hidden(p, layer, entry, first, true), load_strip(p, layer, entry.expert, first, column));
   }
 }
 
@@ -183,12 +191,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) sgmm_e
 #pragma unroll
   for (int i = 0, at = bundle.index * 16 + threadIdx.x % 32 / 4; i < 2; i++, at += 8)
     bundle.tokens[i] = p.bundles ? p.bundles[at] : at < p.tokens ? at : -1;
+  Entry entries[HELD + 1];
+#pragma unroll
+  for (int i = 0; i <= HELD; i++) entries[i] = entry_of(p, bundle, i);
   await_earlier_kernels();
 
   const Layer& own = p.layers[layer];
   Held held[GLU ? 2 : most(1, SUMMED)];
 #pragma unroll
-  for (int i = 0; i < sizeof held / sizeof *held; i++) held[i] = hold(p, bundle, layer + i);
+  for (int i = 0; i < sizeof held / sizeof *held; i++) held[i] = hold(p, entries, layer + i);
 #pragma unroll 1
   for (int column = start; column < least(start + p.span, own.size); column += 64) {
     int left = own.size - column;

@@ -16,10 +16,10 @@ DEVICE char* align_for_panels(char* shared) { return shared + (-shared_address(s
 #define FIRST_32                                                                                                       \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30," \
   "%31"
-#define FIRST_64                                                                                              \
-  FIRST_32                                                                                                    \
-      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56," \
-      "%57,%58,%59,%60,%61,%62,%63"
+#define FIRST_64                                                                                          \
+  FIRST_32                                                                                                \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56," \
+  "%57,%58,%59,%60,%61,%62,%63"
 #define PRODUCT(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." ELEMENT_NAME "." ELEMENT_NAME
 
 // c[64 x N] = a[64 x 16] b[N x 16]^T, plus c if `adds`. Each warp has 16 rows, and each four of `c` are as for `mma`.

@@ -89,8 +89,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) mixture_grouped(const BY_C
       if (m * 16 >= tile.count) break;
       u32 a[4][4];
 #pragma unroll
-      for (int k = 0; k < 4; k++)
-        load_matrices<false>(a[k], place_in(stage, m * 16 + lane % 16, k * 2 + lane / 16));
+      for (int k = 0; k < 4; k++) load_matrices<false>(a[k], place_in(stage, m * 16 + lane % 16, k * 2 + lane / 16));
 #pragma unroll
       for (int i = 0; i < 8 * N; i++) {
         int k = i / (2 * N), n = i % (2 * N);

@@ -44,7 +44,7 @@ DEVICE void add_up(const Args& p) {
     auto place_in = [&](int matrix) { return (i64(matrix) * p.rows + row) * p.rank + r; };
     auto other = load<4, true, FRESH>(p.others + place_in(layer), p.others != nullptr);
     float sums[4] = {};
-#pragma unroll 4
+#pragma unroll 8
     for (int span = 0; span < own.spans; span++) {
       auto part = load<4, true, FRESH>(p.partials + place_in(own.first_matrix + span * own.sharing), 1);
 #pragma unroll

@@ -31,17 +31,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) sgmm_shrink(const BY_CONST
   let_next_kernel_start();  // only now, so that `sgmm_prepare` can pack without waiting
   int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, first_rank = blockIdx.z * 16;
   int expert = p.experts[blockIdx.x], job = 0, span = blockIdx.y, ranks[SHARING], widest = 0;
-  while (span >= spans_of(p, job)) span -= spans_of(p, job++);
-  const Bank* banks = p.banks + job * SHARING;
-#pragma unroll
-  for (int layer = 0; layer < SHARING; layer++) widest = most(widest, ranks[layer] = banks[layer].rank_of(expert));
-  if (first_rank >= widest) return;
-  int tokens[TILE / 8], features = banks[0].features, end = least(features, (span + 1) * p.span);
+  int tokens[TILE / 8];
 #pragma unroll
   for (int i = 0; i < TILE / 8; i++) {
     int pair = p.order[blockIdx.x * TILE + i * 8 + g];
     tokens[i] = pair < 0 ? -1 : pair / p.width;
   }
+  while (span >= spans_of(p, job)) span -= spans_of(p, job++);
+  const Bank* banks = p.banks + job * SHARING;
+#pragma unroll
+  for (int layer = 0; layer < SHARING; layer++) widest = most(widest, ranks[layer] = banks[layer].rank_of(expert));
+  if (first_rank >= widest) return;
+  int features = banks[0].features, end = least(features, (span + 1) * p.span);
   const Source& source = p.sources[job * SHARING];
 
   // A lane reads eight adjacent columns of both operands, which permutes the sum's terms alike.

@@ -3,13 +3,14 @@
 from array import array
 from collections import Counter
 
-from ..engine.step import SPARE_PAGE, Run
-from .guesser import MOST_GUESSING, most_nodes
+from ...engine.step import SPARE_PAGE, Run
+from ..memory.pages import Pages, PrefixKey, extend_keys
+from ..memory.sliding import SlidingPages, Window
+from ..memory.states import States
+from ..sequence import Portion, Sequence
+from .guesser import MOST_GUESSING
 from .line import Line
-from .pages import Pages, PrefixKey, extend_keys
-from .sequence import Portion, Sequence
-from .sliding import SlidingPages, Window
-from .states import States
+from .tree_room import TreeRoom
 
 MOST_SCORED = 256
 """The most tokens of prompts that a step gives logits for, unless more requests than that may run."""
@@ -36,6 +37,7 @@ class StepBuilder:
         self.sliding, self._rotary_limit, self.states = sliding, rotary_limit, states or States(most_running, 1)
         self.pages, self.step_tokens, self.most_running = pages, step_tokens, min(most_running, step_tokens)
         self.waiting, self.shares_answers = Line(), True
+        self._tree_room = TreeRoom(pages, sliding, step_tokens, rotary_limit)
         self._short_of_pages: Sequence | None = None
         self.running: dict[Sequence, None] = {}
         self.counts: Counter[str] = Counter()
@@ -50,12 +52,6 @@ class StepBuilder:
             return False
         sizes = [one.guesser.size for one in self.running if one.pending and one.guesser is not None]
         return bool(sizes) and (0 in sizes if self._tree_size() else max(sizes) > 1)
-
-    def tokens_left(self, sequence: Sequence) -> int:
-        """How many can follow those that the host knows, before it must look at the sequence again."""
-        left = len(sequence.request.prompt) + sequence.request.max_new_tokens - len(sequence.tokens)
-        limit = None if sequence.long else self._rotary_limit
-        return left if limit is None else min(left, limit - len(sequence.tokens))
 
     def add(self, sequence: Sequence) -> None:
         """Its prompt and answer must fit the pages when it has them all."""
@@ -152,6 +148,8 @@ class StepBuilder:
         """For each running sequence's next token. When pages run out, the largest group's newest is set aside."""
         size, sliding = self.pages.size, self.sliding
         for sequence in list(self.running):
+            if sequence.pending and sequence.cached % size and self._rotary_limit is None:  # nearly always
+                continue
             if sequence not in self.running or sequence.written >= max(1, sequence.request.max_new_tokens):
                 continue
             if self._turns_long(sequence):  # its keys were rotated by other frequencies
@@ -206,59 +204,48 @@ class StepBuilder:
         return sequence
 
     def _advance(self, sequence: Sequence, most_tokens: int, most_outputs: int, in_tree: bool = False) -> Portion:
-        start, known, scores, sliding = sequence.cached, len(sequence.tokens), sequence.scores_prompt, self.sliding
-        end = start + (min(most_tokens, most_outputs) if scores else most_tokens)
-        end = end if sliding is None else min(end, sliding.room(sequence.window, spared=len(self.running) - 1))
-        end = end if self.shares_answers else min(end, max(start, len(sequence.request.prompt)) + MOST_SCORED)
-        if sequence.stops and start == sequence.stops[0]:
-            self.states.keep(sequence.state, sequence.keys[start // self.pages.size - 1])
-            sequence.stops = sequence.stops[1:]
-        end = min(end, *sequence.stops) if sequence.stops else end
+        start, sliding = sequence.cached, self.sliding
+        if sequence.pending:
+            tokens, outputs, picks = [UNKNOWN], 1, True
+        else:
+            scores = sequence.scores_prompt
+            end = self._end_of_chunk(sequence, min(most_tokens, most_outputs) if scores else most_tokens)
+            tokens = sequence.tokens[start:end]
+            picks = start + len(tokens) >= len(sequence.tokens)
+            outputs = len(tokens) if scores else int(picks)
+        sequence.cached += len(tokens)
+        sequence.pending += picks
         if sequence.guesser is not None and not in_tree:
             sequence.guesser.size = 0
-        tokens = [UNKNOWN] if sequence.pending else sequence.tokens[start:end]
-        sequence.cached += len(tokens)
-        sequence.pending += (picks := sequence.cached >= known)
         if sliding is not None:
             sliding.grow(sequence.window, sequence.cached)
-        outputs, sliding_pages = len(tokens) if scores else int(picks), sliding and sequence.window.pages
-        own = {"sliding_pages": sliding_pages, "state": sequence.state, "long": sequence.long, "owner": sequence}
-        own["prompt"] = len(sequence.request.prompt)
-        return Portion(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, **own), picks)  # type: ignore
+        own = sliding and sequence.window.pages, sequence.state, sequence.long, sequence, len(sequence.request.prompt)
+        return Portion(sequence, Run(tokens, start, sequence.pages, sequence.choice, outputs, None, None, *own), picks)  # type: ignore
+
+    def _end_of_chunk(self, sequence: Sequence, most: int) -> int:
+        """If the last chunk ended at a stop, the state is kept now."""
+        if sequence.stops and sequence.cached == sequence.stops[0]:
+            self.states.keep(sequence.state, sequence.keys[sequence.cached // self.pages.size - 1])
+            sequence.stops = sequence.stops[1:]
+        ends = [sequence.cached + most, *sequence.stops]
+        if self.sliding is not None:
+            ends.append(self.sliding.room(sequence.window, spared=len(self.running) - 1))
+        if not self.shares_answers:  # each token of an answer then attends by itself, which takes memory
+            ends.append(max(sequence.cached, len(sequence.request.prompt)) + MOST_SCORED)
+        return min(ends)
 
     def _tree_size(self) -> int:
-        """Of every tree in the next step; 0 unless each sequence is writing its answer, and has room for one."""
+        """Of every tree in the next step; 0 if it has none, as when a request could join it."""
         if len(self.running) > MOST_GUESSING:
             return 0
         if (first := self.waiting.first()) and (len(self.running) < self.most_running or self.waiting.surplus(first)):
             return 0
-        active = [one for one in self.running if one.is_active]
-        guessers = [one.guesser for one in active if one.guesser is not None and one.written]
-        if not active or len(guessers) < len(active) or any(map(self._turns_long, active)):
-            return 0
-        if any(len(one.tokens) + one.pending - one.cached > 1 for one in active):
-            return 0
-        size = min(most_nodes(len(active)), max(one.wanted for one in guessers))
-        while size and (size * len(active) > self.step_tokens or not self._have_room(active, size)):
-            size //= 2
-        return size
-
-    def _have_room(self, sequences: list[Sequence], size: int) -> bool:
-        ends = [self.pages.needed_for(_end_of_tree(one, size)) for one in sequences]
-        lists = [(self.pages, [one.pages for one in sequences])]
-        lists += [] if self.sliding is None else [(self.sliding.pages, [one.window.pages for one in sequences])]
-        return all(
-            sum(max(0, end - len(own)) for end, own in zip(ends, held, strict=True)) <= source.available
-            for source, held in lists
-        )
+        return self._tree_room.size_for([one for one in self.running if one.is_active])
 
     def _trees(self, size: int) -> list[Portion]:
         parts = []
         for sequence in [one for one in self.running if one.is_active]:
-            end, pages = _end_of_tree(sequence, size), self.pages
-            sequence.pages.extend(pages.take() for _ in range(pages.needed_for(end) - len(sequence.pages)))
-            if self.sliding is not None:
-                self.sliding.grow(sequence.window, end)
+            self._tree_room.reserve(sequence, size)
             run = self._advance(sequence, 1, 1, in_tree=True).run._replace(tokens=[UNKNOWN] * size, outputs=size)
             parts.append(Portion(sequence, run, picks=True, tree=size))
         return parts
@@ -295,9 +282,3 @@ class StepBuilder:
         self._release(sequence)
         self.states.release([sequence.state])
         sequence.pages, sequence.window = array("i"), Window()
-
-
-def _end_of_tree(sequence: Sequence, size: int) -> int:
-    """At the most, since every guess in flight may prove right."""
-    in_flight = sequence.guesser.size - 1 if sequence.pending and sequence.guesser and sequence.guesser.size else 0
-    return sequence.cached + in_flight + size

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..engine.step import SPARE_PAGE
+from ...engine.step import SPARE_PAGE
 from .pages import Pages, PrefixKey
 
 

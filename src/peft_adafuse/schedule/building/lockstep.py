@@ -3,11 +3,11 @@
 from array import array
 from collections.abc import Callable, Mapping
 
-from ..engine.cache import Copies
+from ...engine.cache import Copies
+from ..memory.pages import Pages
+from ..memory.sliding import SlidingPages
+from ..sequence import Portion, Sequence
 from .builder import StepBuilder
-from .pages import Pages
-from .sequence import Portion, Sequence
-from .sliding import SlidingPages
 
 UNLIMITED = 1 << 30
 CHUNK_TOKENS = 8192

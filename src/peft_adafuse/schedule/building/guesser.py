@@ -4,7 +4,7 @@ import secrets
 from array import array
 from collections.abc import Hashable, Iterable
 
-from ..sampling.trees import GuessedText, Successors
+from ...sampling.trees import GuessedText, Successors
 
 MOST_GUESSES, MOST_GUESSING = 15, 8
 """For a lone sequence; and the sequences of a step with guesses."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from collections.abc import Sequence as Listing
 
-from ..engine.cache import Copies
+from ...engine.cache import Copies
 from .pages import Pages, PrefixKey
 
 LEAST_KEPT = 512

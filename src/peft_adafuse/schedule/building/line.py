@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 
-from .sequence import Sequence
+from ..sequence import Sequence
 
 
 class Line:

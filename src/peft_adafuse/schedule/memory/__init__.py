@@ -1,0 +1,1 @@
+"""Who holds which part of the cache, and which prefixes it keeps."""
