@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import copy
 import functools
 import os
 import random
@@ -12,7 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -104,27 +103,29 @@ def first_step() -> dict[str, Any]:
         return processes.run_in_turns({"seconds": (_first_step, folder)})
 
 
-def sft() -> dict[str, Any]:
+def sft(dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float32)) -> dict[str, Any]:
     """`SFTTrainer` with its default settings on the Qwen3-1.7B shape, over rows of 32 to 1,024 tokens, mostly short."""
     from datasets import Dataset
     from peft import LoraConfig
     from serve import word_tokenizer
     from trl import SFTConfig, SFTTrainer
 
-    draw, figures, bases = random.Random(0), {}, {"bf16": base_model("Qwen3-1.7B")}
-    lengths = [round(32 * 32 ** draw.random()) // (16 if TINY else 1) for _ in range(8 * (7 if TINY else 25))]
+    draw, figures, tokenizer = random.Random(0), {}, word_tokenizer(500)
+    lengths = [round(32 * 32 ** draw.random()) // (16 if TINY else 1) for _ in range(8 * (7 if TINY else 30))]
     data = Dataset.from_dict({"input_ids": [draw.choices(range(5, 490), k=length) for length in lengths]})
-    bases["fp32"], tokenizer = copy.deepcopy(bases["bf16"]).float(), word_tokenizer(500)
-    for dtype, base in bases.items():
+    for dtype in dtypes:
         for name, kind in (("AdaFuse", AdaFuseConfig), ("LoRA", LoraConfig)):
             ends = (clock := Clock()).ends
             with tempfile.TemporaryDirectory() as folder:
                 settings = SFTConfig(folder, num_train_epochs=1, **QUIET)
                 config = kind(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
                 options = {"processing_class": tokenizer, "peft_config": config, "callbacks": [clock]}
-                (trainer := SFTTrainer(copy.deepcopy(base), settings, train_dataset=data, **options)).train()
+                (
+                    trainer := SFTTrainer(base_model("Qwen3-1.7B").to(dtype), settings, train_dataset=data, **options)
+                ).train()
             _require_fused(trainer.model, name == "AdaFuse")
-            figures.setdefault(dtype, {})[name] = {"ms": 1e3 * (ends[-1] - ends[4]) / (len(ends) - 5)}
+            times = 1e3 * numpy.diff(ends[4:])
+            figures.setdefault(str(dtype), {})[name] = {"mean": times.mean(), "median": numpy.median(times)}
     return figures
 
 

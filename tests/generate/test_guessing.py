@@ -5,15 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
-from families import LONGROPE, model_of
+from families import LONGROPE, ROWS, model_of
 from paths import Dictate, cache_of, generate, logits_of, ran
-from tiny import VOCAB, adapt, base_model, batch, distance
+from tiny import FAMILIES, VOCAB, adapt, base_model, batch, distance
 
 from peft_adafuse import last_decode, record_routing, release_caches
 from peft_adafuse.generate import paged
 
 FEW = {"suppress_tokens": [*range(7), *range(10, VOCAB)]}
 """With three tokens left, some guesses are right and some are wrong."""
+UNPAGED_IN_FP32 = {"phi3", "gemma4_text", "falcon", "jamba", "qwen3_5_text", "qwen3_5_moe_text"}
 
 
 def test_a_later_call_guesses_from_earlier_answers():
@@ -49,6 +50,19 @@ def test_answers_routes_and_caches_are_those_of_the_stock_loop(graph_device, mon
     assert distance(logits_of(ours), logits_of(stock)) < 1e-4
     assert distance(cache_of(ours).layers[-1].keys, cache_of(stock).layers[-1].keys) < 1e-4
     assert last_decode(model).strategy == "gather" and last_decode(model).tokens_per_step > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *ROWS} - UNPAGED_IN_FP32))
+def test_each_family_in_fp32(graph_device, family):
+    model = model_of(family, graph_device).float() if family in ROWS else adapt(base_model(family, device=graph_device))
+    for sampled in (False, True):
+        outputs = []
+        for options in ({"adafuse_strategy": "off"}, {"adafuse_speculate": True}):
+            torch.manual_seed(0)
+            outputs.append(generate(model, batch(1, 5, graph_device), 24, do_sample=sampled, **FEW, **options))
+        assert torch.equal(outputs[0].sequences, outputs[1].sequences) and distance(*map(logits_of, outputs)) < 1e-4
+        assert last_decode(model).tokens_per_step > 1.1
 
 
 @pytest.mark.slow

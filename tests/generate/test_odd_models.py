@@ -84,10 +84,17 @@ def outcome_of(model_type):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for prompt in (batch(1), inputs):
-            assert_equals_stock(model, prompt, 4, do_sample=False)
+            output = assert_equals_stock(model, prompt, 4, do_sample=False)
     report = last_decode(model)
     if report.strategy == "off":
         return "stock loop"
+    if report.graph and report.reason is None:
+        few = {"suppress_tokens": [token for token in range(logits_of(output).shape[-1]) if token not in (7, 8)]}
+        stock, guessed = (
+            generate(model, batch(1), 8, do_sample=False, **few, **own)
+            for own in ({"adafuse_strategy": "off"}, {"adafuse_speculate": True})
+        )
+        assert torch.equal(guessed.sequences, stock.sequences) and distance(logits_of(guessed), logits_of(stock)) < 1e-4
     failed = any("slower path" in str(warning.message) for warning in caught)
     return ("engine" if report.reason is None else "dense cache") if report.graph else f"eager{', warned' * failed}"
 

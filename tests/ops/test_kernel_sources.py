@@ -70,13 +70,13 @@ def load(environment):
 
 @pytest.mark.slow
 def test_the_bundled_copy_is_the_default_and_asks_no_hub(hub, publish):
-    publish("peft-adafuse/sgmm", "v1", "unclaimed")
+    publish("peft-adafuse/sgmm", f"v{build.VERSION}", "unclaimed")
     assert hub.run(load, {}) == "bundled"
     assert hub.requests == []
 
 
 def test_a_named_repo_by_version_branch_and_commit(hub, publish):
-    publish("org/sgmm", "v1", "released")
+    publish("org/sgmm", f"v{build.VERSION}", "released")
     commit = publish("org/sgmm", "next", "first")
     publish("org/sgmm", "next", "second")
     for source, mark in {"org/sgmm": "released", "org/sgmm@next": "second", f"org/sgmm@{commit}": "first"}.items():
@@ -84,9 +84,9 @@ def test_a_named_repo_by_version_branch_and_commit(hub, publish):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("repo", "pin"), [("org/cached", ""), ("org/cached-branch", "@v1")])
+@pytest.mark.parametrize(("repo", "pin"), [("org/cached", ""), ("org/cached-branch", f"@v{build.VERSION}")])
 def test_the_cache_serves_while_the_hub_is_down(hub, publish, repo, pin):
-    publish(repo, "v1", "cached")
+    publish(repo, f"v{build.VERSION}", "cached")
     assert hub.run(load, {"ADAFUSE_KERNEL_REPO": repo + pin}) == "cached"
     hub.down = True
     hub.requests.clear()
@@ -110,13 +110,13 @@ def test_a_named_source_that_fails_is_not_replaced(hub, publish, tmp_path):
 def test_an_edited_download_is_refused(hub, publish, tmp_path):
     files = files_of(marked_build(tmp_path, "edited"))
     files["build/torch-cuda/__init__.py"] += b"MARK = 'tampered'\n"
-    hub.commit("org/edited", "v1", files)
+    hub.commit("org/edited", f"v{build.VERSION}", files)
     assert re.match(r"(?s)failed.*__init__\.py", hub.run(load, {"ADAFUSE_KERNEL_REPO": "org/edited"}))
 
 
 @pytest.mark.slow
 def test_one_command_makes_a_folder_that_loads_from_a_hub(hub, publish, tmp_path):
     subprocess.run([sys.executable, "-m", "peft_adafuse.ops.build", tmp_path], check=True, capture_output=True)
-    hub.commit("org/built", "v1", files_of(tmp_path))
+    hub.commit("org/built", f"v{build.VERSION}", files_of(tmp_path))
     assert hub.run(load, {"ADAFUSE_KERNEL_REPO": "org/built"}) == "bundled"
     assert any(path.startswith("/kernels/org/built/resolve/") for path in hub.requests)

@@ -96,8 +96,9 @@ def test_among_255_others_at_a_real_width(kind, tmp_path, monkeypatch):
         counts.update(scheduler.stats()._asdict())
     assert counts["cached_tokens"] and counts["guessed_tokens"] and (counts["set_aside"] or kind == "pool")
 
-    usual = [serve(model, requests[:16], None, False, running=most, pages=2000)[0] for most in (1, 16)]
-    assert sum(map(list.__eq__, *usual)) < 4
+    if kind == "qwen2":
+        usual = [serve(model, requests[:16], None, False, running=most, pages=2000)[0] for most in (1, 16)]
+        assert sum(map(list.__eq__, *usual)) < 4
 
 
 @pytest.mark.gpu

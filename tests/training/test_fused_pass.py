@@ -382,6 +382,18 @@ def test_batches_of_changing_shapes_share_a_graph(device, monkeypatch, family, c
     assert len(captures) == 2
 
 
+def test_a_batch_borrows_a_larger_graph_until_its_own_size_is_common(device, monkeypatch):
+    monkeypatch.setattr(captured, "MOST_BORROWED", 2)
+    model, small, sizes = llama(device), right_padded(2, 7, device), []
+    expected = step(model, small)
+    for inputs in (right_padded(2, 15, device), small, small):
+        found = step(model, inputs)
+        sizes.append([size for size, _ in find_state(model).kept.training._pairs])
+        assert last_training_pass(model).graph
+        assert inputs is not small or all(distance(found[kind], expected[kind]) < 0.02 for kind in expected)
+    assert sizes == [[32], [32], [32, 16]]
+
+
 def test_gradients_add_up_over_replays_and_outlive_them(device, monkeypatch):
     model, batches = llama(device), [labelled(batch(2, length, device, seed=length)) for length in (7, 8, 12)]
     monkeypatch.setattr(captured, "MOST_TOKENS", 0)

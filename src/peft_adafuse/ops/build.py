@@ -6,7 +6,7 @@ import hashlib
 import json
 from pathlib import Path
 
-VERSION = 1
+VERSION = 2
 _IN_WHEEL = Path(__file__).parent / "_sgmm"
 SOURCE = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "kernels" / "sgmm" / "torch-ext" / "sgmm"
 

@@ -70,7 +70,8 @@ class Flight:
         self._routes, requests = None, (part.sequence.request for part in parts)
         if result.routes is not None and any(one.counts_experts or one.keeps_routes for one in requests):
             self._routes = [part.to("cpu", non_blocking=part.is_cuda) for part in result.routes.joined()]
-        self._done = torch.cuda.Event() if result.logits.is_cuda else None
+        waits = result.logits.is_cuda and (sampler is None or self._routes is not None)  # a sampler waits by itself
+        self._done = torch.cuda.Event() if waits else None
         if self._done is not None:
             self._done.record()
         if forest is not None and self._picks is not None:

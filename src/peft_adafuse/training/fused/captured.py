@@ -23,6 +23,8 @@ MOST_WORK, MOST_TOKENS = 6e11, 16384
 MEMORY_SHARE = 1 / 6
 """Of the GPU, for the activations and gradients that the graphs hold on to."""
 MULTIPLE = 256
+MOST_BORROWED = 16
+"""Passes of one size that may use the graphs of one up to twice as large. A capture takes as long as their padding."""
 
 
 class Tail(NamedTuple):
@@ -53,7 +55,7 @@ class _Pair(NamedTuple):
 
 
 class TailGraphs:
-    """A shape is captured when it comes a second time. Its tokens are padded to a multiple of 256.
+    """From the second pass on, each takes graphs for its tokens, padded to a multiple of 256, or for a few more.
 
     All shapes share their memory, so that holds one pass's activations. The backward pass of an earlier one first runs
     its forward pass again.
@@ -109,9 +111,12 @@ class TailGraphs:
             return None
         even, is_long = sequences.even_length, sequences.last_position >= (self.stack.layout.rotary_limit or 0)
         count = len(sequences.lengths) if even else max(16, 1 << len(sequences.lengths).bit_length())
-        key = tokens, count, even, is_long, tail.ids.shape[1], tail.x.dtype, settings.checkpointed, *trains
-        self._seen[key] += 1
-        if key not in self._pairs and self._seen[key] > 1 and self._has_room(tokens, device):
+        kind = count, even, is_long, tail.ids.shape[1], tail.x.dtype, settings.checkpointed, *trains
+        self._seen.update([key := (tokens, kind), kind])
+        larger = ((size, kind) for size in range(tokens, 2 * tokens + 1, MULTIPLE))
+        near = None if even else next(filter(None, map(self._pairs.get, larger)), None)
+        wanted = self._seen[kind] > 1 if near is None else self._seen[key] > MOST_BORROWED
+        if key not in self._pairs and wanted and self._has_room(tokens, device):
             starts = sequences.starts.clone() if even else sequences.starts.new_empty(count + 1)
             own = Sequences(
                 self._buffer("positions", sequences.positions, tokens),
@@ -130,7 +135,8 @@ class TailGraphs:
                 self._most_tokens, self._pairs, self._last = 0, {}, None
                 notes.allows(reason := failure("captured", error))
                 self._kept.warn_once(reason, "trains")
-        return self._pairs.get(key)
+                return None
+        return self._pairs.get(key, near)
 
     def _has_room(self, tokens: int, device: torch.device) -> bool:
         needed = tokens * self._token_bytes + sum(bank.nbytes for bank in self.banks)
