@@ -24,15 +24,23 @@ CASES = [(shape, 1) for shape in ("Llama2-7B", "Mistral-7B", "Llama3.2-1B")] + [
 def headline() -> dict[str, Any]:
     """Llama2-7B, batch 1: against the base model's own `generate`, in our loop, and against the memory's speed."""
     base, bandwidth = base_model(), harness.copy_bandwidth()
-    figures: dict[str, Any] = {"copy TB/s": bandwidth / 1e9, "floor": harness.weight_bytes(base) / bandwidth}
-    figures["base"] = _with_details(base, ms_per_token(generator(base), 56, 2))
+    figures = {"copy TB/s": bandwidth / 1e9, "floor": harness.weight_bytes(base) / bandwidth}
+    figures["base"] = ms_per_token(generator(base), 56, 2)
     with bare_in_our_loop(base) as model:
-        figures["base, our loop"] = _with_details(model, our_ms_per_token(model))
-        with baselines.generic_graph(model):
-            figures["base, generic graph"] = our_ms_per_token(model, fused=False, repeats=2)
+        figures["base, our loop"] = our_ms_per_token(model)
+    with adapted(base) as model:
+        return figures | {"AdaFuse": our_ms_per_token(model)}
+
+
+def variants() -> dict[str, Any]:
+    """The headline's model with other adapters and on the generic executor, and the memory that a call takes."""
+    base = base_model()
+    figures: dict[str, Any] = {"base": _with_memory(base, ms_per_token(generator(base), 56, 2))}
+    with bare_in_our_loop(base) as model:
+        figures["base, our loop"] = _with_memory(model, our_ms_per_token(model))
     for name, fp32 in (("AdaFuse", True), ("AdaFuse, bf16 banks", False)):
         with adapted(base, fp32=fp32) as model:
-            figures[name] = _with_details(model, our_ms_per_token(model)) | _route_statistics(model, rows=1)
+            figures[name] = _with_memory(model, our_ms_per_token(model)) | _route_statistics(model, rows=1)
             with baselines.generic_graph(model):
                 figures[f"{name}, generic graph"] = our_ms_per_token(model, fused=False, repeats=2)
     for name, options in (("rank 64", {"r": 64, "lora_alpha": 64}), ("64 experts", {"num_experts": 64})):
@@ -151,12 +159,11 @@ def _in_our_loop(base: Any, rows: int, bandwidth: float) -> dict[str, Any]:
     return figures
 
 
-def _with_details(model: Any, per_token: float) -> dict[str, float]:
-    generate = generator(model)
-    figures = {"ms/token": per_token, "first token ms": harness.median_ms(lambda: generate(1), 3)}
+def _with_memory(model: Any, per_token: float) -> dict[str, float]:
+    figures = {"ms/token": per_token}
     if not TINY:
         torch.cuda.reset_peak_memory_stats()
-        generate(SHORT)
+        generator(model)(SHORT)
         figures["peak GB"] = torch.cuda.max_memory_allocated() / 1e9
     return figures
 
@@ -192,5 +199,5 @@ def _merge_alone(model: Any, bandwidth: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    sections = (headline, shapes, context, first_call, paper, alternatives, accuracy)
+    sections = (headline, variants, shapes, context, first_call, paper, alternatives, accuracy)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "decode.json")

@@ -113,8 +113,8 @@ def guessing() -> dict[str, Any]:
             with mock.patch.object(Guesser, "wanted", 1 + guesses):
                 figures[f"{guesses} guesses"] = ms_per_guessing_step(model)
         drawn: dict[str, Any] = {"repeats": 3, "do_sample": True, "top_k": 0}
-        figures["sampled"] = our_ms_per_token(model, **drawn)
-        return figures | {"never right": our_ms_per_token(model, adafuse_speculate=True, **drawn)}
+        guessed, plain = (our_ms_per_token(model, adafuse_speculate=on, **drawn) for on in (True, False))
+        return figures | {"never right, over plain": guessed / plain}
 
 
 def ms_per_guessing_step(model: Any) -> float:
@@ -146,7 +146,7 @@ def repeatable() -> dict[str, Any]:
             ]
             bits = [{(*one.generated_tokens, *one.logprobs) for one in same} for same in zip(*runs, strict=True)]
             figures[name] = own | {"the same": sum(len(one) == 1 for one in bits)}
-    return figures
+    return figures | {"token over default": figures["repeatable"]["token"] / figures["default"]["token"]}
 
 
 def profile() -> dict[str, Any]:

@@ -85,6 +85,7 @@ def many_experts() -> dict[str, Any]:
             with adapted(base, num_experts=count) as model:
                 figures.setdefault(shape, {})[count] = measure(model, LONG, repeats=3)
             del model
+        figures[shape]["64 over 8"] = figures[shape][64]["ms"] / figures[shape][8]["ms"]
     return figures
 
 
@@ -94,7 +95,8 @@ def nf4() -> dict[str, Any]:
         with adapted(base if kind == "bf16" else quantized.quantize_blocks(base, quantized.in_nf4)) as model:
             figures[kind] = {str(work): measure(model, work, repeats=3) for work in WORKS["Qwen3-8B"]}
         del model
-    return figures
+    ratios = {work: own["ms"] / figures["bf16"][work]["ms"] for work, own in figures["NF4"].items()}
+    return figures | {"over bf16": ratios}
 
 
 def first_step() -> dict[str, Any]:

@@ -223,7 +223,9 @@ def main() -> None:
             source = train_llama(training[::2], tokenizer, Path(folder, "base")) if fused else options.pythia
             figures = measure(source, fused, options.dtype, training[1::2], test, tokenizer, Path(folder, "adapter"))
             if fused:
-                figures["trained both ways"] = trained_both_ways(source, options.dtype, training[1::2], test)
+                losses = trained_both_ways(source, options.dtype, training[1::2], test)
+                results[f"both ways, {options.dtype}"] = {"machine": machine, **losses}
+                print(f"both ways: {json.dumps(losses)}", flush=True)
         results[f"{name}, {options.dtype}"] = {"machine": machine, **figures}
         print(f"{name} ({time.perf_counter() - start:.0f} s): {json.dumps(figures)}", flush=True)
         options.output.write_text(json.dumps(results, indent=2) + "\n")
