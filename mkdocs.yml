@@ -46,6 +46,7 @@ nav:
   - Tutorials:
       - Fine-tune with Trainer: tutorials/fine-tune.md
       - TRL, 4 bits, several GPUs: tutorials/trl.md
+      - Reinforcement learning: tutorials/grpo.md
       - Combine LoRAs: tutorials/combine.md
       - Keep a library: tutorials/library.md
       - Share on the Hub: tutorials/share.md
@@ -65,6 +66,7 @@ nav:
       - generation.md
       - speculation.md
       - batching.md
+      - repeatable.md
       - pools.md
       - server.md
       - tools.md
