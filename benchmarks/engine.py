@@ -113,8 +113,9 @@ def guessing() -> dict[str, Any]:
             with mock.patch.object(Guesser, "wanted", 1 + guesses):
                 figures[f"{guesses} guesses"] = ms_per_guessing_step(model)
         drawn: dict[str, Any] = {"repeats": 3, "do_sample": True, "top_k": 0}
-        guessed, plain = (our_ms_per_token(model, adafuse_speculate=on, **drawn) for on in (True, False))
-        return figures | {"never right, over plain": guessed / plain}
+        figures["sampled"] = our_ms_per_token(model, **drawn)
+        figures["never right"] = our_ms_per_token(model, adafuse_speculate=True, **drawn)
+    return figures | {"never right, over plain": figures["never right"] / figures["sampled"]}
 
 
 def ms_per_guessing_step(model: Any) -> float:

@@ -207,13 +207,17 @@ def run_sections(description: str, sections: dict[str, Callable[[], dict[str, An
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
-    results = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
-    machine = {"device": "CPU" if TINY else torch.cuda.get_device_name()}
-    machine |= {name: version(name) for name in ("torch", "transformers", "peft")}
     for name in arguments.sections or sections:
         start = time.perf_counter()
         figures = json.loads(json.dumps(sections[name]()), parse_float=lambda text: float(f"{float(text):.4g}"))
-        results[name] = {"machine": machine, **figures}
-        print(f"{name} ({time.perf_counter() - start:.0f} s): {json.dumps(figures)}", flush=True)
-        arguments.output.write_text(json.dumps(results, indent=2) + "\n")
+        record(arguments.output, name, figures, start)
         free_memory()
+
+
+def record(output: Path, name: str, figures: dict[str, Any], start: float) -> None:
+    """Prints a section, and saves it with the card and the versions beside the file's other sections."""
+    print(f"{name} ({time.perf_counter() - start:.0f} s): {json.dumps(figures)}", flush=True)
+    machine = {"device": "CPU" if TINY else torch.cuda.get_device_name()}
+    machine |= {library: version(library) for library in ("torch", "transformers", "peft")}
+    results = json.loads(output.read_text()) if output.exists() else {}
+    output.write_text(json.dumps(results | {name: {"machine": machine, **figures}}, indent=2) + "\n")

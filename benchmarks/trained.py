@@ -14,13 +14,12 @@ import random
 import tempfile
 import time
 from collections.abc import Iterator
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from harness import DEVICE, TINY, free_memory
+from harness import DEVICE, TINY, free_memory, record
 from peft import PeftModel, get_peft_model
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, get_linear_schedule_with_warmup
@@ -214,21 +213,16 @@ def main() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans each new length, which would take most of the run
     tokenizer = AutoTokenizer.from_pretrained(options.pythia)
     training, test = read(options.data, "train", tokenizer), read(options.data, "test", tokenizer)[:PROMPTS]
-    results = json.loads(options.output.read_text()) if options.output.exists() else {}
-    machine = {"device": "CPU" if TINY else torch.cuda.get_device_name()}
-    machine |= {name: version(name) for name in ("torch", "transformers", "peft")}
     for name in options.only:
         start, fused = time.perf_counter(), name == "llama"
         with tempfile.TemporaryDirectory() as folder:
             source = train_llama(training[::2], tokenizer, Path(folder, "base")) if fused else options.pythia
             figures = measure(source, fused, options.dtype, training[1::2], test, tokenizer, Path(folder, "adapter"))
+            record(options.output, f"{name}, {options.dtype}", figures, start)
             if fused:
+                start = time.perf_counter()
                 losses = trained_both_ways(source, options.dtype, training[1::2], test)
-                results[f"both ways, {options.dtype}"] = {"machine": machine, **losses}
-                print(f"both ways: {json.dumps(losses)}", flush=True)
-        results[f"{name}, {options.dtype}"] = {"machine": machine, **figures}
-        print(f"{name} ({time.perf_counter() - start:.0f} s): {json.dumps(figures)}", flush=True)
-        options.output.write_text(json.dumps(results, indent=2) + "\n")
+                record(options.output, f"both ways, {options.dtype}", losses, start)
         free_memory()
 
 
