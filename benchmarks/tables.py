@@ -23,10 +23,14 @@ def number(value: float, decimals: int | None = None) -> str:
     return f"{value:,.{(value < 10) + (value < 100) if decimals is None else decimals}f}"
 
 
-def card(section: dict[str, Any]) -> str:
-    """With the commit, for a section that wasn't measured on today's code."""
-    name = section["machine"]["device"].removeprefix("NVIDIA ").split()[0]
-    return f"{name} at {section['commit']}" if "commit" in section else name
+def card(*sections: dict[str, Any]) -> str:
+    """Each card that the sections were measured on; with the commit, where that wasn't today's code."""
+    names = [
+        section["machine"]["device"].removeprefix("NVIDIA ").split()[0]
+        + (f" at {section['commit']}" if "commit" in section else "")
+        for section in sections
+    ]
+    return " and ".join(dict.fromkeys(names))
 
 
 def rows(section: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -35,3 +35,12 @@ def test_a_new_result_replaces_its_section_and_its_table(tables, tmp_path, monke
     table = "| Five calls, L40S | `forward_each` | Ratio |\n|---|---|---|\n| 1,250 ms | 62.5 ms | 0.05 |\n"
     assert page.read_text() == f"Before.\n\n<!-- table: each -->\n\n{table}\nAfter.\n"
     assert json.loads(tables.FIGURES.read_text()) == before | {"adapters": before["adapters"] | {"each": section}}
+
+
+def test_a_table_that_is_partly_measured_again_names_both_runs(tables, tmp_path, monkeypatch):
+    figures = json.loads(tables.FIGURES.read_text())
+    figures["engine"]["requests"] = {"machine": {"device": "NVIDIA L40S"}, "routed": 2, "pooled": 1}
+    figures["engine"]["stock_requests"] = {"machine": {"device": "NVIDIA A10"}, "commit": "abc1234", "base": 1}
+    monkeypatch.setattr(tables, "FIGURES", tmp_path / "figures.json")
+    tables.FIGURES.write_text(json.dumps(figures))
+    assert "| L40S and A10 at abc1234 |" in tables.with_tables("<!-- table: requests -->\n\n")
