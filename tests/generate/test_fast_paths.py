@@ -248,3 +248,24 @@ def test_compile_config_is_honoured_and_disable_compile_keeps_the_graph(device):
     assert ran(model) == GENERIC, last_decode(model)
     assert len(compiled) == 1 and "peft_adafuse.sgmm_linear" in compiled[0]
     assert torch.allclose(ours.logits[1], stock.logits[1], atol=0.06)
+
+
+@pytest.mark.gpu
+def test_a_prompts_experts_run_beside_its_products_and_give_the_same_bits(monkeypatch):
+    """The layers are wide enough for the two branches to overlap, and each prompt has another route."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "initializer_range": 0.02}
+    model, streams, shrink = adapt(base_model(dtype=BF16, device="cuda", **sizes), r=16), [], linears.Linears._shrink
+    monkeypatch.setattr(
+        linears.Linears, "_shrink", lambda *args: streams.append(torch.cuda.current_stream()) or shrink(*args)
+    )
+
+    def replayed():
+        logits = [logits_of(generate(model, batch(1, 120, "cuda", seed=seed), 1)) for seed in range(20)]
+        assert ran(model) == FUSED
+        return torch.cat(logits), streams[-1]
+
+    beside, second_stream = replayed()
+    release_caches(model)
+    monkeypatch.setattr(linears, "BRANCHED_STEP", 0)
+    in_turn, first_stream = replayed()
+    assert first_stream != second_stream and torch.equal(beside, in_turn)

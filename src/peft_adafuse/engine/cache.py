@@ -99,6 +99,7 @@ class PagedCache:
 
     def __init__(self, layout: Sequence[PagedLayer | RecurrentLayer], page_size: int, device: torch.device) -> None:
         self.layout, self.page_size, self.sizes, self._device = layout, page_size, Sizes(), device
+        self._unit_bytes = unit_bytes(layout, page_size)
         self.layers: list[Any] = [self._allocate(layer, 0) for layer in layout]
         self.has_states, self.is_vacant = any(isinstance(layer, RecurrentLayer) for layer in layout), False
         with torch.inference_mode(False):
@@ -106,9 +107,7 @@ class PagedCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            count * size for count, size in zip(self.sizes, unit_bytes(self.layout, self.page_size), strict=True)
-        )
+        return sum(count * size for count, size in zip(self.sizes, self._unit_bytes, strict=True))
 
     def grow(self, sizes: Sizes) -> None:
         """One layer at a time, so that the old cache and the new are never both whole in memory."""

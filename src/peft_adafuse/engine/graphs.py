@@ -87,9 +87,9 @@ def capture_stream(device: torch.device) -> Iterator[None]:
 class Branch:
     """In a graph, the work inside this context runs beside the work after it, until `join`."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, wanted: bool = True) -> None:
         self._exits, self._streams = ExitStack(), None
-        if device.type == "cuda" and torch.cuda.current_stream(device) == _streams(device)[0]:
+        if wanted and device.type == "cuda" and torch.cuda.current_stream(device) == _streams(device)[0]:
             self._streams = _streams(device)
 
     def __enter__(self) -> Self:

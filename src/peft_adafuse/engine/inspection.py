@@ -19,8 +19,8 @@ from ..tuner.layers.linear import AdaFuseLinear
 from ..tuner.state import State
 
 _SCALARS = (int, float, str, bool, type(None))
-_UNREAD = ("training", "gradient_checkpointing", "rope_deltas")
-"""Steps always run in evaluation mode, and are given their positions."""
+_UNREAD = ("training", "gradient_checkpointing", "rope_deltas", "awaits_step", "in_features", "out_features")
+"""Steps always run in evaluation mode, are given their positions, and take a layer's sizes from its weight."""
 _DTYPE = operator.attrgetter("dtype")
 
 

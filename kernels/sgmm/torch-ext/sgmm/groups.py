@@ -14,8 +14,8 @@ BUNDLE = 16
 
 
 def tile_for(tokens: int) -> int:
-    """The pairs that a block of `sgmm_shrink` takes. Few tokens need many blocks, and many must share a bank."""
-    return 16 if tokens <= 256 else 32 if tokens <= 4096 else 64
+    """The pairs that a block of `sgmm_shrink` takes. They share each load of the bank."""
+    return 32 if tokens <= 4096 else 64
 
 
 class Groups(NamedTuple):

@@ -36,8 +36,6 @@ _PrepareArgs = structure(
     "count rows rank tile used_count adding_blocks packing_blocks",
     first=[("banks", BankArgs * MAX_LAYERS), ("layers", _Layer * MAX_LAYERS)],
 )
-SHAPES = {16: (8, 4, 2), 32: (4, 4, 4), 64: (4, 1, 4)}
-"""By the size of a tile: a block's warps, each one's loads of 32 columns in flight, and blocks a multiprocessor."""
 MOST_PACKED_AT_ONCE = 64
 
 
@@ -94,8 +92,9 @@ def shrink(
     (tokens, width), sizes, shape = groups.ids.shape, [x.shape[1] for x in inputs], hidden_shape(first, groups)
     if tokens != like.shape[0] or groups.ids.device != like.device:
         raise ValueError(f"Expected a route for {len(like)} tokens on {like.device}; got {tokens}.")
-    warps, batch = SHAPES[tile][0], max(1, SHAPES[tile][1] // sharing)
-    wanted = SHAPES[tile][2] * driver.limits(like.device).multiprocessors / tiles
+    warps, resident = (8, 2) if tokens <= 1024 else (4, 4)  # of a block, and blocks on a multiprocessor
+    batch = max(1, 4 // sharing) if tile < 64 else 1  # each warp's loads of 32 columns in flight
+    wanted = resident * driver.limits(like.device).multiprocessors / tiles
     widest = min(int(sum(sizes) / wanted), (1 << 23) // tokens)  # a span of all tokens stays in L2, for its second read
     span = (widest // (32 * warps * batch) + 1) * 32 * warps * batch
     spans = [ceil_div(size, span) for size in sizes]

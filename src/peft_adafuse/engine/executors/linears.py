@@ -20,6 +20,7 @@ from ...tuner.layers.edited import edits_of_step, is_edited
 from ...tuner.layers.linear import AdaFuseLinear
 from ...tuner.state import State
 from ..families.description import Layers, Norm
+from ..graphs import Branch
 from ..routes import Places, Routes, fill
 from ..storage.weights import can_multiply, kernel_weight, large_product, storage_of
 from .shared_input import Group, SharedInputs
@@ -27,6 +28,8 @@ from .shared_input import Group, SharedInputs
 HALF_TYPES = (torch.bfloat16, torch.float16)
 SMALL_STEP = 64
 """`sgmm_linear` reads the weights once for every 64 tokens. Larger steps hand the base products to cuBLAS."""
+BRANCHED_STEP = 256
+"""Up to so many tokens, those products leave the GPU room to work on `A x` beside them."""
 
 
 class Linears:
@@ -184,17 +187,23 @@ class Linears:
     ) -> Tensor:
         """cuBLAS does the base products, and `sgmm_expand` adds it all up."""
         x, gelu = self.normalised(x, norm), options.pop("gelu", False)
+        has_experts = any(operand.a is not None for operand in operands)
+        with Branch(x.device, wanted=has_experts and len(x) <= BRANCHED_STEP) as branch:
+            shrunk = self._shrink(x, operands, route, gelu) if has_experts else None
         if operands[0].weight is None:
             bases = [options.pop("residual")]
         else:
             bases = [large_product(x, operand.weight, operand.bias, self.ops) for operand in operands]  # type: ignore
-        if (bank := next((operand.a for operand in operands if operand.a is not None), None)) is None:
-            alone = len(bases) == 1 and options.get("residual") is None and options.get("factor", 1) == 1
-            return bases[0] if alone else self.ops.sgmm_expand(bases, operands, None, **options)
+        branch.join()
+        if not has_experts and len(bases) == 1 and options.get("residual") is None and options.get("factor", 1) == 1:
+            return bases[0]
+        return self.ops.sgmm_expand(bases, operands, shrunk, chained=has_experts, **options)
+
+    def _shrink(self, x: Tensor, operands: Sequence[Operand], route: Places, gelu: bool) -> Any:
         if id(route) not in self._arranged:
-            self._arranged[id(route)] = self.ops.group_tokens(route, bank.shape[0])
-        shrunk = self.ops.sgmm_shrink(x, operands, self._arranged[id(route)], gelu)
-        return self.ops.sgmm_expand(bases, operands, shrunk, chained=True, **options)
+            experts = next(operand.a.shape[0] for operand in operands if operand.a is not None)
+            self._arranged[id(route)] = self.ops.group_tokens(route, experts)
+        return self.ops.sgmm_shrink(x, operands, self._arranged[id(route)], gelu)
 
     def _in_pytorch(self, x: Tensor, operand: Operand, route: Places, **options: Any) -> Tensor:
         if (repeats := len(x) // len(route[0])) > 1:  # as in Doge, the layer reads its row's cached tokens again

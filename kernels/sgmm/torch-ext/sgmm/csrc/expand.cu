@@ -111,39 +111,54 @@ DEVICE void multiply(Outputs& out, const Hidden& hidden, const Strip& strip) {
   }
 }
 
-// A warp loads the first 16 ranks of a bundle's first HELD experts together, and keeps `hidden` for all its columns.
-struct Held {
+// A warp loads 16 ranks of HELD experts together. It keeps the first such round's `hidden` for all its columns.
+struct Round {
   int experts[HELD];  // -1 if this layer has none there
   Hidden hidden[HELD];
-  bool is_all;
+  bool has_more_ranks, has_more_experts;
 };
 
-DEVICE Held hold(const Args& p, const Entry (&entries)[HELD + 1], int layer) {
-  Held held;
+struct Entries {
+  Entry entries[HELD + 1];
+};
+
+DEVICE Entries entries_from(const Args& p, const Bundle& bundle, int first) {
+  Entries own;
 #pragma unroll
-  for (int i = 0; i < HELD; i++) {
-    held.experts[i] = p.banks[layer].rank_of(entries[i].expert) ? entries[i].expert : -1;
-    held.hidden[i] = load_hidden(p, layer, entries[i], 0, held.experts[i] >= 0);
-  }
-  held.is_all = p.banks[layer].rank <= 16 && entries[HELD].expert < 0;
-  return held;
+  for (int i = 0; i <= HELD; i++) own.entries[i] = entry_of(p, bundle, first + i);
+  return own;
 }
 
-DEVICE void add_experts(const Args& p, const Bundle& bundle, const Held& held, int layer, int column, Outputs& out) {
+DEVICE Round load_round(const Args& p, const Entries& own, int layer, int first_rank) {
+  Round round = {};
+#pragma unroll
+  for (int i = 0; i < HELD; i++) {
+    int left = p.banks[layer].rank_of(own.entries[i].expert) - first_rank;
+    round.experts[i] = left > 0 ? own.entries[i].expert : -1;
+    round.hidden[i] = load_hidden(p, layer, own.entries[i], first_rank, left > 0);
+    round.has_more_ranks |= left > 16;
+  }
+  round.has_more_experts = own.entries[HELD].expert >= 0;
+  return round;
+}
+
+DEVICE void add_round(const Args& p, const Round& round, int layer, int first_rank, int column, Outputs& out) {
   Strip strips[HELD] = {};
 #pragma unroll
   for (int i = 0; i < HELD; i++)
-    if (held.experts[i] >= 0) strips[i] = load_strip(p, layer, held.experts[i], 0, column);
+    if (round.experts[i] >= 0) strips[i] = load_strip(p, layer, round.experts[i], first_rank, column);
 #pragma unroll
-  for (int i = 0; i < HELD; i++) multiply(out, held.hidden[i], strips[i]);
-  if (held.is_all) return;
+  for (int i = 0; i < HELD; i++) multiply(out, round.hidden[i], strips[i]);
+}
+
+DEVICE void add_experts(const Args& p, const Bundle& bundle, Round round, int layer, int column, Outputs& out) {
+  add_round(p, round, layer, 0, column, out);
 #pragma unroll 1
-  for (int own = p.banks[layer].rank > 16 ? 0 : HELD;; own++) {
-    Entry entry = entry_of(p, bundle, own);
-    if (entry.expert < 0) break;
-#pragma unroll 1
-    for (int first = own < HELD ? 16 : 0, rank = p.banks[layer].rank_of(entry.expert); first < rank; first += 16)
-      multiply(out, load_hidden(p, layer, entry, first, true), load_strip(p, layer, entry.expert, first, column));
+  for (int first_entry = 0, first_rank = 0; round.has_more_ranks || round.has_more_experts;) {
+    if (round.has_more_ranks) first_rank += 16;
+    else first_entry += HELD, first_rank = 0;
+    round = load_round(p, entries_from(p, bundle, first_entry), layer, first_rank);
+    add_round(p, round, layer, first_rank, column, out);
   }
 }
 
@@ -171,7 +186,7 @@ DEVICE Part load_base(const Args& p, const Bundle& bundle, int layer, int column
   return load_part(bundle, own.base + column, own.pitch, !SUMMED ? own.size - column : 0);
 }
 
-DEVICE Outputs outputs_of(const Args& p, const Bundle& bundle, const Held* held, int layer, int column,
+DEVICE Outputs outputs_of(const Args& p, const Bundle& bundle, const Round* held, int layer, int column,
                           const Part& base) {
   Outputs out = {};
 #pragma unroll
@@ -191,15 +206,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) sgmm_e
 #pragma unroll
   for (int i = 0, at = bundle.index * 16 + threadIdx.x % 32 / 4; i < 2; i++, at += 8)
     bundle.tokens[i] = p.bundles ? p.bundles[at] : at < p.tokens ? at : -1;
-  Entry entries[HELD + 1];
-#pragma unroll
-  for (int i = 0; i <= HELD; i++) entries[i] = entry_of(p, bundle, i);
+  Entries entries = entries_from(p, bundle, 0);
   await_earlier_kernels();
+  let_next_kernel_start();
 
   const Layer& own = p.layers[layer];
-  Held held[GLU ? 2 : most(1, SUMMED)];
+  Round held[GLU ? 2 : most(1, SUMMED)];
 #pragma unroll
-  for (int i = 0; i < sizeof held / sizeof *held; i++) held[i] = hold(p, entries, layer + i);
+  for (int i = 0; i < sizeof held / sizeof *held; i++) held[i] = load_round(p, entries, layer + i, 0);
 #pragma unroll 1
   for (int column = start; column < least(start + p.span, own.size); column += 64) {
     int left = own.size - column;
