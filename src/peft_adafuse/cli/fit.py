@@ -10,6 +10,7 @@ from ..loading import Sources
 from ..pool.expert_pool import ExpertPool
 from ..saving.locking import locked
 from ..tuner.state import find_state
+from ..turns.pinning import trunk_of
 from ..turns.router import TurnRouter
 from .options import add_fit_options, add_model_options, add_named, read_example_files, read_loading, read_named
 
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
             ExpertPool(sources.load_base(), loras, max_resident=min(len(writers), SLOTS) or 1, max_rank=rank)
         )
         if known:
-            TurnRouter(state.trunk, known).check_base()
+            TurnRouter(trunk_of(state), known).check_base()
         abstain = None in examples or options.abstain
         fit, report = fit_apart(state, known, examples, writers, sources.load_tokenizer(), abstain)
         save_turn_fit(fit, output)

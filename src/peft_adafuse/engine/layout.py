@@ -48,6 +48,12 @@ class Layout(NamedTuple):
         """The stock modules would mix up packed sequences, or don't compute in the cache's dtype."""
         return self.is_recurrent or self.rotary_limit is not None or self.stock_dtype is not None
 
+    def paged(self, index: int) -> PagedLayer:
+        """A layer that is known to hold keys and values."""
+        layer = self.layers[index]
+        assert isinstance(layer, PagedLayer)
+        return layer
+
     def narrowed(self, dtype: torch.dtype) -> "Layout":
         """For the fused step on a widened base."""
         layers = tuple(layer._replace(dtype=dtype) for layer in self.layers)

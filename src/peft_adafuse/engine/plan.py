@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -25,6 +25,8 @@ from .inspection import Inspection
 from .layout import Layout, find_layout
 from .storage.weights import why_no_capture
 from .storage.widened import dtype_before_widening
+
+_Found = TypeVar("_Found")
 
 
 class Path(NamedTuple):
@@ -66,7 +68,7 @@ class Plan:
             self.reasons.append(objection)
         return not objection
 
-    def finding(self, subject: Hashable, find: Callable[[], Any]) -> Any:
+    def finding(self, subject: Hashable, find: Callable[[], _Found]) -> _Found:
         findings = self.state.kept.findings
         if (key := (self.key, subject)) not in findings:
             findings[key] = find()
@@ -76,7 +78,8 @@ class Plan:
     def layout(self) -> Layout | None:
         """`None` if the model can't be paged."""
         found = self.finding("layout", functools.partial(find_layout, self.state, self._description is not None))
-        if not self.allows(found if isinstance(found, str) else None):
+        if isinstance(found, str):
+            self.reasons.append(found)
             return None
         return found.narrowed(self.dtype) if self._narrow_dtype and self._description is not None else found
 
@@ -85,7 +88,10 @@ class Plan:
         if self.ops is reference:
             return None
         found = self.finding("description", lambda: describe(self.state, self.ops, self.dtype))
-        return found if self.allows(found if isinstance(found, str) else None) else None
+        if isinstance(found, str):
+            self.reasons.append(found)
+            return None
+        return found
 
     @property
     def all_ops(self) -> list[ModuleType]:

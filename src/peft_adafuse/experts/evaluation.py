@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from ..tuner.passes.balance import IGNORED_LABEL
 from ..tuner.state import State, find_state
 from ..turns.pinning import pinned as pinned_by_turn
-from ..turns.pinning import routes_by_turn, unpadded
+from ..turns.pinning import routes_by_turn, trunk_of, unpadded
 from ..turns.router import TurnRouter
 from ..turns.trunk import context_of
 from .calibration import Batch, mean_loss
@@ -75,7 +75,7 @@ def _batches(name: Name, given: Any, encoder: Encoder | None) -> list[Batch]:
 
 def _judge(state: State, adapter: str) -> Judge | None:
     if routes_by_turn(state):
-        return by_turn(TurnRouter(state.trunk, state.require_turn_fit(adapter), replays=False))
+        return by_turn(TurnRouter(trunk_of(state), state.require_turn_fit(adapter), replays=False))
     if (router := state.router(adapter)) is None:
         return lambda requests: [state.config(adapter)._names[0] for _ in requests]
     return by_token(state, router) if state.router_is_ready(adapter) else None

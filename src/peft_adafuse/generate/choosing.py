@@ -101,7 +101,8 @@ class Chooser:
             return None
         if (path := plan.path(self._rows)) is None or (self._compile_options is not None and not path.fused):
             return None
-        if (engine := self._state.kept.take(key := (plan.key, path, self._strategy_key, plan.repeatable))) is None:
+        key = plan.key, path, self._strategy_key, plan.repeatable
+        if (engine := self._state.kept.take(key, Engine)) is None:
             with lasting_tensors():
                 engine = plan.new_engine(path, self._new_linears(path.ops))
 
@@ -128,7 +129,7 @@ class Chooser:
         shapes = tuple((one.keys.shape[:2], one.keys.dtype, one.is_sliding) for one in cache.layers)
         subject = (ops, self._strategy_key, self._width, len(self.choice.stacked), shapes, repr(self._compile_options))
         subject += (inputs.get("position_ids") is None,)  # type: ignore[assignment]
-        if (executor := self._state.kept.take(key := (self.plan.key, subject))) is None:
+        if (executor := self._state.kept.take(key := (self.plan.key, subject), DenseExecutor)) is None:
             with lasting_tensors():
                 executor = DenseExecutor(key, self._new_linears(ops), self._new_routes(), inputs, self._compile_options)
         most, is_safe = self._within_positions(self._steps_left, int(cache.get_seq_length()) + 1)
@@ -154,7 +155,7 @@ class Chooser:
     def _guessing(self, engine: Engine, row: Sequence) -> GuessRules:
         """Gives `row` its guesser."""
         kept, origin = self._state.kept, self._call.choice if self._call.speculates else None
-        if kept.successors is None or kept.successors.device != self.plan.device:
+        if not isinstance(kept.successors, Successors) or kept.successors.device != self.plan.device:
             kept.successors = Successors(self.plan.device)
         rules = guess_rules(engine, kept.successors)
         text = [token for token in self._picker.input_ids[0].tolist() if 0 <= token < rules.vocabulary]

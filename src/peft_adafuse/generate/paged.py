@@ -112,7 +112,8 @@ class PagedRunner:
 
     def _as_given(self, run: Run) -> Run:
         """With the positions that the call gave, and the route that is being replayed."""
-        row: Any = run.owner
+        row = run.owner
+        assert isinstance(row, Sequence)
         index, prompt, behind = self._index[row], self._prompt, run.start - len(row.request.prompt)
         columns = prompt.new[index].nonzero()[0][behind:][: len(run.tokens)] if behind < 0 else numpy.array([-1])
         positions: list[int] = (prompt.positions[index, columns] + max(0, behind + 1)).tolist()

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy
 import torch
@@ -12,6 +12,23 @@ from torch.nn import functional
 from .paged import Paging
 
 CONTEXTS, KEPT, _CLASSES = 4, 8, 4096
+
+
+class TreeTable(Protocol):
+    keys: Tensor
+    successors: Tensor
+    chances: Tensor
+    trust: Sequence[float]
+    copying: Sequence[float]
+    staying: float
+
+
+class TreeText(Protocol):
+    tokens: Tensor
+    origin: int
+    longest: int
+    assumed: int
+    guesses: int
 
 
 class _Node(NamedTuple):
@@ -26,7 +43,7 @@ class _Node(NamedTuple):
 
 
 def grow_trees(
-    table: Any, texts: Sequence[Any], step: Sequence[Any], nodes: int, longest_match: int, branches: bool
+    table: TreeTable, texts: Sequence[TreeText], step: Sequence[Any], nodes: int, longest_match: int, branches: bool
 ) -> tuple[Tensor, Tensor]:
     trees, hashes = numpy.zeros((len(texts), 2, nodes), numpy.int32), numpy.zeros((len(texts), nodes, CONTEXTS), "u8")
     trees[:, 1], size, written = -1, len(step[0]) // len(texts), []
@@ -66,7 +83,7 @@ def find_likeliest(logits: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
 
 
 def settle_trees(
-    table: Any, texts: Sequence[Any], grown: Sequence[Tensor], picks: Tensor, likeliest: Sequence[Tensor]
+    table: TreeTable, texts: Sequence[TreeText], grown: Sequence[Tensor], picks: Tensor, likeliest: Sequence[Tensor]
 ) -> Tensor:
     size, lessons = len(picks) // len(texts), []
     paths, picked = torch.zeros(len(texts), size, dtype=torch.int32, device="cpu"), picks.view(-1, size).tolist()
@@ -117,13 +134,13 @@ def _hashes(key: int, last: Sequence[int]) -> Iterator[int]:
         yield key | 1
 
 
-def _entry(table: Any, context: int, key: int) -> tuple[tuple[int, int], bool]:
+def _entry(table: TreeTable, context: int, key: int) -> tuple[tuple[int, int], bool]:
     """Where a context's successors go, and whether they are there."""
     place = context, (key >> 32) % table.keys.shape[1]
     return place, int(table.keys.numpy().view("u8")[place]) == key
 
 
-def _children(table: Any, tokens: numpy.ndarray, keys: list[int], node: _Node, index: int) -> Iterator[_Node]:
+def _children(table: TreeTable, tokens: numpy.ndarray, keys: list[int], node: _Node, index: int) -> Iterator[_Node]:
     chances: dict[int, float] = {}
     left, copy = 1.0, int(tokens[node.source]) if node.matched and node.source < len(tokens) else None
     for context in reversed(range(CONTEXTS)):
@@ -142,7 +159,7 @@ def _children(table: Any, tokens: numpy.ndarray, keys: list[int], node: _Node, i
             yield _Node(rank, last, node.depth + 1, matched, node.source + 1, node.ancestors | 1 << index)
 
 
-def _learn(table: Any, context: int, key: int, found: dict[int, float]) -> None:
+def _learn(table: TreeTable, context: int, key: int, found: dict[int, float]) -> None:
     (place, known), successors, chances = _entry(table, context, key), table.successors.numpy(), table.chances.numpy()
     merged = (
         dict(zip(successors[place].tolist(), (chances[place] * table.staying).tolist(), strict=True)) if known else {}

@@ -16,6 +16,7 @@ from ..experts.importing.sources import LoraContents, Source, check_source
 from ..experts.router_folder import find_turn_fit, save_turn_fit
 from ..tuner.state import find_state
 from ..tuner.targeting.targets import Survey, find_head
+from ..turns.pinning import trunk_of
 from ..turns.router import TurnRouter
 from .catalogue import Catalogue
 from .residency import Residency
@@ -84,7 +85,7 @@ class ExpertPool(nn.Module):
 
         It chooses among the LoRAs that both it and the pool know by name, whenever they were registered.
         """
-        TurnRouter(find_state(self).trunk, fit := find_turn_fit(folder, self._token)).check_base()
+        TurnRouter(trunk_of(find_state(self)), fit := find_turn_fit(folder, self._token)).check_base()
         with self._residency.teaching:
             self._residency.turn_fit = fit
 

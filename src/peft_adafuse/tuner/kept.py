@@ -4,10 +4,11 @@ import itertools
 import threading
 import warnings
 from collections import deque
-from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from .._compat.torch import Graph
 
@@ -18,9 +19,19 @@ HOST_BUDGET = 1 << 28
 """The same in bytes, for other devices."""
 
 
+class Idler(Protocol):
+    """An engine, or an executor with a cache of its own."""
+
+    def vacate(self) -> bool:
+        """Free its cache, if its graphs outlast that. Returns whether they do."""
+
+
+_Kind = TypeVar("_Kind", bound=Idler)
+
+
 class _Idle(NamedTuple):
     key: Hashable
-    engine: Any
+    engine: Idler
     nbytes: int
     graph: Graph | None
 
@@ -46,10 +57,10 @@ class Kept:
         self.findings: dict[Hashable, Any] = {}
         self.memory: int | None = None
         self.watch: object = None
-        self.successors: Any = None
+        self.successors: object = None
         self.trunk: object = None
         self.training: object = None
-        self.sampled_by_turn: list[Any] = []
+        self.sampled_by_turn: list[Tensor | Sequence[int]] = []
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Kept, ()
@@ -60,13 +71,16 @@ class Kept:
             if memory != self.memory:
                 self.memory, self._idle, self.findings, self.trunk, self.training = memory, [], {}, None, None
 
-    def take(self, key: Hashable) -> Any:
+    def take(self, key: Hashable, kind: type[_Kind]) -> _Kind | None:
         """An idle engine, which is the caller's until it is kept again; or `None`."""
         with self._lock:
-            index = next((index for index, idle in enumerate(self._idle) if idle.key == key), None)
-            return None if index is None else self._idle.pop(index).engine
+            for index, idle in enumerate(self._idle):
+                if idle.key == key and isinstance(idle.engine, kind):
+                    del self._idle[index]
+                    return idle.engine
+        return None
 
-    def keep(self, key: Hashable, engine: Any, nbytes: int, graph: Graph | None, device: torch.device) -> None:
+    def keep(self, key: Hashable, engine: Idler, nbytes: int, graph: Graph | None, device: torch.device) -> None:
         """Keep the most recently used engines that fit the limits. `graph` holds this one's memory pool."""
         if device.type == "cuda":  # the next user may be on another stream
             torch.cuda.current_stream(device).synchronize()
@@ -96,7 +110,7 @@ class Kept:
             self.successors = self.trunk = None
             self._retired.clear()
 
-    def note_sampled(self, rows: Iterable[tuple[Any, int]]) -> None:
+    def note_sampled(self, rows: Iterable[tuple[Tensor | Sequence[int], int]]) -> None:
         """Each row is a prompt with its answer, and the prompt's length."""
         self.sampled_by_turn = [row[max(0, at - 8) : at + 8] for row, at in itertools.islice(rows, 64) if len(row) > at]
 

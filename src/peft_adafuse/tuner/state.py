@@ -1,5 +1,6 @@
 """What AdaFuse keeps on a base model."""
 
+import os
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -57,7 +58,13 @@ class Edits(Protocol):
     def at(self, module: str) -> Owned: ...
 
 
-class EditedModule(Protocol):
+class Attached(Protocol):
+    """What a higher layer of the package keeps on the model, until the model is unloaded."""
+
+    def remove(self) -> None: ...
+
+
+class EditedModule(Attached, Protocol):
     """What applies the edits of one module."""
 
     fits_steps: bool
@@ -66,15 +73,11 @@ class EditedModule(Protocol):
 
     def refuse_if_head_is_edited(self, choice: Choice) -> None: ...
 
-    def remove(self) -> None: ...
 
-
-class Hooks(Protocol):
+class Hooks(Attached, Protocol):
     """What starts and ends the model's passes."""
 
     def choice_of_call(self) -> Choice: ...
-
-    def remove(self) -> None: ...
 
 
 class Selection(Protocol):
@@ -88,7 +91,7 @@ class Selection(Protocol):
 class Names(Collection[str], Protocol):
     """A pool's LoRAs."""
 
-    def register(self, name: str, source: Any, read_now: bool = False) -> None: ...
+    def register(self, name: str, source: str | os.PathLike[str], read_now: bool = False) -> None: ...
 
     def remove(self, name: str) -> None: ...
 
@@ -145,8 +148,8 @@ class State:
         self.kept, self.last = Kept(), LastCall()
         self.residency: Lender | None = None
         self.hooks: Hooks
-        self.trunk: Any = None
-        self.training: Any = None
+        self.trunk: Attached
+        self.training: Attached
         self.edits: dict[str, Edits] = {}
         self.edited: dict[str, EditedModule] = {}
         self.why_ordinary_passes: str | None = None

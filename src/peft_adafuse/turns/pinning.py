@@ -18,6 +18,11 @@ def install_trunk(state: State) -> None:
     state.trunk = Trunk(state.model, state.decoder, state.blocks, state.channel, state.kept, objection)
 
 
+def trunk_of(state: State) -> Trunk:
+    assert isinstance(state.trunk, Trunk)
+    return state.trunk
+
+
 def _objection(state: State) -> str | None:
     return inspect_model(state).objection
 
@@ -25,10 +30,10 @@ def _objection(state: State) -> str | None:
 def turn_router(state: State, alone: bool = False) -> TurnRouter | None:
     """A pool's or the active adapter's, whether or not it is the one that serves requests."""
     if state.residency is not None:  # its LoRAs are unread, and may have whole modules or chat templates
-        return None if (fit := state.residency.turn_fit) is None else TurnRouter(state.trunk, fit, alone=alone)
+        return None if (fit := state.residency.turn_fit) is None else TurnRouter(trunk_of(state), fit, alone=alone)
     if (adapter := state.active_adapter()) is None or (fit := state.turn_fit(adapter)) is None:
         return None
-    return TurnRouter(state.trunk, fit, mixes=not state.config(adapter).expert_edits, alone=alone)
+    return TurnRouter(trunk_of(state), fit, mixes=not state.config(adapter).expert_edits, alone=alone)
 
 
 def routes_by_turn(state: State) -> bool:

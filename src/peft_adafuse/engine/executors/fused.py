@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..._compat import generation
 from ...ops.reference import Operand
 from ...tuner.layers.linear import AdaFuseLinear
-from ..cache import PagedCache
+from ..cache import PagedCache, PagedLayer
 from ..families.description import (
     Architecture,
     Attention,
@@ -88,7 +88,7 @@ class FusedExecutor:
             return x, norm
         return module(x).to(x.dtype), None
 
-    def _with_head_norms(self, qkv: Tensor, options: dict[str, Any], layer: Any) -> Tensor:
+    def _with_head_norms(self, qkv: Tensor, options: dict[str, Any], layer: PagedLayer) -> Tensor:
         """The same for the norms of the attention's heads. It takes them out of `options`."""
         modules = [self._decoder.norms[gain] for gain in (options.get("head_norm") or ())[:2]]
         if not any(map(self._linears.edits, modules)):
@@ -129,15 +129,16 @@ class FusedExecutor:
             own = qkv[:, start : (start := start + len(norm.gain))]
             normed, left = self._unless_edited(own, norm)
             own.copy_(normed) if left is None else self._linears.normalised(own, norm, in_place=True)
-        qkv = self._with_head_norms(qkv, options, self._layout.layers[source]) if self._linears.edited else qkv
+        layer = self._layout.paged(source)
+        qkv = self._with_head_norms(qkv, options, layer) if self._linears.edited else qkv
         if (rotary := options["rotary"]) is not None:
             options |= {
                 "rotary": (frequencies[rotary[0]], rotary[1]),
                 "second_row": step.long if rotary[0].ndim > 1 else None,
             }
-        window: Any = self._layout.layers[source].window
         cache, options["home"] = self._cache.layers[source], self._cache.home_of(source)
-        return self._linears.attend(qkv, cache, step.paging_for(window), window=window, chained=True, **options)
+        paging = step.paging_for(layer.window)
+        return self._linears.attend(qkv, cache, paging, window=layer.window, chained=True, **options)
 
     def _mixture(self, body: Mixture, norm: Norm | None, x: Tensor, residual: Tensor) -> Tensor:
         linears, shared = self._linears, None

@@ -50,10 +50,8 @@ class GenericExecutor:
         if picked := step.outputs is not None and self._picks_outputs:
             inputs["logits_to_keep"] = self._linears.outputs = step.outputs
         decodes = step.outputs is None and len(step.tokens) <= SMALL_STEP
-        cache = self._cache
-        self._attention.begin(
-            step, [(cache.layout[at], cache.layers[at], cache.home_of(at)) for at in self._layout.sources]
-        )
+        cache, layout = self._cache, self._layout
+        self._attention.begin(step, [(layout.paged(at), cache.layers[at], cache.home_of(at)) for at in layout.sources])
         with generation.decoding_mode(self._model) if decodes else contextlib.nullcontext(), self._constants:
             logits = self._twin(**inputs, use_cache=False, return_dict=True).logits[0]
         return logits if picked or step.outputs is None else logits[step.outputs]
@@ -67,7 +65,7 @@ class _Attention:
         stock = generation.attention_implementation(model.config.get_text_config())
         self._caps = stock != "sdpa"  # Transformers' `sdpa` ignores a model's soft cap
 
-    def begin(self, step: StepTensors, layers: list[tuple[Any, Any, Any]]) -> None:
+    def begin(self, step: StepTensors, layers: list[tuple[PagedLayer, Tensor, Tensor | None]]) -> None:
         self._step, self._layers = step, deque(layers)  # emptied by the pass, so that nothing here keeps the cache
         self._references = functools.cache(lambda window: PagedAttention(step.paging_for(window)))
 

@@ -199,7 +199,7 @@ class Linears:
             return bases[0]
         return self.ops.sgmm_expand(bases, operands, shrunk, chained=has_experts, **options)
 
-    def _shrink(self, x: Tensor, operands: Sequence[Operand], route: Places, gelu: bool) -> Any:
+    def _shrink(self, x: Tensor, operands: Sequence[Operand], route: Places, gelu: bool) -> object:
         if id(route) not in self._arranged:
             experts = next(operand.a.shape[0] for operand in operands if operand.a is not None)
             self._arranged[id(route)] = self.ops.group_tokens(route, experts)

@@ -1,6 +1,7 @@
 """Linear layers whose bits for a token depend on nothing else in the step."""
 
 from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .linears import SMALL_STEP, Linears
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
-def why_not_together(state: State, decoder: Architecture, ops: Any) -> str | None:
+def why_not_together(state: State, decoder: Architecture, ops: ModuleType) -> str | None:
     """What keeps the fused step from giving a sequence the same bits among others as alone."""
     if any(isinstance(part.body, Mixture | GatedDelta) for block in decoder.blocks for part in block.parts):
         return "its blocks have a mixture of experts or a recurrent layer"

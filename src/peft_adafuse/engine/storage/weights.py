@@ -45,7 +45,7 @@ def is_kernel_linear(module: nn.Module, ops: ModuleType, dtype: torch.dtype) -> 
     return found is not None and can_multiply(*found, dtype, on_kernels=True)
 
 
-def can_multiply(weight: Any, bias: Tensor | None, dtype: torch.dtype, on_kernels: bool) -> bool:
+def can_multiply(weight: Tensor | Packed | None, bias: Tensor | None, dtype: torch.dtype, on_kernels: bool) -> bool:
     """Whether we can do the product with what `kernel_weight` found, for inputs of `dtype`.
 
     Only a direct call of the kernels reads a packed weight: PyTorch's operations and `torch.compile` don't.

@@ -13,6 +13,7 @@ from ...routing.turn_fit import TurnFit
 from ...tuner.checks import some
 from ...tuner.state import State, find_state
 from ...turns.learning import Teacher
+from ...turns.pinning import trunk_of
 from ...turns.router import TurnRouter
 from ..judging import Judge, by_turn
 from ..reports import FitReport, Name
@@ -171,7 +172,7 @@ class _Course:
         missing = [name for name in writers if name not in examples]
         self._state, self._reader = state, LessonReader(state.model, tokenizer)
         taken = {name: take_examples(name, own, tokenizer is not None) for name, own in examples.items()}
-        self._teacher = Teacher(state.trunk, tokenizer, known)
+        self._teacher = Teacher(trunk_of(state), tokenizer, known)
         finder, encoder = self._teacher.finder, self._reader.encoder
         self.preamble = None if encoder is None else encoder.preamble
         lessons = {name: self._reader.read(own, finder, by_token) for name, own in taken.items()}
@@ -196,7 +197,7 @@ class _Course:
 
         def turns() -> Judge:
             assert self._trial is not None
-            return by_turn(TurnRouter(self._state.trunk, self._trial(), replays=False))
+            return by_turn(TurnRouter(trunk_of(self._state), self._trial(), replays=False))
 
         judge, route_by = (turns, "turn") if tokens is None else (tokens.trial, "token")
         report = report_on(judge, self._taught(only, tokens is not None), self._reader.whole, route_by)

@@ -103,7 +103,7 @@ class _Listener:
         self._adapter = adapter
         self._mlp_input: Tensor | None = None
 
-    def __call__(self, layer: Any, args: tuple, output: Tensor) -> None:
+    def __call__(self, layer: AdaFuseLinear, args: tuple, output: Tensor) -> None:
         if (setup := layer.setup(self._adapter)).opens_mlp:
             self._mlp_input = args[0]
         if not layer.acts(self._adapter):

@@ -9,6 +9,7 @@ from torch import nn
 
 from ...config import MAX_EXPERTS, MAX_RANK, VECTORS, AdaFuseConfig, ConfigError
 from ...tuner.layers.edits import SavedEdits
+from ...tuner.layers.linear import AdaFuseLinear
 from ...tuner.state import Owned, find_state
 from ...tuner.targeting.targets import Survey, find_head
 from .lora_reader import Lora, LoraReader, naming
@@ -93,9 +94,10 @@ def _edits_of(experts: list[Lora]) -> Owned:
 @torch.no_grad()
 def _fill(base: nn.Module, experts: list[Lora]) -> None:
     for module in {module for expert in experts for module in expert.factors}:
-        layer: Any = base.get_submodule(module)
-        for side, banks in enumerate((layer.adafuse_A, layer.adafuse_B)):
-            bank = banks["default"].weight.zero_()
+        layer = base.get_submodule(module)
+        assert isinstance(layer, AdaFuseLinear)
+        for side, own in enumerate(layer.banks("default")):
+            bank = own.weight.zero_()
             for index, expert in enumerate(experts):
                 if (factors := expert.factors.get(module)) is not None:
                     bank[index, : len(factors[side])] = factors[side]

@@ -23,7 +23,7 @@ Shared = dict[int, tuple[Tensor, Tensor]]
 class PackedRoute(NamedTuple):
     """`groups` is the route as the kernels take it, and `weights` what gets its gradient."""
 
-    groups: Any
+    groups: object
     weights: Tensor
 
     @classmethod
@@ -119,7 +119,7 @@ class Blocks:
     def _attend(self, body: Attention, qkv: Sequence[Tensor], index: int, lap: _Lap) -> Tensor:
         layout, options, sequences = self._stack.layout, body.options, self._sequences
         source, parts = layout.sources[index], options["cached_parts"]
-        layer: Any = layout.layers[source]
+        layer = layout.paged(source)
         if len(qkv) <= parts:  # one layer holds all three
             size = layer.key_heads * layer.dim
             qkv = qkv[0].split([qkv[0].shape[1] - 2 * size, size, size], 1)

@@ -27,7 +27,7 @@ class Projection(NamedTuple):
 
     ops: ModuleType
     layers: Sequence[Operand]
-    groups: Any
+    groups: object
     glu: str | None
     shrunk: list[Tensor]
     is_thrown_away: bool = False
@@ -48,7 +48,9 @@ def project(how: Projection, x: Tensor, weights: Tensor | None, residual: Tensor
 
 class _Project(Function):
     @staticmethod
-    def forward(ctx: Any, how: Projection, x: Tensor, weights: Any, residual: Any, *banks: Tensor) -> Any:
+    def forward(
+        ctx: Any, how: Projection, x: Tensor, weights: Tensor | None, residual: Tensor | None, *banks: Tensor
+    ) -> Any:
         ops, layers = how.ops, how.layers
         adapted = [layer for layer in layers if layer.a is not None]
         shrunk = _shrink(how, x, adapted) if adapted and not how.is_unused else None

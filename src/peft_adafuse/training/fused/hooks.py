@@ -132,7 +132,8 @@ class FusedTraining:
         return "its router learns from the outputs of all experts" if learns else None
 
     def _run(self, stack: BlockStack, tokens: Tensor) -> Any:
-        packing: Any = Batch({}, tokens).packing(stack, self._state.model.config)
+        packing = Batch({}, tokens).packing(stack, self._state.model.config)
+        assert isinstance(packing, Packing), packing
         self._thread.call = _Call(blocks=(stack, packing, tokens))
         return self._state.model(input_ids=tokens, use_cache=False, return_dict=True)
 
@@ -211,7 +212,7 @@ def _dtype_of(model: Any) -> torch.dtype:
 
 def last_training_pass(model: nn.Module) -> TrainingReport | None:
     """What the last forward pass of `model` in training mode used, and why; `None` before its first."""
-    notes = find_state(model).training.notes
+    notes = _training_of(model).notes
     return None if notes is None else notes.report()
 
 
@@ -220,4 +221,10 @@ def set_fused_training(model: nn.Module, enabled: bool) -> None:
 
     Only the plain one can be differentiated twice, or under `torch.func`.
     """
-    find_state(model).training.enabled = enabled
+    _training_of(model).enabled = enabled
+
+
+def _training_of(model: nn.Module) -> FusedTraining:
+    training = find_state(model).training
+    assert isinstance(training, FusedTraining)
+    return training

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from accelerate.utils import send_to_device
@@ -25,6 +25,16 @@ LEFT_OUT = (
     "token rows apply where their LoRA alone is pinned, with weight 1. Other changes to parameters apply in any pinned "
     "mix. Routed rows get neither."
 )
+
+
+@runtime_checkable
+class EditingStep(Protocol):
+    """The engine's steps. Other passes that drive the layers know of no edits."""
+
+    adapter: str | None
+    edited: tuple[tuple[int, Hashable], ...]
+
+    def alone(self, expert: int, at_head: bool) -> Tensor: ...
 
 
 def own_module(model: nn.Module, name: str) -> nn.Module:
@@ -141,11 +151,12 @@ class EditedForward:
             output = own if output is None else self._choose(rows, own, output, copies)
         return output
 
-    def _in_step(self, step: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """`step` is the engine's `Linears`, or a pass that knows of no edits."""
-        y, experts = self._run([], args, kwargs), dict(getattr(step, "edited", ()))
-        owned = self.owned(step.adapter) if experts else ()
-        for expert in experts:
+    def _in_step(self, step: object, args: tuple, kwargs: dict[str, Any]) -> Any:
+        y = self._run([], args, kwargs)
+        if not isinstance(step, EditingStep) or not step.edited:
+            return y
+        owned = self.owned(step.adapter)
+        for expert, _ in step.edited:
             if edits := [(edit, 1.0) for owner, edit in owned if owner == expert]:
                 x, tokens = (*args, *kwargs.values())[0], step.alone(expert, self._is_head)
                 dims = range(y.ndim - 1)  # a norm of heads may get a transposed view, where tokens lie farthest apart
