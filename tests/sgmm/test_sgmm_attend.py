@@ -8,7 +8,9 @@ import torch
 from sgmm_cases import BF16, FP16, FP32, TOLERANCE, randn, rms_norm
 from tiny import distance
 
+from peft_adafuse.engine.step import Run, Shape, Step, StepBuffer
 from peft_adafuse.ops.paged import PagedAttention, Paging
+from peft_adafuse.routing.choice import BASE
 
 
 @dataclasses.dataclass
@@ -139,7 +141,7 @@ WIDE = [
     Case(((130, 20),), 4, 1, 256, normed=True, odd=True, rotary=64),
 ]
 LARGE = [
-    Case(((30000, 300), (7, 1)), 8, 2, 128),
+    *(Case(((30000, new), (7, 1)), 8, 2, 128) for new in (300, 520)),
     Case(((3000, 700),), 16, 4, 256, window=1024),
     Case(((8192, 1),), 32, 32, 128),
     Case(((5000, 1),), 32, 8, 128, window=4096),
@@ -229,3 +231,16 @@ def test_a_cache_that_has_moved_is_found_at_its_home(sgmm, device, case):
     out = sgmm.attend(qkv, old := torch.zeros_like(cache), paging, sgmm.new_counters(device), home=home, **options)
     assert_matches(out, cache, *expected, TOLERANCE[case.dtype])
     assert not old.any()
+
+
+def test_a_steps_padding_shares_tiles_and_reads_only_what_it_wrote(sgmm, device):
+    buffer, shape = StepBuffer(device, 16, FP32), Shape(64, 1, 2, 0, chunked=True, tree=1, untiled=0, longest=0)
+    buffer.write(Step([Run(range(21), 0, [2, 1], BASE)]), shape)
+    paging, qkv = buffer.tensors(shape).paging, randn(22, 3, 64, dtype=BF16, device=device)
+    qkv, cache = qkv[[*range(21), *[21] * 43]], torch.full((2, 1, 48, 64), torch.nan, dtype=BF16, device=device)
+    out = sgmm.attend(qkv.flatten(1).clone(), cache, paging, sgmm.new_counters(device), scale=0.125)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *qkv[:21, :, None].double().permute(1, 2, 0, 3), is_causal=True
+    )
+    assert paging.tiles[0] == 1 + 3
+    assert distance(out, torch.cat([expected[0], qkv[21:, 2]])) < TOLERANCE[BF16]

@@ -92,10 +92,10 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
         tree = Paging(16, index, four, four, four.long(), None, 1, None, four.long(), 4)
         for repeatable in (False, True):
             sgmm.attend(empty(4, 6 * 256), empty(2, 2, 64, 256), tree, counters, scale=1.0, repeatable=repeatable)
-        many = empty(256, dtype=torch.int32)
+        many = empty(512, dtype=torch.int32)
         for dim in (128, 256):
             prompt = Paging(16, index, many, many, many.long(), paging.tiles, 1)
-            sgmm.attend(empty(256, 12 * dim), empty(2, 2, 64, dim), prompt, counters, scale=1.0)
+            sgmm.attend(empty(512, 12 * dim), empty(2, 2, 64, dim), prompt, counters, scale=1.0)
     sgmm.rms_norm(x, empty(hidden), 1e-6)
     groups = sgmm.group_tokens((torch.zeros(8 * tokens, 1, dtype=torch.int32), torch.ones(8 * tokens, 1)), 8)
     shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups)

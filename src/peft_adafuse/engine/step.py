@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..ops.paged import TILE_TOKENS, Paging
 from ..routing.choice import Choice, Mix
+from .cache import PAGE_MULTIPLE
 from .routes import Routes
 
 SPARE_PAGE = 0
@@ -195,7 +196,7 @@ def _lay_out(shape: Shape, weight_dtype: str) -> tuple[dict[str, _Field], int]:
 
 
 def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: Shape) -> None:
-    """The arrays start as zeros, which make a padding token the only one of a sequence on the spare page."""
+    """The arrays start as zeros, which put padding tokens on the spare page."""
     tokens: list[int] = []
     positions: list[int] = []
     indices: list[int] = []
@@ -224,7 +225,10 @@ def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: S
     lists |= zip(("first_pages", "first_sliding_pages", "states", "long"), by_token, strict=True)
     if shape.chunked:
         lists["runs"] = [len(runs), *table[:, :2].flat]
-        tiles += [(0, token, 1) for token in range(len(tokens), shape.tokens)]
+        indices += (at % PAGE_MULTIPLE for at in range(shape.tokens - len(tokens)))  # so that padding shares tiles
+        tiles += [
+            (0, at, min(PAGE_MULTIPLE, shape.tokens - at)) for at in range(len(tokens), shape.tokens, PAGE_MULTIPLE)
+        ]
         tiles.sort(reverse=True)  # the tiles with the most keys start first
         lists |= {"outputs": outputs, "tiles": [len(tiles), *(part for tile in tiles for part in tile[1:])]}
     if shape.untiled:

@@ -21,8 +21,9 @@ SPLIT_KEYS = 512
 """A stretch shorter than this isn't worth the extra trip through memory that joining the splits takes."""
 MAX_SPLITS, REPEATABLE_SPLITS = 32, 16
 TILE = 128
-LEAST_WIDE = 256
-"""A step with fewer tokens has too few tiles for the larger blocks of `attend_wide`."""
+LEAST_WIDE = 512
+"""A smaller step has too few full tiles for the larger blocks of `attend_wide`. In a busy server, half of its tokens
+are answers, and each is a tile by itself."""
 _FIRST_COUNTER = 2  # sgmm_linear uses those before
 
 

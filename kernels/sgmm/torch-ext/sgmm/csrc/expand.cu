@@ -111,7 +111,7 @@ DEVICE void multiply(Outputs& out, const Hidden& hidden, const Strip& strip) {
   }
 }
 
-// A warp loads 16 ranks of HELD experts together. It keeps the first such round's `hidden` for all its columns.
+// A warp loads the first 16 ranks of HELD experts together. It keeps the first round's `hidden` for all its columns.
 struct Round {
   int experts[HELD];  // -1 if this layer has none there
   Hidden hidden[HELD];
@@ -129,36 +129,45 @@ DEVICE Entries entries_from(const Args& p, const Bundle& bundle, int first) {
   return own;
 }
 
-DEVICE Round load_round(const Args& p, const Entries& own, int layer, int first_rank) {
+DEVICE Round load_round(const Args& p, const Entries& own, int layer) {
   Round round = {};
 #pragma unroll
   for (int i = 0; i < HELD; i++) {
-    int left = p.banks[layer].rank_of(own.entries[i].expert) - first_rank;
-    round.experts[i] = left > 0 ? own.entries[i].expert : -1;
-    round.hidden[i] = load_hidden(p, layer, own.entries[i], first_rank, left > 0);
-    round.has_more_ranks |= left > 16;
+    int rank = p.banks[layer].rank_of(own.entries[i].expert);
+    round.experts[i] = rank > 0 ? own.entries[i].expert : -1;
+    round.hidden[i] = load_hidden(p, layer, own.entries[i], 0, rank > 0);
+    round.has_more_ranks |= rank > 16;
   }
   round.has_more_experts = own.entries[HELD].expert >= 0;
   return round;
 }
 
-DEVICE void add_round(const Args& p, const Round& round, int layer, int first_rank, int column, Outputs& out) {
+DEVICE void add_round(const Args& p, const Round& round, int layer, int column, Outputs& out) {
   Strip strips[HELD] = {};
 #pragma unroll
   for (int i = 0; i < HELD; i++)
-    if (round.experts[i] >= 0) strips[i] = load_strip(p, layer, round.experts[i], first_rank, column);
+    if (round.experts[i] >= 0) strips[i] = load_strip(p, layer, round.experts[i], 0, column);
 #pragma unroll
   for (int i = 0; i < HELD; i++) multiply(out, round.hidden[i], strips[i]);
 }
 
+// Ranks past the first 16 go expert by expert: in rounds they would need more registers than there are.
 DEVICE void add_experts(const Args& p, const Bundle& bundle, Round round, int layer, int column, Outputs& out) {
-  add_round(p, round, layer, 0, column, out);
+  add_round(p, round, layer, column, out);
+  bool has_more_ranks = round.has_more_ranks;
 #pragma unroll 1
-  for (int first_entry = 0, first_rank = 0; round.has_more_ranks || round.has_more_experts;) {
-    if (round.has_more_ranks) first_rank += 16;
-    else first_entry += HELD, first_rank = 0;
-    round = load_round(p, entries_from(p, bundle, first_entry), layer, first_rank);
-    add_round(p, round, layer, first_rank, column, out);
+  for (int first = HELD; round.has_more_experts; first += HELD) {
+    round = load_round(p, entries_from(p, bundle, first), layer);
+    add_round(p, round, layer, column, out);
+    has_more_ranks |= round.has_more_ranks;
+  }
+#pragma unroll 1
+  for (int own = 0; has_more_ranks; own++) {
+    Entry entry = entry_of(p, bundle, own);
+    if (entry.expert < 0) break;
+#pragma unroll 1
+    for (int first = 16, rank = p.banks[layer].rank_of(entry.expert); first < rank; first += 16)
+      multiply(out, load_hidden(p, layer, entry, first, true), load_strip(p, layer, entry.expert, first, column));
   }
 }
 
@@ -213,7 +222,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) sgmm_e
   const Layer& own = p.layers[layer];
   Round held[GLU ? 2 : most(1, SUMMED)];
 #pragma unroll
-  for (int i = 0; i < sizeof held / sizeof *held; i++) held[i] = load_round(p, entries, layer + i, 0);
+  for (int i = 0; i < sizeof held / sizeof *held; i++) held[i] = load_round(p, entries, layer + i);
 #pragma unroll 1
   for (int column = start; column < least(start + p.span, own.size); column += 64) {
     int left = own.size - column;
