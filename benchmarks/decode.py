@@ -16,9 +16,8 @@ from peft_adafuse.ops import loader, reference
 from peft_adafuse.tuner.passes.recording import replay_routing
 from peft_adafuse.tuner.state import find_state
 
-CASES = [(shape, 1) for shape in ("Llama2-7B", "Mistral-7B", "Llama3.2-1B")] + [
-    ("Llama2-7B", rows) for rows in (4, 16, 64)
-]
+CASES = {f"{shape}, batch 1": (shape, 1) for shape in ("Llama2-7B", "Mistral-7B", "Llama3.2-1B")}
+CASES |= {f"Llama2-7B, batch {rows}": ("Llama2-7B", rows) for rows in (4, 16, 64)}
 
 
 def headline() -> dict[str, Any]:
@@ -50,17 +49,22 @@ def variants() -> dict[str, Any]:
 
 
 def shapes() -> dict[str, Any]:
-    """Three shapes and three larger batches, against the bare base in our loop and under Inductor."""
-    cases = {f"{shape}, batch {rows}": (shape, rows) for shape, rows in CASES}
+    """Three shapes and three larger batches, against the bare base in our loop."""
+    bandwidth = harness.copy_bandwidth()
+    return {name: _in_our_loop(base_model(shape), rows, bandwidth) for name, (shape, rows) in CASES.items()}
+
+
+def inductor() -> dict[str, Any]:
+    """The same cases on the bare base: under Inductor in two ways, and on our kernels."""
     kinds = {"base, stock compiled": processes.stock_compiled, "base, our graph compiled": processes.our_graph_compiled}
     compiled = processes.run_in_turns(
-        {f"{name}: {kind}": (kinds[kind], *cases[name]) for name in cases for kind in kinds}
+        {f"{name}: {kind}": (kinds[kind], *CASES[name]) for name in CASES for kind in kinds}
     )
-    bandwidth = harness.copy_bandwidth()
-    return {
-        name: _in_our_loop(base_model(shape), rows, bandwidth) | {kind: compiled[f"{name}: {kind}"] for kind in kinds}
-        for name, (shape, rows) in cases.items()
-    }
+    figures = {name: {kind: compiled[f"{name}: {kind}"] for kind in kinds} for name in CASES}
+    for name, (shape, rows) in CASES.items():
+        with bare_in_our_loop(base_model(shape)) as model:
+            figures[name]["base, our loop"] = our_ms_per_token(model, rows=rows, repeats=3)
+    return figures
 
 
 def context() -> dict[str, Any]:
@@ -199,5 +203,5 @@ def _merge_alone(model: Any, bandwidth: float) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    sections = (headline, variants, shapes, context, first_call, paper, alternatives, accuracy)
+    sections = (headline, variants, shapes, inductor, context, first_call, paper, alternatives, accuracy)
     harness.run_sections(__doc__, {section.__name__: section for section in sections}, "decode.json")

@@ -41,7 +41,7 @@ def kinds() -> dict[str, Any]:
             model = from_loras(base, {kind: folder}).eval()
         times[kind] = our_ms_per_token(model, long=TOKENS, repeats=3)
         model.unload()
-    return {kind: {"ms/token": time, "over plain": time / times["plain"]} for kind, time in times.items()}
+    return times
 
 
 if __name__ == "__main__":
