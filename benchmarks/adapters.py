@@ -3,8 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import baselines
 import harness
@@ -28,8 +28,11 @@ def pooled(base: Any, slots: int, **options: Any) -> Iterator[tuple[ExpertPool, 
     """A full pool, and its LoRAs' folder. Equal values in different slots take as long as different ones."""
     with baselines.saved_loras(base, 1) as (folder,):
         pool = ExpertPool(base, {f"lora{slot}": folder for slot in range(slots)}, max_resident=slots, **options)
-        with ThreadPoolExecutor() as readers:
-            list(readers.map(functools.partial(make_resident, find_state(pool)), pool.versions))
+        state = find_state(pool)
+        catalogue = state.residency.catalogue
+        with mock.patch.object(catalogue, "fetch", return_value=catalogue.fetch(catalogue.entries()["lora0"])):
+            for name in pool.versions:  # with one read for all
+                make_resident(state, name)
         yield pool, folder
 
 
