@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import replace
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, cast
 
 import torch
 from accelerate.utils import send_to_device
@@ -27,7 +27,6 @@ LEFT_OUT = (
 )
 
 
-@runtime_checkable
 class EditingStep(Protocol):
     """The engine's steps. Other passes that drive the layers know of no edits."""
 
@@ -127,7 +126,9 @@ class EditedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state, current = self._state, self._state.channel.current
         if self.fits_steps and state.channel.decoding and not isinstance(current, ForwardPass):
-            return self._in_step(current, args, kwargs)
+            if getattr(current, "edited", ()):
+                return self._in_step(cast(EditingStep, current), args, kwargs)
+            return self._run([], args, kwargs)
         current = current if isinstance(current, ForwardPass) else None
         owned = self.owned(state.active_adapter() if current is None else current.adapter)
         if not owned or (current is None and state.channel.decoding and state.residency is not None):
@@ -151,11 +152,8 @@ class EditedForward:
             output = own if output is None else self._choose(rows, own, output, copies)
         return output
 
-    def _in_step(self, step: object, args: tuple, kwargs: dict[str, Any]) -> Any:
-        y = self._run([], args, kwargs)
-        if not isinstance(step, EditingStep) or not step.edited:
-            return y
-        owned = self.owned(step.adapter)
+    def _in_step(self, step: EditingStep, args: tuple, kwargs: dict[str, Any]) -> Any:
+        y, owned = self._run([], args, kwargs), self.owned(step.adapter)
         for expert, _ in step.edited:
             if edits := [(edit, 1.0) for owner, edit in owned if owner == expert]:
                 x, tokens = (*args, *kwargs.values())[0], step.alone(expert, self._is_head)
