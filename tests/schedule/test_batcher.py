@@ -204,12 +204,15 @@ def test_models_that_cannot_be_paged_are_served_too_and_say_so(graph_device, fam
     assert client.run(*requests) == expected and reason in client.batcher.report.reason
 
 
-def test_warming_up_captures_every_graph_and_changes_no_answer(device, monkeypatch):
-    model, request = adapt(base_model(dtype=torch.bfloat16, device=device)), functools.partial(Request, text(40), 3)
-    expected, client = Client(model, step_tokens=32, running=2).run(request()), Client(model, step_tokens=32, running=2)
-    client.batcher.warm_up()
+@pytest.mark.parametrize("running", [1, 2])
+def test_warming_up_captures_every_graph_and_changes_no_answer(device, monkeypatch, running):
+    """With two requests at once, the first one's answer shares a step with the second one's prompt."""
+    model = adapt(base_model(dtype=torch.bfloat16, device=device))
+    cold, warm = (Client(model, step_tokens=32, running=running) for _ in range(2))
+    expected = cold.run(Request(text(5), 3), Request(text(40), 3))
+    warm.batcher.warm_up()
     monkeypatch.setattr(graphs, "capture", None)
-    assert client.run(request()) == expected and client.batcher.report.reason is None
+    assert warm.run(Request(text(5), 3), Request(text(40), 3)) == expected and warm.batcher.report.reason is None
 
 
 def test_a_failing_step_ends_every_request_and_frees_the_slots(tmp_path, monkeypatch):

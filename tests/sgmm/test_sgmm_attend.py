@@ -36,21 +36,25 @@ class Case:
         counts = [-(-(cached + new) // self.page) for cached, new in self.runs]
         pages = torch.randperm(sum(counts) + 3)[: sum(counts)]
         cache = torch.full((2, self.key_heads, (len(pages) + 3) * self.page, self.dim), torch.nan, dtype=self.dtype)
-        firsts, indices, tiles, self.locations = [], [], [], []
+        firsts, indices, tiles, untiled, self.locations = [], [], [], [], []
         for number, (cached, new) in enumerate(self.runs):
             own = pages[sum(counts[:number]) :][: counts[number]]
             self.locations.append((own[:, None] * self.page + torch.arange(self.page)).flatten()[: cached + new])
             seen = self.locations[-1][max(0, cached + 1 - (self.window or cached + 1)) : cached if self.parts else None]
             cache[:, :, seen] = torch.randn(2, self.key_heads, len(seen), self.dim).to(self.dtype)
-            tiles += [part for at in range(0, new, 128) for part in (len(indices) + at, min(128, new - at))]
+            if new == 1:
+                untiled.append(len(indices))
+            else:
+                tiles += [part for at in range(0, new, 128) for part in (len(indices) + at, min(128, new - at))]
             firsts += [sum(counts[:number])] * new
             indices += range(cached, cached + new)
-        pages, firsts, indices, tiles = (
+        pages, firsts, indices, tiles, untiled = (
             torch.as_tensor(part, dtype=torch.int32).to(device)
-            for part in (pages, firsts, indices, [len(tiles) // 2, *tiles, 7, 7])
+            for part in (pages, firsts, indices, [len(tiles) // 2, *tiles, 7, 7], [len(untiled), *untiled, 7])
         )
         chunked, longest = len(indices) > len(self.runs), max(map(sum, self.runs))
-        paging = Paging(self.page, pages, firsts, indices, indices.long() + 1000, tiles if chunked else None, longest)
+        paging = Paging(self.page, pages, firsts, indices, indices.long() + 1000, None, longest)
+        paging = paging._replace(tiles=tiles, untiled=untiled) if chunked else paging
         qkv = randn(
             len(indices),
             ((1 + self.odd) * self.query_heads + self.parts * self.key_heads) * self.dim,
@@ -136,17 +140,19 @@ ODD = [
     ]
 ]
 WIDE = [
-    Case(((0, 150), (260, 1), (5, 3)), 1, 1, 128),
+    Case(((0, 150), (5, 3), (1100, 1)), 1, 1, 128),
     Case(((300, 50), (9, 1)), 6, 2, 64, window=150, cap=1.5, page=48, dtype=FP16),
     Case(((130, 20),), 4, 1, 256, normed=True, odd=True, rotary=64),
 ]
-LARGE = [
-    *(Case(((30000, new), (7, 1)), 8, 2, 128) for new in (300, 520)),
+LONG_PROMPTS = [
+    Case(((30000, 300), (20000, 1), (7, 1)), 8, 2, 128),
     Case(((3000, 700),), 16, 4, 256, window=1024),
+    Case(((1000, 1500), *((40 * row, 1) for row in range(40))), 32, 8, 128, window=2000, normed=True),
+]
+LONG_CONTEXTS = [
     Case(((8192, 1),), 32, 32, 128),
     Case(((5000, 1),), 32, 8, 128, window=4096),
     Case(tuple((200 + 3 * row, 1) for row in range(64)), 32, 8, 64),
-    Case(((1000, 1500), *((40 * row, 1) for row in range(40))), 32, 8, 128, window=2000, normed=True),
 ]
 
 
@@ -155,19 +161,36 @@ def test_matches_float64(sgmm, device, case):
     case.check(sgmm, device)
 
 
+@pytest.fixture(params=["attend_wide", "attend_chunks"])
+def for_prompts(request, sgmm, monkeypatch):
+    """Checks a case on this kernel for prompts."""
+
+    def check(case, device):
+        if request.param == "attend_chunks":
+            monkeypatch.setitem(sgmm.attend.__globals__, "WIDE_DIMS", ())
+        elif sgmm.driver.limits(device).capability != (9, 0):
+            pytest.skip("it needs a Hopper GPU")
+        with mock.patch.object(sgmm.driver, "launch", wraps=sgmm.driver.launch) as launch:
+            case.check(sgmm, device)
+        assert request.param in {call.args[0].function for call in launch.call_args_list}
+
+    return check
+
+
 @pytest.mark.parametrize("case", WIDE, ids=str)
-def test_hoppers_kernel_for_prompts_matches_float64(sgmm, device, monkeypatch, case):
-    if sgmm.driver.limits(device).capability != (9, 0):
-        pytest.skip("it needs a Hopper GPU")
-    monkeypatch.setitem(sgmm.attend.__globals__, "LEAST_WIDE", 1)
-    with mock.patch.object(sgmm.driver, "launch", wraps=sgmm.driver.launch) as launch:
-        case.check(sgmm, device)
-    assert launch.call_args.args[0].function == "attend_wide"
+def test_each_kernel_for_prompts_matches_float64(for_prompts, device, case):
+    for_prompts(case, device)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", LARGE, ids=str)
-def test_matches_float64_on_real_shapes(sgmm, case):
+@pytest.mark.parametrize("case", LONG_PROMPTS, ids=str)
+def test_prompts_match_float64_on_real_shapes(for_prompts, case):
+    for_prompts(case, torch.device("cuda", 0))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LONG_CONTEXTS, ids=str)
+def test_answers_match_float64_on_real_shapes(sgmm, case):
     case.check(sgmm, torch.device("cuda", 0))
 
 
@@ -188,7 +211,7 @@ def test_a_node_of_a_tree_attends_as_it_would_after_its_ancestors(sgmm, device, 
     for node, parent in enumerate(parents):
         paths.append([*(paths[parent] if node else []), node])
     hidden = [sum(1 << node - 1 - other for other in range(node) if other not in paths[node]) for node in range(8)]
-    paging = paging._replace(tiles=None, hidden=torch.tensor(hidden * 2, device=device), tree=8)
+    paging = paging._replace(tiles=None, untiled=None, hidden=torch.tensor(hidden * 2, device=device), tree=8)
 
     expected = torch.empty(16, heads[0] * 32, dtype=torch.float64, device=device)
     for path in paths:
@@ -234,7 +257,8 @@ def test_a_cache_that_has_moved_is_found_at_its_home(sgmm, device, case):
 
 
 def test_a_steps_padding_shares_tiles_and_reads_only_what_it_wrote(sgmm, device):
-    buffer, shape = StepBuffer(device, 16, FP32), Shape(64, 1, 2, 0, chunked=True, tree=1, untiled=0, longest=0)
+    buffer = StepBuffer(device, 16, FP32, repeatable=False)
+    shape = Shape(64, 1, 2, 0, chunked=True, tree=1, untiled=0, longest=0)
     buffer.write(Step([Run(range(21), 0, [2, 1], BASE)]), shape)
     paging, qkv = buffer.tensors(shape).paging, randn(22, 3, 64, dtype=BF16, device=device)
     qkv, cache = qkv[[*range(21), *[21] * 43]], torch.full((2, 1, 48, 64), torch.nan, dtype=BF16, device=device)
@@ -244,3 +268,24 @@ def test_a_steps_padding_shares_tiles_and_reads_only_what_it_wrote(sgmm, device)
     )
     assert paging.tiles[0] == 1 + 3
     assert distance(out, torch.cat([expected[0], qkv[21:, 2]])) < TOLERANCE[BF16]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "tiles", "untiled"), [((1, 30, 1), 1, [0, 31]), ((1,) * 4, 0, [0, 1, 2, 3])], ids=["mixed", "no tile"]
+)
+def test_a_run_of_one_token_attends_outside_the_tiles(sgmm, device, lengths, tiles, untiled):
+    shape = Shape(sum(lengths), len(lengths), 2, 0, chunked=True, tree=1, untiled=4, longest=0)
+    buffer = StepBuffer(device, 32, FP32, repeatable=False)
+    buffer.write(Step([Run(range(length), 2, [1 + row], BASE) for row, length in enumerate(lengths)]), shape)
+    paging, qkv = buffer.tensors(shape).paging, randn(sum(lengths), 3, 64, dtype=BF16, device=device)
+    cache = randn(2, 1, 5 * 32, 64, dtype=BF16, device=device)
+    expected = []
+    for row, own in enumerate(qkv.double().split(lengths)):
+        keys, values = torch.cat([cache[:, 0, 32 * (1 + row) :][:, :2].double(), own[:, 1:].transpose(0, 1)], 1)
+        seen = torch.ones(len(own), len(keys), dtype=torch.bool, device=device).tril(2)
+        expected.append((own[:, 0] @ keys.T / 8).where(seen, -torch.inf).softmax(-1) @ values)
+
+    out = sgmm.attend(qkv.flatten(1).clone(), cache, paging, sgmm.new_counters(device), scale=0.125)
+
+    assert paging.tiles[0] == tiles and paging.untiled[: 1 + len(untiled)].tolist() == [len(untiled), *untiled]
+    assert distance(out, torch.cat(expected)) < TOLERANCE[BF16]

@@ -59,7 +59,7 @@ class Engine:
 
     Attributes:
         graphs: `None` if steps run eagerly.
-        least_outputs: Steps with prompts compute at least this many logits, so that they share their graphs.
+        least_outputs: Steps with prompts have room for this many logits and answers, so that they share their graphs.
     """
 
     def __init__(
@@ -67,7 +67,8 @@ class Engine:
     ) -> None:
         self.executor, self.linears, self.cache, self.graphs, self._kept = executor, linears, cache, graphs, kept
         self.least_outputs = 1
-        self._buffer = StepBuffer(linears.device, cache.page_size, weight_dtype(linears.state.model.dtype))
+        dtype = weight_dtype(linears.state.model.dtype)
+        self._buffer = StepBuffer(linears.device, cache.page_size, dtype, linears.repeatable)
         self._views: dict[Shape, StepTensors] = {}
         self._logits: dict[int, Tensor] = {}
         self._uncapturable: dict[int, str] = {}  # why, by the bucket of a step without prompts; 0 for those with
@@ -104,7 +105,7 @@ class Engine:
     def run(self, step: Step, least_tokens: int = 0) -> Result:
         """Launch the step, without waiting for the device. It is padded to `least_tokens` if it has fewer."""
         tokens, outputs = sum(len(run.tokens) for run in step.runs), sum(run.outputs for run in step.runs)
-        has_prompts = self.linears.repeatable and any(run.in_prompt for run in step.runs)
+        has_prompts = self.linears.repeatable and any(run.tiled(repeatable=True) for run in step.runs)
         chunked = has_prompts or not tokens == outputs == len(step.runs) * step.tree
         kind = 0 if chunked else bucket(max(tokens, least_tokens))
         graphs = None if kind in self._uncapturable else self.graphs
@@ -160,14 +161,15 @@ class Engine:
         forced = (run.route[0].shape[1] for run in step.runs if run.route is not None)
         width = width_for(max([*(choice.width for choice in choices), *forced]), self.linears.top_k)
         longest = 0 if self.executor.attends_on_kernels else max(self._end_of(run, step) for run in step.runs)
-        answers = sum(len(run.tokens) - run.in_prompt for run in step.runs) if chunked else 0
+        untiled = sum(len(run.tokens) - run.tiled(self.linears.repeatable) for run in step.runs) if chunked else 0
         if padded:
             tokens = bucket(max(tokens, LEAST_CHUNKED if chunked else 1))
-            outputs, answers = (bucket(max(count, self.least_outputs)) for count in (outputs, answers))
+            outputs = bucket(max(outputs, self.least_outputs))
+            if chunked and (untiled or self.least_outputs > 1):
+                untiled = min(tokens, bucket(max(untiled, self.least_outputs)))
             longest = longest and max(256, 1 << (longest - 1).bit_length())
         outputs = min(tokens, max(outputs, 1)) if chunked else tokens
         depth = max(len(choice.stacked) for choice in choices)
-        untiled = min(tokens, answers) if chunked and self.linears.repeatable else 0
         return Shape(tokens, outputs, width, depth, chunked, step.tree, untiled, longest)
 
     def _end_of(self, run: Run, step: Step) -> int:

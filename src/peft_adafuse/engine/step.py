@@ -49,10 +49,10 @@ class Run(NamedTuple):
     owner: object = None
     prompt: int = 1 << 30
 
-    @property
-    def in_prompt(self) -> int:
-        """How many of its tokens are the prompt's."""
-        return max(0, min(len(self.tokens), self.prompt - self.start))
+    def tiled(self, repeatable: bool) -> int:
+        """How many of its first tokens attend in tiles. The others each do by themselves, as in a step of answers."""
+        count = len(self.tokens)
+        return max(0, min(count, self.prompt - self.start)) if repeatable else count if count > 1 else 0
 
 
 class Step(NamedTuple):
@@ -82,7 +82,7 @@ class Shape(NamedTuple):
         depth: The stacked experts after the first.
         chunked: Whether it may have prompts, and tokens without logits.
         tree: The tokens of each tree.
-        untiled: The most tokens of answers, if they attend apart from the prompts; else 0.
+        untiled: In a chunked step, the most tokens that are in no tile.
         longest: At least the length of the longest sequence, for attention in PyTorch; 0 for the kernels.
     """
 
@@ -128,8 +128,9 @@ class _Field(NamedTuple):
 class StepBuffer:
     """The device memory that holds the current step. One copy from the host fills it."""
 
-    def __init__(self, device: torch.device, page_size: int, weight_dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, page_size: int, weight_dtype: torch.dtype, repeatable: bool) -> None:
         self._page_size, self._weight_dtype = page_size, str(weight_dtype).removeprefix("torch.")
+        self._repeatable = repeatable
         self._memory = torch.empty(0, dtype=torch.uint8, device=device)
 
     def write(self, step: Step, shape: Shape) -> bool:
@@ -142,7 +143,7 @@ class StepBuffer:
         data[:size] = 0  # PyTorch would share this out among its threads, and wait for those whose cores are busy
         data[size:] = pages.view(numpy.uint8)
         arrays = {name: data[f.start : f.end].view(f.dtype).reshape(f.shape) for name, f in fields.items()}
-        _fill_tokens(arrays, step.runs, shape)
+        _fill_tokens(arrays, step.runs, shape, self._repeatable)
         _fill_routes(arrays, step.runs, shape)
         if moved := len(host) > len(self._memory):
             self._memory = self._memory.new_empty(max(4 * len(host), 1 << 20))
@@ -195,7 +196,7 @@ def _lay_out(shape: Shape, weight_dtype: str) -> tuple[dict[str, _Field], int]:
     return fields, start
 
 
-def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: Shape) -> None:
+def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: Shape, repeatable: bool) -> None:
     """The arrays start as zeros, which put padding tokens on the spare page."""
     tokens: list[int] = []
     positions: list[int] = []
@@ -216,7 +217,7 @@ def _fill_tokens(arrays: dict[str, numpy.ndarray], runs: Sequence[Run], shape: S
         first_page += len(run.pages) + len(run.sliding_pages or ())
         if shape.chunked:
             outputs += range(first + count - run.outputs, first + count)
-            tiled = run.in_prompt if shape.untiled else count
+            tiled = run.tiled(repeatable)
             tiles += [(own[at], first + at, min(TILE_TOKENS, tiled - at)) for at in range(0, tiled, TILE_TOKENS)]
             untiled += range(first + tiled, first + count)
     table = numpy.array(sequences)

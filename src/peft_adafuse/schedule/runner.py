@@ -151,7 +151,7 @@ def warm_up(setup: Equipment) -> None:
         for tokens in sorted(
             {bucket(max(n, LEAST_CHUNKED)) for n in range(1, setup.builder.step_tokens + 1)}, reverse=True
         ):
-            engine.run(Step([Run((0,), 0, (SPARE_PAGE,), BASE, outputs=0)]), least_tokens=tokens)
+            engine.run(Step([Run((0, 0), 0, (SPARE_PAGE,), BASE, outputs=0)]), least_tokens=tokens)
         for rows in (8, 4, 2, 1) if setup.guessing else ():
             for size in (size for size in (16, 8, 4) if size <= min(most_nodes(rows), 1 + MOST_GUESSES)):
                 tree = Run((0,) * size, 0, (SPARE_PAGE,), BASE, outputs=size, prompt=0)

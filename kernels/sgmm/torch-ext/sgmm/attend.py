@@ -21,9 +21,8 @@ SPLIT_KEYS = 512
 """A stretch shorter than this isn't worth the extra trip through memory that joining the splits takes."""
 MAX_SPLITS, REPEATABLE_SPLITS = 32, 16
 TILE = 128
-LEAST_WIDE = 512
-"""A smaller step has too few full tiles for the larger blocks of `attend_wide`. In a busy server, half of its tokens
-are answers, and each is a tile by itself."""
+WIDE_DIMS = (64, 128, 256)
+"""The sizes of a head that Hopper's kernel for prompts takes."""
 _FIRST_COUNTER = 2  # sgmm_linear uses those before
 
 
@@ -145,7 +144,7 @@ def attend(
     if stored := paging.tiles is not None or paging.hidden is not None:
         macros, chained = _store(qkv, args, macros, chained), True
     if paging.tiles is not None:
-        _attend_chunks(qkv, args, macros, len(paging.tiles) // 2, repeatable or tokens >= LEAST_WIDE)
+        _attend_chunks(qkv, args, macros, len(paging.tiles) // 2)
     if paging.tiles is None or paging.untiled is not None:
         rows = tokens if paging.untiled is None else len(paging.untiled) - 1
         _attend_new_tokens(qkv, args, macros | {"STORED": stored}, (rows, paging.tree), repeatable, chained)
@@ -185,10 +184,10 @@ def _store(qkv: Tensor, args: Any, macros: dict[str, Any], chained: bool) -> dic
     return macros | dict.fromkeys(("ROTARY", "HEAD_NORM", "VALUE_NORM", "BOOSTED"), 0)
 
 
-def _attend_chunks(qkv: Tensor, args: Any, macros: dict[str, Any], most_tiles: int, wide: bool) -> None:
+def _attend_chunks(qkv: Tensor, args: Any, macros: dict[str, Any], most_tiles: int) -> None:
     query_heads, dim, limits = macros["QUERY_HEADS"], macros["DIM"], driver.limits(qkv.device)
     macros = macros | {"TILE": TILE}
-    if wide and limits.capability == (9, 0) and dim in (64, 128, 256):
+    if limits.capability == (9, 0) and dim in WIDE_DIMS:
         keys, others = 128 if dim <= 128 else 64, 2 * TILE * dim + 1200
         stages = min(4, (limits.shared_bytes - others) // (2 * keys * dim))
         sizes = {"KEYS": keys, "STAGES": stages}
