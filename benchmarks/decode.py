@@ -1,6 +1,5 @@
 """Decoding speed through `generate`, in ms per token, on random bf16 weights of real shapes."""
 
-import tempfile
 import warnings
 from typing import Any
 
@@ -81,8 +80,8 @@ def context() -> dict[str, Any]:
 
 def first_call() -> dict[str, Any]:
     """Seconds of extra wait, in new processes."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = (processes.first_call, folder)
+    with processes.no_compiled_kernels():
+        job = (processes.first_call,)
         waits = processes.run_in_turns({"empty kernel cache": job, "warm kernel cache": job})
     return {name: wait[0] for name, wait in waits.items()} | {"new prompt length": waits["warm kernel cache"][1]}
 

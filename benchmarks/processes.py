@@ -8,9 +8,11 @@ import functools
 import multiprocessing
 import os
 import re
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import baselines
 import torch
@@ -70,9 +72,18 @@ def our_graph_compiled(shape: str, rows: int) -> Measure:
 
 
 @contextlib.contextmanager
-def first_call(kernel_cache: str) -> Measure:
+def no_compiled_kernels() -> Iterator[None]:
+    """New processes start with empty caches: ours, and the one that NVRTC has had since CUDA 12.9."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, ADAFUSE_KERNEL_CACHE=f"{folder}/ours", CUDA_CACHE_PATH=f"{folder}/nvrtc"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def first_call() -> Measure:
     """Seconds that the first call takes beyond a later one, and that a new prompt length does."""
-    os.environ["ADAFUSE_KERNEL_CACHE"] = kernel_cache
     with adapted(base_model()) as model:
         prompts = (PROMPT, PROMPT * 3 // 4)
         for prompt in prompts:  # PyTorch's own start-up, for each length too, is the base model's as well

@@ -5,7 +5,6 @@
 
 import contextlib
 import functools
-import os
 import random
 import statistics
 import sys
@@ -101,8 +100,8 @@ def nf4() -> dict[str, Any]:
 
 def first_step() -> dict[str, Any]:
     """Seconds, on the Qwen3-8B shape, in a new process with no compiled kernels on disk."""
-    with tempfile.TemporaryDirectory() as folder:
-        return processes.run_in_turns({"seconds": (_first_step, folder)})
+    with processes.no_compiled_kernels():
+        return processes.run_in_turns({"seconds": (_first_step,)})
 
 
 def sft(dtypes: Sequence[torch.dtype] = (torch.bfloat16, torch.float32)) -> dict[str, Any]:
@@ -223,8 +222,7 @@ def _with_liger(base: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _first_step(kernel_cache: str) -> processes.Measure:
-    os.environ["ADAFUSE_KERNEL_CACHE"] = kernel_cache
+def _first_step() -> processes.Measure:
     with adapted(base_model("Qwen3-8B")) as model:
         yield functools.partial(harness.seconds, stepper(model, LONG))
 
