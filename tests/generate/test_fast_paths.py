@@ -1,14 +1,17 @@
 """Each path, in 16 bits, on the kernels, against the stock loop and an fp32 forward pass."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 from paths import assert_as_exact_as_stock, generate, logits_of, ran
 from tiny import adapt, base_model, batch, seeing_base, with_images
-from transformers import CompileConfig
+from transformers import CompileConfig, GenerationMixin
 
 from peft_adafuse import last_decode, release_caches
 from peft_adafuse._compat import generation
-from peft_adafuse.engine import plan
+from peft_adafuse.engine import graphs, plan
 from peft_adafuse.engine.checking import rounding
 from peft_adafuse.engine.executors import linears
 from peft_adafuse.ops import loader
@@ -112,11 +115,37 @@ def test_multimodal_gemma_gets_the_fused_step(device, images):
     assert_as_exact_as_stock(adapt(seeing_base().to(device, BF16)), inputs, FUSED)
 
 
-@pytest.mark.gpu
-def test_a_mixture_of_experts_base_without_a_description():
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_a_mixture_of_experts_base_without_a_description(device, dtype):
     """With every backbone expert active, so that none of the base model's own choices can flip."""
-    model = model_on("cuda", "qwen2_moe", num_experts_per_tok=4)
-    assert_as_exact_as_stock(model, batch(3, device="cuda", padded=True), GENERIC)
+    model = model_on(device, "qwen2_moe", dtype, num_experts_per_tok=4)
+    assert_as_exact_as_stock(model, batch(3, device=device, padded=True), GENERIC)
+
+
+def test_prompts_get_no_graph_if_the_bases_experts_wait_for_the_device(device):
+    model = model_on(device, "qwen2_moe", FP16)
+    with mock.patch.object(graphs.Graphs, "run", autospec=True, side_effect=graphs.Graphs.run) as run:
+        generate(model, batch(2, device=device))
+    assert ran(model) == GENERIC and {call.args[1][0].chunked for call in run.call_args_list} == {False}
+
+
+@pytest.mark.skipif(not hasattr(GenerationMixin, "_optimize_model_for_decode"), reason="Transformers has no such mode")
+def test_only_the_prompt_takes_a_grouped_product_that_waits_for_the_device(device, monkeypatch):
+    model, mode = model_on(device, "qwen2_moe", FP16), generation.decoding_mode
+
+    @contextlib.contextmanager
+    def as_on_a_gpu(model):
+        with contextlib.ExitStack() as stack:
+            with mock.patch.object(type(model), "device", torch.device("cuda")):
+                stack.enter_context(mode(model))
+            yield
+
+    monkeypatch.setattr(generation, "decoding_mode", as_on_a_gpu)
+    generate(model, inputs := batch(2, device=device))
+    with mock.patch.object(torch.nn.functional, "grouped_mm", wraps=torch.nn.functional.grouped_mm) as grouped:
+        generate(model, inputs)
+    places = inputs["input_ids"].numel() * model.config.num_experts_per_tok
+    assert ran(model) == GENERIC and {len(call.args[0]) for call in grouped.call_args_list} == {places}
 
 
 @pytest.mark.gpu

@@ -53,11 +53,10 @@ def test_every_strategy_runs_on_a_cpu(family, strategy):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
-@pytest.mark.filterwarnings("ignore:.*the captured step failed")  # in fp32 the stock experts copy to the host
 def test_mixture_of_experts_bases_are_right(graph_device, inputs, family):
     model = adapt(base_model(family, device=graph_device))
     assert_equals_stock(model, inputs)
-    assert last_decode(model).strategy == "gather"
+    assert last_decode(model).strategy == "gather" and last_decode(model).graph
 
 
 def test_a_hybrid_with_recurrent_layers_goes_to_the_stock_loop(graph_device):

@@ -188,6 +188,19 @@ def decoding_mode(model: Any) -> contextlib.AbstractContextManager:
     return getattr(model, "_optimize_model_for_decode", contextlib.nullcontext)()
 
 
+def mixture_waits(model: Any) -> bool:
+    """Whether the grouped product of the base's own experts waits for the device, which no graph can do.
+
+    PyTorch has a kernel for it only in bf16, on Hopper and sm_100. The batched product, which `decoding_mode` or
+    `"auto"` takes instead, copies an expert's weights for each token. So it suits only small steps.
+    """
+    if {"grouped_mm", "auto"}.isdisjoint(model.get_experts_implementation().values()):
+        return False
+    return model.dtype != torch.bfloat16 or (
+        model.device.type == "cuda" and torch.cuda.get_device_capability(model.device)[0] not in (9, 10)
+    )
+
+
 def result(sequences: Tensor, scores: Any, logits: Any, cache: Any) -> Any:
     output = upstream("transformers.generation.utils:GenerateDecoderOnlyOutput")
     return output(sequences=sequences, scores=scores, logits=logits, **{CACHE: cache})

@@ -42,7 +42,9 @@ class GenericExecutor:
         self._twin = twin_of(model, self._attention)
         self._picks_outputs = generation.takes(model, "logits_to_keep")
         self._constants = DeviceConstants() if captured else contextlib.nullcontext()
-        self.attends_on_kernels = self.captures_prompts = self._attention.on_kernels
+        self._mixture_waits = captured and generation.mixture_waits(model)
+        self.attends_on_kernels = self._attention.on_kernels
+        self.captures_prompts = self.attends_on_kernels and not self._mixture_waits
 
     def run(self, step: StepTensors) -> Tensor:
         """The logits `[outputs, vocabulary]`."""
@@ -52,7 +54,10 @@ class GenericExecutor:
         decodes = step.outputs is None and len(step.tokens) <= SMALL_STEP
         cache, layout = self._cache, self._layout
         self._attention.begin(step, [(layout.paged(at), cache.layers[at], cache.home_of(at)) for at in layout.sources])
-        with generation.decoding_mode(self._model) if decodes else contextlib.nullcontext(), self._constants:
+        with contextlib.ExitStack() as modes, self._constants:
+            if decodes and self._mixture_waits:
+                for model in (self._twin, self._model):  # experts without submodules are shared, and so is their config
+                    modes.enter_context(generation.decoding_mode(model))
             logits = self._twin(**inputs, use_cache=False, return_dict=True).logits[0]
         return logits if picked or step.outputs is None else logits[step.outputs]
 
