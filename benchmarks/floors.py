@@ -28,7 +28,7 @@ def crowded() -> dict[str, Any]:
     with adapted(base := families.build("Qwen3-30B-A3B")) as model, harness.keeping_every_cache():
         times = {rows: our_ms_per_token(model, rows=rows, long=56, repeats=1) for rows in ROWS}
         floor = families.weight_bytes(base) / harness.copy_bandwidth()
-    return {"ms": times, "over floor": {rows: time / floor for rows, time in times.items()}}
+    return {"ms": times, "floor": floor}
 
 
 def sampled() -> dict[str, Any]:
@@ -46,7 +46,7 @@ def first_token(base: Any, length: int) -> dict[str, Any]:
         work = functools.partial(generator(model, prompt=length), 1)
         figures |= {"AdaFuse": median_ms(work, 2), "kernels": harness.kernel_ms(lambda start: (start(), work()))}
         harness.require(model, "fused")
-    return figures | {"over base": figures["AdaFuse"] / figures["base"]}
+    return figures
 
 
 def greedy_and_sampled(model: Any, rows: int) -> dict[str, float]:

@@ -197,7 +197,6 @@ def measure(
         "prompts": len(test),
         "distinct answers": len(set(fast)),
         "tokens per answer": round(sum(map(len, fast)) / len(fast), 1),
-        "example": tokenizer.decode([*test[0].prompt, *fast[0]], clean_up_tokenization_spaces=False),
     }
 
 
