@@ -73,7 +73,8 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
             sgmm.attend(empty(1, 48 * dim), empty(2, 8, 64, dim), paging, counters, rotary=rotary, scale=1.0)
     if tokens == 1 and dtype == BF16:
         sgmm.attend(empty(1, 12 * 512), empty(2, 2, 64, 512), paging._replace(tiles=None), counters, scale=1.0)
-        sgmm.attend(empty(1, 12 * 512), empty(2, 2, 64, 512), paging, counters, scale=1.0)
+        for dim in (128, 256, 512):
+            sgmm.attend(empty(1, 12 * dim), empty(2, 2, 64, dim), paging, counters, scale=1.0)
         memory, rates = (empty(1, 32, 384, 4), empty(1, 32, 128, 128, dtype=FP32)), (empty(32, dtype=FP32),) * 2
         options = {"taps": empty(8192, 1, 4), "decay": rates, "norm": (empty(128), 1e-6)}
         for runs in (None, index):
@@ -92,10 +93,6 @@ def kernels_of_a_model(sgmm, monkeypatch, capability, tokens, dtype, hidden=4096
         tree = Paging(16, index, four, four, four.long(), None, 1, None, four.long(), 4)
         for repeatable in (False, True):
             sgmm.attend(empty(4, 6 * 256), empty(2, 2, 64, 256), tree, counters, scale=1.0, repeatable=repeatable)
-        many = empty(512, dtype=torch.int32)
-        for dim in (128, 256):
-            prompt = Paging(16, index, many, many, many.long(), paging.tiles, 1)
-            sgmm.attend(empty(512, 12 * dim), empty(2, 2, 64, dim), prompt, counters, scale=1.0)
     sgmm.rms_norm(x, empty(hidden), 1e-6)
     groups = sgmm.group_tokens((torch.zeros(8 * tokens, 1, dtype=torch.int32), torch.ones(8 * tokens, 1)), 8)
     shrunk = sgmm.sgmm_shrink(empty(8 * tokens, hidden), [wide, wide], groups)
